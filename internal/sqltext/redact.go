@@ -1,0 +1,44 @@
+package sqltext
+
+import "strconv"
+
+// MaxShown bounds the text kept of one statement, apart from a few hundred bytes of trailing comments.
+const MaxShown = 4096
+
+// Redact appends sql with each literal replaced by a numbered placeholder. Comments are kept, since
+// they often carry the call site. Long text loses its middle.
+func Redact(out, sql []byte, d Dialect) []byte {
+	const commentRoom = 512
+	next := 1
+	for kind, start, stop := d.next(sql, 0); kind != end; kind, start, stop = d.next(sql, stop) {
+		if kind == Parameter {
+			next = max(next, parameterNumber(sql[start:stop])+1)
+		}
+	}
+	limit, cut, previous := len(out)+MaxShown, false, 0
+	for kind, start, stop := d.next(sql, 0); kind != end; kind, start, stop = d.next(sql, stop) {
+		gap, token := sql[previous:start], sql[start:stop]
+		previous = stop
+		secret := kind == broken || kind >= Number && kind < Parameter
+		if secret {
+			token = nil
+		}
+		if size := len(out) + len(gap) + len(token); cut || size > limit {
+			if !cut {
+				out, cut = append(out, " ..."...), true
+			}
+			if kind == comment && len(out)+len(token) <= limit+commentRoom {
+				out = append(append(append(out, ' '), token...), '\n')
+			}
+			continue
+		}
+		if out = append(append(out, gap...), token...); secret {
+			out = strconv.AppendInt(append(out, '$'), int64(next), 10)
+			next++
+		}
+	}
+	return out
+}
+
+// Redacted is Redact for text that is about to be shown.
+func Redacted(sql []byte, d Dialect) string { return string(Redact(nil, sql, d)) }

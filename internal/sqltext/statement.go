@@ -1,0 +1,389 @@
+package sqltext
+
+import "bytes"
+
+// Limits on what is analysed. A statement past one is still split off and recognised by its keywords.
+const (
+	// MaxDepth bounds the depth of the syntax tree, in tokens. The parser recurses in C without a
+	// check, and has to fit the 512 KB stacks of macOS.
+	MaxDepth = 600
+	// MaxShape bounds a statement's size once literals and repeated list items are taken out.
+	MaxShape = 256 << 10
+	// MaxValues bounds its literals and parameters.
+	MaxValues = 1 << 20
+)
+
+// placeholder stands for a value in a shape. SQL cannot contain it.
+const placeholder = 0
+
+// A Flaw is a reason why a statement must not reach the parser.
+type Flaw string
+
+// The flaws.
+const (
+	Unterminated Flaw = "unterminated quote or comment"
+	TooDeep      Flaw = "nested too deeply"
+	TooLarge     Flaw = "too large"
+)
+
+// A Value is one literal or parameter of a statement.
+type Value struct {
+	start, end int32
+	next       int32 // the value in the same place of the next list item
+	Kind       Kind
+}
+
+// A Slot is one placeholder of a shape. It has several values if it is in a repeated list item.
+type Slot struct {
+	first, last int32
+	Count       int32
+}
+
+// A Statement is one statement of a Query, reduced to a shape and the values taken out of it.
+// It refers to the SQL it was scanned from, and Scan reuses its memory.
+type Statement struct {
+	Text       []byte // with the comments before and in it
+	Start, End int    // of Text in the SQL
+	Shape      []byte // lower-case tokens, each followed by a space
+	Slots      []Slot
+	Flaw       Flaw
+
+	sql    []byte
+	values []Value
+	frames []frame
+}
+
+type frameKind uint8
+
+const (
+	plain frameKind = iota
+	itemList
+	caseBlock
+	atomicBlock
+)
+
+// A frame is an open bracket, or the statement itself.
+type frame struct {
+	kind    frameKind
+	rows    bool // a VALUES list is being read at this level
+	ordinal bool // numbers after commas are column positions
+
+	// The last two list items, as offsets into the shape and the slots.
+	item, itemSlot         int32
+	previous, previousSlot int32
+
+	// The tree's depth is bounded by spine + the greatest (run + child) of any comma-separated part.
+	run, child, deepest, spine int32
+}
+
+func (f *frame) endRun() {
+	f.deepest = max(f.deepest, f.run+f.child)
+	f.run, f.child = 0, 0
+}
+
+// after is what the last token means for the next one.
+type after uint8
+
+const (
+	afterOther after = iota
+	afterOpen        // a bracket or comma
+	afterOperator
+	afterDot
+	afterIn
+	afterArray
+	afterBy
+	afterIs
+	afterBegin
+)
+
+// Scan reads the statement that starts at offset from in sql and returns where the next one starts.
+// Shape is empty if there were only comments.
+func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
+	s.sql, s.Flaw = sql, ""
+	s.Shape, s.Slots, s.values = s.Shape[:0], s.Slots[:0], s.values[:0]
+	s.frames = append(s.frames[:0], frame{})
+	s.Start = skip(sql, from, isSpace)
+	s.End = s.Start
+	last, excess := afterOther, 0
+	for i := s.Start; ; {
+		kind, start, stop := d.next(sql, i)
+		if kind == end || kind == punctuation && sql[start] == ';' && len(s.frames) == 1 {
+			s.finish()
+			return stop
+		}
+		s.End, i = stop, stop
+		switch {
+		case kind == comment:
+			continue
+		case kind == broken:
+			s.Flaw = Unterminated
+			continue
+		case len(s.frames) > MaxDepth:
+			// Past the limit, brackets are only counted.
+			s.Flaw = TooDeep
+			if c := sql[start]; kind == punctuation && (c == '(' || c == '[') {
+				excess++
+				continue
+			} else if excess > 0 {
+				if kind == punctuation && (c == ')' || c == ']') {
+					excess--
+				}
+				continue
+			}
+		}
+		top := &s.frames[len(s.frames)-1]
+		top.run++
+		switch kind {
+		case word:
+			last = s.word(start, stop, last)
+		case punctuation:
+			last = s.punctuation(sql[start], last)
+		case operator:
+			signed := sql[start] == '-' && stop == start+1 && class[at(sql, stop)]&isDigit != 0
+			if signed && (last == afterOpen || last == afterOperator) {
+				i = number(sql, stop)
+				s.End = i
+				s.value(Number, start, i)
+				last = afterOther
+				break
+			}
+			s.token(sql[start:stop])
+			last = afterOperator
+		default:
+			if kind == quotedName || kind == Number && (last == afterBy || last == afterOpen && top.ordinal) {
+				s.token(sql[start:stop])
+			} else {
+				s.value(kind, start, stop)
+			}
+			last = afterOther
+		}
+	}
+}
+
+func (s *Statement) finish() {
+	for len(s.frames) > 1 {
+		s.pop()
+	}
+	top := &s.frames[0]
+	if top.endRun(); top.deepest+top.spine > MaxDepth && s.Flaw == "" {
+		s.Flaw = TooDeep
+	}
+	if len(s.Shape) > MaxShape && s.Flaw == "" {
+		s.Flaw = TooLarge
+	}
+	s.Text = s.sql[s.Start:s.End]
+}
+
+func (s *Statement) token(text []byte) {
+	if len(s.Shape) <= MaxShape {
+		s.Shape = append(append(s.Shape, text...), ' ')
+	}
+}
+
+func (s *Statement) value(kind Kind, start, stop int) {
+	if len(s.values) >= MaxValues || len(s.Shape) > MaxShape {
+		s.Flaw = TooLarge
+		return
+	}
+	n := int32(len(s.values))
+	s.values = append(s.values, Value{int32(start), int32(stop), -1, kind})
+	s.Slots = append(s.Slots, Slot{n, n, 1})
+	s.Shape = append(s.Shape, placeholder, ' ')
+}
+
+func (s *Statement) word(start, stop int, last after) after {
+	mark := len(s.Shape)
+	s.Shape = append(s.Shape, s.sql[start:stop]...)
+	text := s.Shape[mark:]
+	for i, c := range text {
+		text[i] = lower[c]
+	}
+	next, literal := afterOther, end
+	if last != afterDot {
+		next, literal = s.keyword(text, last)
+	}
+	if s.Shape = append(s.Shape, ' '); mark > MaxShape || literal != end {
+		s.Shape = s.Shape[:mark]
+	}
+	if literal != end {
+		s.value(literal, start, stop)
+	}
+	return next
+}
+
+// keyword follows the few words that matter to a shape, and says if one is really a literal.
+func (s *Statement) keyword(text []byte, last after) (after, Kind) {
+	top := &s.frames[len(s.frames)-1]
+	top.rows = false
+	literal := end
+	switch string(text) {
+	case "in":
+		return afterIn, end
+	case "array":
+		return afterArray, end
+	case "is", "not":
+		return afterIs, end
+	case "begin":
+		return afterBegin, end
+	case "by":
+		top.ordinal = true
+		return afterBy, end
+	case "select", "with", "table", "values":
+		if top.kind == itemList {
+			top.kind = plain // IN (SELECT ...) is no list
+		}
+		top.rows, top.ordinal, top.previous = string(text) == "values", false, -1
+	case "union", "intersect", "except", "join":
+		top.spine += 2
+	case "or":
+		top.endRun()
+	case "case":
+		s.push(caseBlock)
+	case "when":
+		if top.kind == caseBlock {
+			top.endRun()
+		}
+	case "atomic":
+		if last == afterBegin && bytes.HasPrefix(s.Shape, []byte("create ")) {
+			s.push(atomicBlock)
+		}
+	case "end":
+		if top.kind >= caseBlock {
+			s.pop()
+		}
+	case "null":
+		literal = Null
+	case "true":
+		literal = True
+	case "false":
+		literal = False
+	case "default":
+		if last == afterOpen {
+			literal = Default
+		}
+	}
+	if last == afterIs {
+		literal = end
+	}
+	return afterOther, literal
+}
+
+func (s *Statement) push(kind frameKind) {
+	if len(s.frames) <= MaxDepth {
+		s.frames = append(s.frames, frame{kind: kind, previous: -1, item: int32(len(s.Shape)), itemSlot: int32(len(s.Slots))})
+	}
+}
+
+func (s *Statement) pop() {
+	n := len(s.frames) - 1
+	inner, outer := &s.frames[n], &s.frames[n-1]
+	inner.endRun()
+	outer.child = max(outer.child, inner.deepest+inner.spine)
+	s.frames = s.frames[:n]
+}
+
+func (s *Statement) punctuation(c byte, last after) after {
+	if c == ')' || c == ']' || c == ';' {
+		// CASE can also be a column label, which no END closes.
+		for s.frames[len(s.frames)-1].kind == caseBlock {
+			s.pop()
+		}
+	}
+	top := &s.frames[len(s.frames)-1]
+	if top.kind == itemList && (c == ',' || c == ')' || c == ']') {
+		s.endItem(top)
+	}
+	if c == '(' && top.rows {
+		top.item, top.itemSlot = int32(len(s.Shape)), int32(len(s.Slots))
+	}
+	if len(s.Shape) <= MaxShape {
+		s.Shape = append(s.Shape, c, ' ')
+	}
+	switch c {
+	case '(', '[':
+		if c == '(' && last == afterIn || c == '[' && last == afterArray {
+			s.push(itemList)
+		} else {
+			s.push(plain)
+		}
+		return afterOpen
+	case ')', ']':
+		if len(s.frames) > 1 && top.kind != atomicBlock {
+			s.pop()
+			if top = &s.frames[len(s.frames)-1]; top.rows {
+				s.endItem(top)
+			}
+		}
+	case ',', ';':
+		top.endRun()
+		top.item, top.itemSlot = int32(len(s.Shape)), int32(len(s.Slots))
+		return afterOpen
+	case '.':
+		return afterDot
+	}
+	return afterOther
+}
+
+// endItem folds a list item into the one before it, if they have the same shape.
+func (s *Statement) endItem(f *frame) {
+	const separator = int32(len(", "))
+	width := int32(len(s.Slots)) - f.itemSlot
+	if f.previous < 0 || width == 0 || f.itemSlot-f.previousSlot != width || len(s.Shape) > MaxShape ||
+		f.item-separator < f.previous || !bytes.Equal(s.Shape[f.previous:f.item-separator], s.Shape[f.item:]) {
+		f.previous, f.previousSlot = f.item, f.itemSlot
+		return
+	}
+	for i, added := range s.Slots[f.itemSlot:] {
+		slot := &s.Slots[int(f.previousSlot)+i]
+		s.values[slot.last].next = added.first
+		slot.last = added.last
+		slot.Count += added.Count
+	}
+	s.Shape, s.Slots = s.Shape[:f.item-separator], s.Slots[:f.itemSlot]
+}
+
+// First returns the first value of a slot.
+func (s *Statement) First(slot int) Value { return s.values[s.Slots[slot].first] }
+
+// Next returns the value that follows v in its slot.
+func (s *Statement) Next(v Value) (Value, bool) {
+	if v.next < 0 {
+		return Value{}, false
+	}
+	return s.values[v.next], true
+}
+
+// Shrink drops memory that an unusually large statement left behind, and the reference to its SQL.
+func (s *Statement) Shrink() {
+	if s.sql, s.Text = nil, nil; cap(s.Shape) > 16<<10 || cap(s.values) > 1024 {
+		*s = Statement{}
+	}
+}
+
+// Sample spells the shape as SQL for the parser, with a dummy in each slot.
+// slotAt maps the offset of each dummy to its slot.
+func (s *Statement) Sample() (sql string, slotAt map[int32]int) {
+	var out []byte
+	slotAt = make(map[int32]int, len(s.Slots))
+	for _, c := range s.Shape {
+		if c != placeholder {
+			out = append(out, c)
+			continue
+		}
+		slot := len(slotAt)
+		slotAt[int32(len(out))] = slot
+		switch v := s.First(slot); v.Kind {
+		case Number:
+			out = append(out, '1')
+		case Parameter:
+			out = append(out, "$1"...)
+		case Null, True, False:
+			out = append(out, s.sql[v.start:v.end]...)
+		case Default:
+			out = append(out, "null"...)
+		default:
+			out = append(out, "'x'"...)
+		}
+	}
+	return string(out), slotAt
+}

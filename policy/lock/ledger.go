@@ -1,0 +1,314 @@
+package lock
+
+import (
+	"hash/maphash"
+	"slices"
+	"time"
+)
+
+// Limits of one ledger. Past MaxLocks or maxKeyBytes it is Full; past maxTextBytes statements keep only their shape.
+const (
+	MaxLocks     = 250_000
+	maxKeyBytes  = 16 << 20
+	maxTextBytes = 4 << 20
+	maxGroups    = 4096
+	firstBuckets = 16
+)
+
+const none = -1
+
+// A Statement is what a ledger remembers of the SQL that took a lock.
+type Statement struct {
+	Number      int           // position in its transaction, from 1
+	At          time.Duration // when it was sent, on the caller's clock
+	Fingerprint uint64
+	Shape       string // stands in when the text is not kept
+	Text        []byte
+	Hidden      bool // it may take locks that cannot be seen
+	Running     bool // sent and not yet answered
+}
+
+// A Ref names a statement of a ledger. It goes stale, harmlessly, when the ledger is rewound past it.
+type Ref struct {
+	index  int32
+	serial uint32
+}
+
+type statementRecord struct {
+	Statement
+	serial                 uint32
+	firstClaim, firstEntry int32
+	textStart              int32
+}
+
+type claimRecord struct {
+	Claim
+	statement   int32
+	first, end  int32 // its entries, apart from learned ones
+	asked       int32 // rows named, held ones included
+	learned     int32
+	named       bool
+	alias       bool // its entries were learned for rows named by another key
+	aliased     bool // the result named its rows by the table's own key too
+	afterHidden bool
+	filter      Filter
+}
+
+type entry struct {
+	claim      int32
+	next       int32 // in its hash bucket
+	hash       uint32
+	start, end uint32
+	state      State
+	learned    bool
+}
+
+// A Ledger records the locks of one transaction in the order they were asked for.
+// The zero value is empty. It is not safe for concurrent use.
+type Ledger struct {
+	statements []statementRecord
+	claims     []claimRecord
+	entries    []entry
+	buckets    []int32
+	values     []byte
+	text       []byte
+	filters    Filter
+	groups     []group
+	peaks      []peak
+	searches   []int32 // entries that stand for rows without a name
+	serial     uint32
+	hidden     bool
+	full       bool
+}
+
+// Full reports whether a limit was reached, after which the ledger no longer knows what is held.
+func (l *Ledger) Full() bool { return l.full }
+
+// Hidden reports whether a statement may have taken locks that cannot be seen.
+func (l *Ledger) Hidden() bool { return l.hidden || l.full }
+
+// Len is the number of locks recorded.
+func (l *Ledger) Len() int { return len(l.entries) }
+
+// At returns lock i.
+func (l *Ledger) At(i int) Lock {
+	e := &l.entries[i]
+	c := &l.claims[e.claim]
+	lock := Lock{Claim: &c.Claim, State: e.state, Statement: int(c.statement), Learned: e.learned, Alias: c.alias}
+	if e.end > e.start {
+		lock.Value = l.values[e.start:e.end:e.end]
+	}
+	return lock
+}
+
+// Statements is the number of statements recorded.
+func (l *Ledger) Statements() int { return len(l.statements) }
+
+// Statement returns statement i, valid until the ledger changes.
+func (l *Ledger) Statement(i int) *Statement { return &l.statements[i].Statement }
+
+// Find returns the index of a statement, unless the ledger was rewound past it.
+func (l *Ledger) Find(ref Ref) (int, bool) {
+	i := int(ref.index)
+	return i, i < len(l.statements) && l.statements[i].serial == ref.serial
+}
+
+// Open starts the record of a statement, copying its text. Add gives it its locks.
+func (l *Ledger) Open(s Statement) Ref {
+	if n := len(l.statements); n > 0 {
+		// A finished statement that took nothing is of no further interest.
+		last := &l.statements[n-1]
+		if int(last.firstClaim) == len(l.claims) && (!last.Running && !last.Hidden || n >= MaxLocks) {
+			l.text, l.statements = l.text[:last.textStart], l.statements[:n-1]
+		}
+	}
+	start := len(l.text)
+	if start+len(s.Text) <= maxTextBytes {
+		l.text = append(l.text, s.Text...)
+	}
+	s.Text, s.Running = l.text[start:len(l.text):len(l.text)], true
+	l.serial++
+	l.statements = append(l.statements, statementRecord{s, l.serial, int32(len(l.claims)), int32(len(l.entries)), int32(start)})
+	return Ref{int32(len(l.statements) - 1), l.serial}
+}
+
+// Add records the locks of r as pending, for the statement opened last. Locks already held are left
+// with the statement that first took them.
+func (l *Ledger) Add(r *Request) {
+	if l.full {
+		return
+	}
+	c := int32(len(l.claims))
+	l.claims = append(l.claims, claimRecord{
+		Claim: r.Claim, statement: int32(len(l.statements) - 1), first: int32(len(l.entries)),
+		asked: int32(len(r.Rows)), named: r.Named, afterHidden: l.hidden,
+	})
+	state := Pending
+	if r.Deferred {
+		state = Waiting
+	}
+	switch {
+	case r.Mode.OnTable():
+		if !l.repeats(r, nil) {
+			l.push(c, nil, state)
+		}
+	case r.Named:
+		for _, row := range r.Rows {
+			// Session locks are counted, so each call needs an entry.
+			if r.Session || !l.repeats(r, row) {
+				l.push(c, row, state)
+			}
+		}
+	case l.push(c, nil, state) && r.Ordered():
+		start := len(l.filters)
+		l.filters = append(l.filters, r.Filter...)
+		l.claims[c].filter = l.filters[start:]
+		l.searches = append(l.searches, int32(len(l.entries)-1))
+	}
+	claim := &l.claims[c]
+	if claim.end = int32(len(l.entries)); claim.end == claim.first {
+		l.claims = l.claims[:c]
+	}
+}
+
+// repeats reports whether an entry for r on row would say nothing new.
+func (l *Ledger) repeats(r *Request, row Value) bool {
+	for i := l.first(r.Table, r.Key, row); i != none; i = l.same(l.entries[i].next, r.Table, r.Key, row) {
+		e := &l.entries[i]
+		c := &l.claims[e.claim]
+		sameStatement := int(c.statement) == len(l.statements)-1
+		switch {
+		case c.Origin == r.Origin && c.Mode == r.Mode && c.Session == r.Session &&
+			(e.state == Held || e.state == Waiting || e.state == Likely && r.Doubtful || e.state == Pending && sameStatement):
+			return true
+		case e.state == Held && c.Mode.Covers(r.Mode) && !c.Session && !r.Ordered():
+			return true
+		}
+	}
+	return false
+}
+
+var seed = maphash.MakeSeed()
+
+func hashOf(t *Table, k *Key, row Value) uint32 {
+	h := t.ID * 0x9e3779b1
+	if row == nil {
+		return h >> 8
+	}
+	return h ^ k.ID ^ uint32(maphash.Bytes(seed, row))
+}
+
+func (l *Ledger) push(claim int32, row Value, state State) bool {
+	if len(l.entries) >= MaxLocks || len(l.values)+len(row) > maxKeyBytes || len(l.groups) >= maxGroups {
+		l.full = true
+		return false
+	}
+	if len(l.entries) >= len(l.buckets) {
+		l.grow()
+	}
+	c := &l.claims[claim]
+	start := uint32(len(l.values))
+	l.values = append(l.values, row...)
+	i := int32(len(l.entries))
+	l.entries = append(l.entries, entry{claim: claim, next: none, start: start, end: uint32(len(l.values)), state: state})
+	if row != nil || c.Mode.OnTable() {
+		l.entries[i].hash = hashOf(c.Table, c.Key, row)
+		l.link(i)
+	}
+	if state != Waiting {
+		l.raise(i)
+	}
+	return true
+}
+
+func (l *Ledger) indexed(i int32) bool {
+	e := &l.entries[i]
+	return e.end > e.start || l.claims[e.claim].Mode.OnTable()
+}
+
+// Buckets hold an entry's index plus one, so that cleared memory is an empty table.
+func (l *Ledger) bucket(hash uint32) *int32 { return &l.buckets[hash&uint32(len(l.buckets)-1)] }
+
+func (l *Ledger) link(i int32) {
+	head := l.bucket(l.entries[i].hash)
+	l.entries[i].next, *head = *head-1, i+1
+}
+
+func (l *Ledger) grow() {
+	l.buckets = make([]int32, max(firstBuckets, 4*len(l.buckets)))
+	for i := range int32(len(l.entries)) {
+		if l.indexed(i) {
+			l.link(i)
+		}
+	}
+}
+
+// first returns the newest entry on a row, or on the table itself if row is nil.
+func (l *Ledger) first(t *Table, k *Key, row Value) int32 {
+	if len(l.entries) == 0 {
+		return none
+	}
+	return l.same(*l.bucket(hashOf(t, k, row))-1, t, k, row)
+}
+
+func (l *Ledger) same(i int32, t *Table, k *Key, row Value) int32 {
+	for ; i != none; i = l.entries[i].next {
+		e := &l.entries[i]
+		c := &l.claims[e.claim]
+		if c.Table.ID == t.ID && string(l.values[e.start:e.end]) == string(row) && (row == nil || c.Key.ID == k.ID) {
+			break
+		}
+	}
+	return i
+}
+
+// A Mark is a point that a ledger can be rewound to.
+type Mark struct {
+	statements, claims, entries, values, filters int
+}
+
+// Locks is the number of locks recorded before the mark.
+func (m Mark) Locks() int { return m.entries }
+
+// Mark returns the present point, as SAVEPOINT does.
+func (l *Ledger) Mark() Mark {
+	return Mark{len(l.statements), len(l.claims), len(l.entries), len(l.values), len(l.filters)}
+}
+
+// Rewind forgets what was recorded since m, as ROLLBACK TO does.
+func (l *Ledger) Rewind(m Mark) {
+	if m.entries > len(l.entries) || m.claims > len(l.claims) {
+		return
+	}
+	l.lowerPeaks(int32(m.entries))
+	for i := int32(len(l.entries)) - 1; int(i) >= m.entries; i-- {
+		if l.indexed(i) {
+			*l.bucket(l.entries[i].hash) = l.entries[i].next + 1
+		}
+	}
+	keep, _ := slices.BinarySearch(l.searches, int32(m.entries))
+	l.searches = l.searches[:keep]
+	if m.statements < len(l.statements) {
+		l.text, l.statements = l.text[:l.statements[m.statements].textStart], l.statements[:m.statements]
+	}
+	l.claims, l.entries = l.claims[:m.claims], l.entries[:m.entries]
+	l.values, l.filters = l.values[:m.values], l.filters[:m.filters]
+}
+
+// Large reports whether the ledger has grown past what is worth keeping for reuse.
+func (l *Ledger) Large() bool {
+	return cap(l.entries) > 256 || cap(l.statements) > 256 || cap(l.text)+cap(l.values) > 32<<10
+}
+
+// Reset empties the ledger, keeping its memory unless it is Large.
+func (l *Ledger) Reset() {
+	if l.Large() {
+		*l = Ledger{serial: l.serial}
+		return
+	}
+	clear(l.buckets)
+	l.statements, l.claims, l.entries = l.statements[:0], l.claims[:0], l.entries[:0]
+	l.values, l.text, l.filters = l.values[:0], l.text[:0], l.filters[:0]
+	l.groups, l.peaks, l.searches = l.groups[:0], l.peaks[:0], l.searches[:0]
+	l.hidden, l.full = false, false
+}

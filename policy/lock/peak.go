@@ -1,0 +1,117 @@
+package lock
+
+import (
+	"bytes"
+	"cmp"
+)
+
+// A Class is a kind of lock of which a ledger knows the greatest, per table and key.
+type Class uint8
+
+// The classes that Ledger.Highest answers for.
+const (
+	InOrder       Class = iota // named rows that take part in row order
+	Pinned                     // rows under a foreign key's KEY SHARE
+	KeyUpdate                  // named rows held at UPDATE strength
+	strongest                  // any ordered lock, by mode
+	deleted                    // any DELETE
+	createdUnseen              // new rows whose key is not known
+	classes
+)
+
+// A group holds, for one table and key, the top of a stack of peaks per class.
+type group struct {
+	table *Table
+	key   uint32
+	top   [classes]int32
+}
+
+// A peak is an entry that was the greatest of its class when it was added.
+// Stacking them makes a miss or a rollback cost no more than the locks it undoes.
+type peak struct {
+	entry, below int32
+	group        int16
+	class        Class
+}
+
+func (l *Ledger) findGroup(t *Table, key uint32) int {
+	for i := len(l.groups) - 1; i >= 0; i-- {
+		if g := &l.groups[i]; g.table.ID == t.ID && g.key == key {
+			return i
+		}
+	}
+	return none
+}
+
+func (l *Ledger) top(g *group, class Class) int32 {
+	for g.top[class] != none {
+		p := &l.peaks[g.top[class]]
+		if l.entries[p.entry].state.Counts() {
+			return p.entry
+		}
+		g.top[class] = p.below
+	}
+	return none
+}
+
+func (l *Ledger) raise(i int32) {
+	e := &l.entries[i]
+	c := &l.claims[e.claim]
+	named, ordered := e.end > e.start, c.Ordered()
+	creates := !named && c.Key != nil && (c.Origin == Insert || c.Origin == Upsert)
+	pins := named && c.Origin == ForeignKey
+	if !ordered && !creates && !pins {
+		return
+	}
+	g := l.findGroup(c.Table, c.Key.id())
+	if g == none {
+		g = len(l.groups)
+		l.groups = append(l.groups, group{c.Table, c.Key.id(), [classes]int32{none, none, none, none, none, none}})
+	}
+	if creates {
+		l.offer(g, createdUnseen, i)
+	}
+	if pins {
+		l.offer(g, Pinned, i)
+	}
+	if !ordered {
+		return
+	}
+	l.offer(g, strongest, i)
+	if c.Origin == Delete {
+		l.offer(g, deleted, i)
+	}
+	if named && c.Key.Order != Computed {
+		l.offer(g, InOrder, i)
+		if c.Mode == ForUpdate {
+			l.offer(g, KeyUpdate, i)
+		}
+	}
+}
+
+func (l *Ledger) offer(g int, class Class, i int32) {
+	group := &l.groups[g]
+	if top := l.top(group, class); top != none {
+		old, e := &l.entries[top], &l.entries[i]
+		order := 0
+		if class < strongest {
+			order = bytes.Compare(l.values[e.start:e.end], l.values[old.start:old.end])
+		} else if class == strongest {
+			order = cmp.Compare(l.claims[e.claim].Mode, l.claims[old.claim].Mode)
+		}
+		// An equal that is still pending may yet come to nothing, so it gets a stand-in.
+		if order < 0 || order == 0 && old.state != Pending {
+			return
+		}
+	}
+	l.peaks = append(l.peaks, peak{i, group.top[class], int16(g), class})
+	group.top[class] = int32(len(l.peaks) - 1)
+}
+
+func (l *Ledger) lowerPeaks(entries int32) {
+	for n := len(l.peaks); n > 0 && l.peaks[n-1].entry >= entries; n-- {
+		p := l.peaks[n-1]
+		l.groups[p.group].top[p.class] = p.below
+		l.peaks = l.peaks[:n-1]
+	}
+}

@@ -1,0 +1,187 @@
+package lock
+
+import "slices"
+
+// maxSearches bounds how many of the latest unnamed locks Searched looks at.
+const maxSearches = 64
+
+// A Holding sums up what a transaction holds on one row or table.
+type Holding struct {
+	Enough    bool // the mode asked about needs no wait
+	Exclusive bool
+	Own       bool // the transaction created the row
+	Written   bool
+	Shared    Lock // a shared lock that conflicts with the mode asked about
+}
+
+// Holding says what is held on a row, or on the table itself if row is nil, with a view to taking mode.
+func (l *Ledger) Holding(t *Table, k *Key, row Value, mode Mode) (h Holding) {
+	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
+		e := &l.entries[i]
+		c := &l.claims[e.claim]
+		if e.state > Absent || c.Origin == Recheck {
+			continue
+		}
+		h.Enough = h.Enough || c.Mode.Covers(mode)
+		if e.state == Absent {
+			continue
+		}
+		h.Own = h.Own || c.Origin == Insert
+		h.Written = h.Written || c.Origin == Insert || c.Origin == Update || c.Origin == Upsert
+		if c.Mode.IsExclusive() {
+			h.Exclusive = true
+		} else if c.Mode.Conflicts(mode) && c.Origin != Read && c.Origin != DDL {
+			h.Shared = l.At(int(i))
+		}
+	}
+	return h
+}
+
+func (l *Ledger) lockAt(i int32) Lock {
+	if i == none {
+		return Lock{}
+	}
+	return l.At(int(i))
+}
+
+// Highest returns the held row of a class whose key sorts last.
+func (l *Ledger) Highest(t *Table, k *Key, class Class) Lock {
+	g := l.findGroup(t, k.ID)
+	if g == none {
+		return Lock{}
+	}
+	return l.lockAt(l.top(&l.groups[g], class))
+}
+
+// ListedAfter returns a lock in the last-listed table that comes after t.
+func (l *Ledger) ListedAfter(t *Table) Lock {
+	found := int32(none)
+	for i := range l.groups {
+		if g := &l.groups[i]; t.Before(g.table) {
+			if top := l.top(g, strongest); top != none {
+				found, t = top, g.table
+			}
+		}
+	}
+	return l.lockAt(found)
+}
+
+func (l *Ledger) findTop(class Class, match func(*group, *claimRecord) bool) Lock {
+	for i := range l.groups {
+		g := &l.groups[i]
+		if top := l.top(g, class); top != none && match(g, &l.claims[l.entries[top].claim]) {
+			return l.At(int(top))
+		}
+	}
+	return Lock{}
+}
+
+// Guarded reports whether an exclusive lock is held in a table that guards t.
+func (l *Ledger) Guarded(t *Table) bool {
+	return len(t.GuardedBy) > 0 && l.findTop(strongest, func(g *group, c *claimRecord) bool {
+		return c.Mode.IsExclusive() && slices.Contains(t.GuardedBy, g.table.ID)
+	}).Exists()
+}
+
+// DeletedFrom reports whether rows of t were deleted.
+func (l *Ledger) DeletedFrom(t *Table) bool {
+	return l.findTop(deleted, func(g *group, _ *claimRecord) bool { return g.table.ID == t.ID }).Exists()
+}
+
+// RowsBlocking returns a row lock in t whose table lock conflicts with mode.
+func (l *Ledger) RowsBlocking(t *Table, mode Mode) Lock {
+	return l.findTop(strongest, func(g *group, c *claimRecord) bool {
+		return g.table.ID == t.ID && !c.Mode.OnTable() && c.TableMode().Conflicts(mode)
+	})
+}
+
+// Searched compares r with the locks taken by search conditions instead of keys. They surely cover
+// its rows, or may; by is the origin of the latest that may.
+func (l *Ledger) Searched(r *Request) (surely, maybe bool, by Origin) {
+	for _, i := range slices.Backward(l.searches[max(0, len(l.searches)-maxSearches):]) {
+		e := &l.entries[i]
+		c := &l.claims[e.claim]
+		if c.Table.ID != r.Table.ID || !c.Mode.Covers(r.Mode) || !e.state.Counts() && e.state != Resolved {
+			continue
+		}
+		if c.Exact && r.Filter.within(c.filter) {
+			return true, true, c.Origin
+		}
+		// Once a result has named the rows, only a request that cannot be compared with them is in doubt.
+		comparable := e.state == Resolved && r.Named && r.Key.ID == c.Key.ID
+		if !comparable && !r.Filter.excludes(c.filter) && (!maybe || c.Origin == Select) {
+			maybe, by = true, c.Origin
+		}
+	}
+	return false, maybe, by
+}
+
+// HasSearches reports whether Searched has anything to compare a Filter with.
+func (l *Ledger) HasSearches() bool { return len(l.searches) > 0 }
+
+// MayHoldByAnotherName reports whether the rows of r could be ones that the transaction created
+// without seeing their keys, or holds under another key.
+func (l *Ledger) MayHoldByAnotherName(r *Request) bool {
+	if r.Table.IsAdvisory() || !r.Named && !r.Single {
+		return false
+	}
+	sameKey := func(g *group) bool { return r.Named && g.key == r.Key.ID }
+	return l.findTop(createdUnseen, func(g *group, _ *claimRecord) bool {
+		return g.table.ID == r.Table.ID && (sameKey(g) || !r.Named)
+	}).Exists() || l.findTop(strongest, func(g *group, c *claimRecord) bool {
+		translated := c.aliased && r.Named && r.Key.ID == r.Table.Key.id()
+		return g.table.ID == r.Table.ID && c.named && !sameKey(g) && !translated && c.Mode.Covers(r.Mode)
+	}).Exists()
+}
+
+// SurelyBlocks returns the first confirmed lock, on a row that others can see, for which a request
+// in mode must wait.
+func (l *Ledger) SurelyBlocks(t *Table, k *Key, row Value, mode Mode) Lock {
+	found := int32(none)
+	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
+		e := &l.entries[i]
+		c := &l.claims[e.claim]
+		if (c.Origin == Insert || c.Origin == Upsert) && e.state != Missed {
+			found = none // only what was locked before this can have existed before
+		} else if e.state == Held && c.Mode.Conflicts(mode) && (!c.afterHidden || t.IsAdvisory()) {
+			found = i
+		}
+	}
+	if g := l.findGroup(t, k.ID); found != none && g != none && l.top(&l.groups[g], createdUnseen) != none {
+		return Lock{}
+	}
+	return l.lockAt(found)
+}
+
+// HoldsUpOthers returns the first lock that can make other transactions' reads or writes wait.
+func (l *Ledger) HoldsUpOthers() Lock {
+	for i := range l.entries {
+		if held := l.At(i); held.State.Counts() && (held.Mode.BlocksTraffic() || held.Mode <= ForUpdate) {
+			return held
+		}
+	}
+	return Lock{}
+}
+
+// Advances reports whether a row comes after every named row that is held, in one order over all
+// tables and keys. A cycle needs a party whose request does not advance.
+func (l *Ledger) Advances(t *Table, k *Key, row Value) bool {
+	for i := range l.groups {
+		g := &l.groups[i]
+		switch {
+		case g.table.ID != t.ID:
+			if g.table.Turn >= t.Turn {
+				return false
+			}
+		case g.key > k.ID:
+			return false
+		case g.key == k.ID:
+			for _, class := range [...]Class{InOrder, Pinned} {
+				if top := l.lockAt(l.top(g, class)); top.Exists() && !top.Value.Before(row) {
+					return false
+				}
+			}
+		}
+	}
+	return true
+}

@@ -1,0 +1,123 @@
+package lock
+
+// Origin says what makes a statement take a lock.
+type Origin uint8
+
+// The origins. Those up to LockTable are checked for order and count as held for it.
+const (
+	Select     Origin = iota // SELECT ... FOR
+	Update                   // UPDATE, or MERGE that only matches
+	Delete                   // DELETE
+	Upsert                   // a row that is either locked or created
+	Advisory                 // pg_advisory_*
+	LockTable                // LOCK TABLE
+	Insert                   // a new row, or a new value of a unique key
+	ForeignKey               // KEY SHARE on a parent row
+	Recheck                  // the same, taken again when a child is written twice
+	Cascade                  // rows that a foreign key's action reaches
+	Read                     // the table lock of a plain read
+	DDL                      // the table lock of DDL or TRUNCATE
+)
+
+// Sequence says in what order one statement locks its rows.
+type Sequence uint8
+
+// The sequences.
+const (
+	Listed    Sequence = iota // as the statement lists them
+	Sorted                    // by ORDER BY, in key order
+	Reversed                  // by ORDER BY, against key order
+	Unordered                 // as the planner chooses
+	Fed                       // already locked by a subquery of the same statement
+)
+
+// Proof says what a statement's success shows about a lock.
+type Proof uint8
+
+// The kinds of Proof.
+const (
+	Counted Proof = iota // the reported row count is the number of rows locked
+	Implied              // no rows reported means none locked, and any means some
+	Granted              // success means that it is held
+	Unknown              // nothing
+	Queried              // only the result says: pg_try_advisory_*
+)
+
+// A Claim describes the locks that one statement asks for in one table.
+type Claim struct {
+	Table    *Table
+	Key      *Key // the key that names the rows, or that results will name them by; may be nil
+	Mode     Mode
+	Origin   Origin
+	Sequence Sequence
+	Proof    Proof
+	Part     uint16 // position among the claims of its statement
+	NoWait   bool   // NOWAIT, SKIP LOCKED or a try-lock
+	Single   bool   // at most one row
+	Exact    bool   // it locks every existing row that its keys or its Filter name
+	Plain    bool   // no row security, view filter or single partition stands between
+	Session  bool   // an advisory lock that outlives the transaction
+	Deferred bool   // taken only at COMMIT
+	Doubtful bool   // it may not be taken at all: a rewritten, perhaps unchanged foreign key
+}
+
+// A Request is a claim with one execution's values.
+type Request struct {
+	Claim
+	Named  bool    // Rows lists every row that may be locked
+	Rows   []Value // in locking order if that is known, else in key order
+	Filter Filter
+}
+
+// Ordered reports whether the lock takes part in table_order and row_order.
+func (c *Claim) Ordered() bool {
+	if c.Origin == LockTable {
+		// Weaker modes keep no writer out; pg_dump takes them in any order.
+		return c.Mode.BlocksTraffic()
+	}
+	return c.Origin < LockTable
+}
+
+// TableMode is the table lock that the claim is, or that comes with it.
+func (c *Claim) TableMode() Mode {
+	switch {
+	case c.Mode.OnTable():
+		return c.Mode
+	case c.Origin == Advisory:
+		return NoMode
+	case c.Origin == Select || c.Origin == ForeignKey || c.Origin == Recheck:
+		return RowShare
+	}
+	return RowExclusive
+}
+
+// State says how far a lock is known to be held.
+type State uint8
+
+// The states.
+const (
+	Pending  State = iota // its statement is sent and not yet answered
+	Held                  // confirmed by the server
+	Likely                // its statement succeeded, without confirming this row
+	Absent                // asked for in order, but the row does not exist
+	Missed                // its statement matched nothing; the server may still hold it
+	Waiting               // a deferred check that has not run yet
+	Resolved              // unnamed rows, since named by the result
+	Released              // given up before the transaction's end
+)
+
+// Counts reports whether the rules treat a lock in this state as held.
+func (s State) Counts() bool { return s <= Likely }
+
+// A Lock is one entry of a ledger. It is valid until the ledger changes.
+type Lock struct {
+	*Claim
+	Value     Value // nil if the row is not known
+	State     State
+	Statement int  // index for Ledger.Statement
+	Learned   bool // named by a result row
+	Alias     bool // learned, for a row that its statement named by another key
+}
+
+// Exists reports whether l is a lock and not the zero value.
+func (l Lock) Exists() bool { return l.Claim != nil }

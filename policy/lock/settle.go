@@ -1,0 +1,184 @@
+package lock
+
+import "slices"
+
+// An Outcome is what the server reported of a statement that succeeded.
+type Outcome struct {
+	Rows    int64 // from the command tag; negative if it gave none
+	Learned bool  // Learn saw every result row
+}
+
+func (l *Ledger) claimsOf(statement int) []claimRecord {
+	end := len(l.claims)
+	if statement+1 < len(l.statements) {
+		end = int(l.statements[statement+1].firstClaim)
+	}
+	return l.claims[l.statements[statement].firstClaim:end]
+}
+
+func (l *Ledger) claimOf(ref Ref, part uint16) int32 {
+	if i, ok := l.Find(ref); ok {
+		first := l.statements[i].firstClaim
+		for n := range l.claimsOf(i) {
+			if c := &l.claims[int(first)+n]; c.Part == part && int(c.statement) == i && !c.alias {
+				return first + int32(n)
+			}
+		}
+	}
+	return none
+}
+
+// Learn records that a result row names a row locked by one claim of a statement.
+// It returns that lock if the transaction did not hold the row before.
+func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row Value) Lock {
+	at := l.claimOf(ref, part)
+	if at == none || l.full {
+		return Lock{}
+	}
+	c := &l.claims[at]
+	c.learned++
+	for i := l.first(c.Table, k, row); i != none; i = l.same(l.entries[i].next, c.Table, k, row) {
+		if l.entries[i].claim == at {
+			l.entries[i].state = Held
+			return Lock{}
+		}
+	}
+	sameKey := c.Key.id() == k.ID
+	if c.named && sameKey {
+		return Lock{}
+	}
+	before := l.heldBefore(c, k, row)
+	if !sameKey {
+		c.aliased = true
+		last := &l.claims[len(l.claims)-1]
+		if !last.alias || last.statement != c.statement || last.Part != part {
+			alias := claimRecord{Claim: c.Claim, statement: c.statement, named: true, alias: true, afterHidden: c.afterHidden}
+			alias.Key = k
+			l.claims = append(l.claims, alias)
+		}
+		at = int32(len(l.claims) - 1)
+	}
+	if before || !l.push(at, row, Held) {
+		return Lock{}
+	}
+	l.entries[len(l.entries)-1].learned = true
+	return l.At(len(l.entries) - 1)
+}
+
+// heldBefore reports whether a row was held strongly enough, or created, by another statement than c's.
+func (l *Ledger) heldBefore(c *claimRecord, k *Key, row Value) bool {
+	for i := l.first(c.Table, k, row); i != none; i = l.same(l.entries[i].next, c.Table, k, row) {
+		e := &l.entries[i]
+		if other := &l.claims[e.claim]; e.state.Counts() && other.Mode.Covers(c.Mode) &&
+			(other.statement < c.statement || e.learned) {
+			return true
+		}
+	}
+	return false
+}
+
+// Settle records that a statement succeeded.
+func (l *Ledger) Settle(ref Ref, o Outcome) {
+	i, ok := l.Find(ref)
+	if !ok {
+		return
+	}
+	l.statements[i].Running = false
+	l.hidden = l.hidden || l.statements[i].Hidden
+	claims := l.claimsOf(i)
+	for n := range claims {
+		c := &claims[n]
+		if int(c.statement) != i {
+			continue
+		}
+		c.aliased = c.aliased && o.Learned
+		l.conclude(c, c.stateAfter(o))
+	}
+}
+
+func (l *Ledger) conclude(c *claimRecord, state State) {
+	for i := c.first; i < c.end; i++ {
+		if l.entries[i].state == Pending {
+			l.entries[i].state = state
+		}
+	}
+}
+
+// stateAfter is the state of the claim's locks that no result row has confirmed.
+func (c *claimRecord) stateAfter(o Outcome) State {
+	switch {
+	case c.Proof == Queried:
+		return Missed
+	case c.Proof == Unknown || c.Proof != Granted && o.Rows < 0:
+		return Likely
+	case c.Proof != Granted && o.Rows == 0:
+		return Missed
+	case o.Learned && c.learned > 0 && !c.aliased && !c.named:
+		return Resolved
+	case c.Doubtful:
+		return Likely
+	case c.Proof == Granted || !c.named || c.asked == 1:
+		return Held
+	case o.Learned && c.learned > 0 && !c.aliased && c.Exact:
+		return Absent
+	case o.Learned && c.learned > 0 && !c.aliased:
+		return Missed
+	case c.Proof == Counted && c.Key.Unique && o.Rows == int64(c.asked):
+		return Held
+	}
+	return Likely
+}
+
+// Confirm records that a try-lock of a statement succeeded.
+func (l *Ledger) Confirm(ref Ref, part uint16) {
+	if at := l.claimOf(ref, part); at != none {
+		l.conclude(&l.claims[at], Held)
+	}
+}
+
+// Abandon records that a statement failed or never ran. Its locks stay on record as suspects.
+func (l *Ledger) Abandon(ref Ref) {
+	if i, ok := l.Find(ref); ok {
+		l.statements[i].Running = false
+		claims := l.claimsOf(i)
+		for n := range claims {
+			l.conclude(&claims[n], Missed)
+		}
+	}
+}
+
+// Release gives up one session advisory lock, as pg_advisory_unlock does.
+func (l *Ledger) Release(t *Table, k *Key, row Value, mode Mode) {
+	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
+		if e := &l.entries[i]; e.state.Counts() && l.claims[e.claim].Mode == mode && l.claims[e.claim].Session {
+			e.state = Released
+			break
+		}
+	}
+	l.DropReleased()
+}
+
+// DropReleased forgets the last statements for as long as none of their locks is held.
+func (l *Ledger) DropReleased() {
+	for n := len(l.statements) - 1; n >= 0; n-- {
+		s := &l.statements[n]
+		rest := l.entries[s.firstEntry:]
+		if s.Running || slices.ContainsFunc(rest, func(e entry) bool { return e.state.Counts() }) {
+			return
+		}
+		m := Mark{n, int(s.firstClaim), int(s.firstEntry), len(l.values), len(l.filters)}
+		if len(rest) > 0 {
+			m.values = int(rest[0].start)
+		}
+		l.Rewind(m)
+	}
+}
+
+// Doubt withdraws the confirmation of every lock, for when hidden code may have released some.
+func (l *Ledger) Doubt() {
+	for i := range l.entries {
+		if l.entries[i].state == Held {
+			l.entries[i].state = Likely
+		}
+	}
+}

@@ -1,0 +1,116 @@
+package lock
+
+import (
+	"bytes"
+	"slices"
+	"strings"
+)
+
+// AdvisoryName stands for all advisory locks wherever a table's name is expected.
+const AdvisoryName = "pg_advisory"
+
+// A Table is a relation with its place in the configured order. Advisory locks form the table with ID 0.
+type Table struct {
+	ID           uint32 // the relation's OID
+	Root         uint32 // the root of its partition tree, else ID
+	Schema, Name string
+	Key          *Key // the key that names its rows by preference; nil if it has none
+
+	Rank      int      // position in the order, from 1; 0 if it is not listed
+	Edition   uint32   // ranks compare only within one edition of the order
+	Turn      uint32   // its place in an order over all tables that traffic tends to follow
+	AnyOrder  bool     // key: none
+	GuardedBy []uint32 // tables whose exclusive row lock frees this one from row order
+	Owners    []uint32 // tables that its foreign keys lead to
+}
+
+// IsAdvisory reports whether t stands for advisory locks.
+func (t *Table) IsAdvisory() bool { return t.ID == 0 }
+
+// Before reports whether both tables are listed, t first.
+func (t *Table) Before(other *Table) bool {
+	return t.Rank > 0 && t.Rank < other.Rank && t.Edition == other.Edition
+}
+
+// String gives the name, with its schema unless that is public.
+func (t *Table) String() string {
+	if t.Schema == "" || t.Schema == "public" {
+		return t.Name
+	}
+	return t.Schema + "." + t.Name
+}
+
+// A Key is a list of columns that names rows. Rows named by different keys do not compare.
+type Key struct {
+	ID      uint32 // never 0; equal for equal columns
+	Columns []KeyColumn
+	Unique  bool
+	Order   KeyOrder
+}
+
+// A KeyColumn is one column of a key.
+type KeyColumn struct {
+	Name       string
+	Descending bool
+}
+
+// KeyOrder says how far the order of a key's values can be trusted.
+type KeyOrder uint8
+
+// The kinds of KeyOrder.
+const (
+	Total      KeyOrder = iota
+	Linguistic          // compared by bytes here, but the server's collation may disagree
+	Computed            // the server computes the real key, so values only identify
+)
+
+// String gives the key as the config file spells it.
+func (k *Key) String() string {
+	names := make([]string, len(k.Columns))
+	for i, c := range k.Columns {
+		if names[i] = c.Name; c.Descending {
+			names[i] += " desc"
+		}
+	}
+	return strings.Join(names, ", ")
+}
+
+func (k *Key) id() uint32 {
+	if k == nil {
+		return 0
+	}
+	return k.ID
+}
+
+// A Value is one row's key, encoded so that bytewise order is lock order.
+type Value []byte
+
+// An Equality is one `column = value` or `column IN (values)` condition, in hashed form.
+type Equality struct {
+	Column uint16
+	Many   bool
+	Hash   uint64
+}
+
+// A Filter is the equalities of a WHERE clause.
+type Filter []Equality
+
+// within reports whether every row that matches f also matches wider.
+func (f Filter) within(wider Filter) bool {
+	return !slices.ContainsFunc(wider, func(e Equality) bool { return !slices.Contains(f, e) })
+}
+
+// excludes reports whether no row can match both filters.
+func (f Filter) excludes(other Filter) bool {
+	for _, a := range f {
+		for _, b := range other {
+			if a.Column == b.Column && !a.Many && !b.Many && a.Hash != b.Hash {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// Before reports whether v is locked before other.
+func (v Value) Before(other Value) bool { return bytes.Compare(v, other) < 0 }
