@@ -1,0 +1,172 @@
+// Package config loads and validates pglockorder's settings, and resolves them for one connection.
+package config
+
+import (
+	"crypto/tls"
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// Mode says how far the proxy intervenes.
+type Mode string
+
+// The modes.
+const (
+	Shadow  Mode = "shadow"
+	Guard   Mode = "guard"
+	Enforce Mode = "enforce"
+)
+
+// Values says how much of users' data logs and errors show.
+type Values string
+
+// The levels of Values.
+const (
+	NoValues  Values = "none"
+	KeyValues Values = "keys"
+	AllValues Values = "all"
+)
+
+// Driver says what moves the bytes.
+type Driver string
+
+// The drivers. Auto is event loops on Linux, and Portable elsewhere.
+const (
+	Auto     Driver = "auto"
+	Portable Driver = "portable"
+)
+
+// AdminOff, as the admin address, turns the HTTP server off.
+const AdminOff = "off"
+
+// defaultLockTimeout applies to DDL in guard and enforce.
+const defaultLockTimeout = 2 * time.Second
+
+// Config is a validated configuration. It is not changed once loaded.
+type Config struct {
+	Upstream   *pgconn.Config
+	Listen     string
+	Admin      string
+	AdminToken string
+	State      string
+	Driver     Driver
+	Order      []OrderEntry
+	Values     Values
+	Annotate   bool
+	Ignore     map[uint64]bool // statement fingerprints
+	TLS        TLS
+	AllowTrust bool
+	Peers      []string
+	Limits     Limits
+
+	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
+	SavepointDepth int
+
+	base      layer
+	overrides []override
+}
+
+// An OrderEntry is one item of `order`.
+type OrderEntry struct {
+	Table     string
+	Key       []lock.KeyColumn
+	AnyOrder  bool // key: none
+	GuardedBy string
+}
+
+// TLS holds the settings toward clients.
+type TLS struct {
+	Certificate *tls.Certificate // nil turns TLS off
+	Required    bool
+}
+
+// Limits bounds connections in number and time.
+type Limits struct {
+	Connections     int
+	LoginTimeout    time.Duration
+	ShutdownTimeout time.Duration
+}
+
+// A Client identifies a connection to `overrides`.
+type Client struct {
+	Database, Role, Application string
+}
+
+// Behaviour is what applies to one connection.
+type Behaviour struct {
+	Mode   Mode
+	Policy policy.Policy
+	DDL    DDL
+}
+
+// DDL holds the limits on DDL. Zero means none.
+type DDL struct {
+	LockTimeout, StatementTimeout, RetryFor time.Duration
+}
+
+// A layer is the settings that an override can change; nil and empty mean not set.
+type layer struct {
+	mode                                    Mode
+	rules                                   map[policy.Rule]policy.Action
+	lockTimeout, statementTimeout, retryFor *time.Duration
+}
+
+type override struct {
+	match Client
+	layer
+}
+
+func (o override) matches(c Client) bool {
+	is := func(want, got string) bool { return want == "" || want == got }
+	return is(o.match.Database, c.Database) && is(o.match.Role, c.Role) && is(o.match.Application, c.Application)
+}
+
+// Mode is the mode of connections that no override matches.
+func (c *Config) Mode() Mode { return c.base.mode }
+
+// For resolves the settings of one connection.
+func (c *Config) For(client Client) Behaviour {
+	var over layer
+	for _, o := range c.overrides {
+		if o.matches(client) {
+			over = o.layer
+			break
+		}
+	}
+	b := Behaviour{Mode: c.base.mode, Policy: policy.Default()}
+	if over.mode != "" {
+		b.Mode = over.mode
+	}
+	b.Policy.Enforce = b.Mode == Enforce
+	if b.Mode != Shadow {
+		b.DDL.LockTimeout = defaultLockTimeout
+	}
+	set := func(to, from *time.Duration) {
+		if from != nil {
+			*to = *from
+		}
+	}
+	for _, l := range []layer{c.base, over} {
+		for rule, action := range maps.All(l.rules) {
+			b.Policy.Set(rule, action)
+		}
+		set(&b.DDL.LockTimeout, l.lockTimeout)
+		set(&b.DDL.StatementTimeout, l.statementTimeout)
+		set(&b.DDL.RetryFor, l.retryFor)
+	}
+	return b
+}
+
+// An Error is a mistake in the configuration, with its place and remedy.
+type Error struct {
+	Where   string // file:line, or a flag
+	Problem string
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("%s: %s", e.Where, e.Problem) }

@@ -1,0 +1,179 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// Flags are the settings that the command line and the environment give. They beat the file.
+// An empty field is not set.
+type Flags struct {
+	Upstream       string `placeholder:"DSN" help:"PostgreSQL, as a libpq URL or keyword string. Its credentials only read the catalog."`
+	Config         string `placeholder:"FILE" help:"The YAML config file."`
+	Listen         string `placeholder:"ADDR" help:"Where clients connect (default 127.0.0.1:6433)."`
+	Admin          string `placeholder:"ADDR" help:"Where metrics and the admin page are served, or off (default 127.0.0.1:9433)."`
+	Mode           string `placeholder:"MODE" help:"shadow, guard or enforce (default shadow)."`
+	DDLLockTimeout string `placeholder:"2s" name:"ddl-lock-timeout" help:"How long DDL may wait for a lock; 0 for no limit."`
+	State          string `placeholder:"FILE" help:"Keep the audit in this file across restarts."`
+	Driver         string `placeholder:"NAME" help:"auto or portable (default auto)."`
+}
+
+// Load reads the file that f names, if any, and applies f over it. A mistake is an *Error.
+func Load(f Flags) (*Config, error) { return LoadWithDefaults(f, Flags{}) }
+
+// LoadWithDefaults is Load with other defaults than the usual ones.
+func LoadWithDefaults(f, defaults Flags) (*Config, error) {
+	c := &Config{
+		Listen: "127.0.0.1:6433", Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true,
+		Limits: Limits{Connections: 10_000, LoginTimeout: time.Minute, ShutdownTimeout: 25 * time.Second},
+		base:   layer{mode: Shadow},
+	}
+	if err := c.apply(defaults); err != nil {
+		return nil, err
+	}
+	if f.Config != "" {
+		if err := c.readFile(f.Config); err != nil {
+			return nil, err
+		}
+	}
+	if err := c.apply(f); err != nil {
+		return nil, err
+	}
+	if c.Upstream == nil {
+		return nil, &Error{"upstream", "not set; pass --upstream postgres://USER@HOST:5432/DATABASE, or set it in the config file"}
+	}
+	if c.Admin != AdminOff && c.AdminToken == "" && !onLoopback(c.Admin) {
+		return nil, &Error{"admin", c.Admin + " is not a loopback address, and the admin pages show SQL; set admin_token_file"}
+	}
+	return c, nil
+}
+
+// A setter reads one setting from its text.
+type setter func(text string) error
+
+func (c *Config) apply(f Flags) error {
+	for _, flag := range []struct {
+		name, value string
+		set         setter
+	}{
+		{"upstream", f.Upstream, c.setUpstream},
+		{"listen", f.Listen, address(&c.Listen)},
+		{"admin", f.Admin, c.setAdmin},
+		{"mode", f.Mode, c.base.setMode},
+		{"ddl-lock-timeout", f.DDLLockTimeout, optionalDuration(&c.base.lockTimeout)},
+		{"state", f.State, text(&c.State)},
+		{"driver", f.Driver, oneOf(&c.Driver, Auto, Portable)},
+	} {
+		if flag.value == "" {
+			continue
+		}
+		if err := flag.set(flag.value); err != nil {
+			return &Error{"--" + flag.name, err.Error()}
+		}
+	}
+	return nil
+}
+
+func (c *Config) setUpstream(dsn string) error {
+	parsed, err := pgconn.ParseConfig(dsn)
+	if err != nil {
+		// The parser's own message quotes the DSN, which may hold a password.
+		var bad *pgconn.ParseConfigError
+		reason := "it is malformed"
+		if errors.As(err, &bad) {
+			if _, after, ok := strings.Cut(bad.Error(), "`: "); ok && !strings.Contains(after, "failed to parse as") {
+				reason = after
+			}
+		}
+		return fmt.Errorf("cannot use the DSN: %s; write it as postgres://USER@HOST:5432/DATABASE", reason)
+	}
+	c.Upstream = parsed
+	return nil
+}
+
+func (c *Config) setAdmin(value string) error {
+	if strings.EqualFold(value, AdminOff) || strings.EqualFold(value, "false") {
+		c.Admin = AdminOff
+		return nil
+	}
+	return address(&c.Admin)(value)
+}
+
+func (l *layer) setMode(value string) error { return oneOf(&l.mode, Shadow, Guard, Enforce)(value) }
+
+func onLoopback(addr string) bool {
+	host, _, _ := net.SplitHostPort(addr)
+	ip, err := netip.ParseAddr(host)
+	return host == "localhost" || err == nil && ip.IsLoopback()
+}
+
+func text(to *string) setter {
+	return func(value string) error {
+		*to = value
+		return nil
+	}
+}
+
+func address(to *string) setter {
+	return func(value string) error {
+		_, port, err := net.SplitHostPort(value)
+		if _, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil {
+			return fmt.Errorf("%q is not an address; write HOST:PORT, such as 127.0.0.1:6433", value)
+		}
+		*to = value
+		return nil
+	}
+}
+
+func oneOf[T any](to *T, choices ...T) setter {
+	return func(value string) error {
+		names := make([]string, len(choices))
+		for i, choice := range choices {
+			if names[i] = fmt.Sprint(choice); strings.EqualFold(value, names[i]) {
+				*to = choice
+				return nil
+			}
+		}
+		return fmt.Errorf("%q is not a choice; use one of %s", value, strings.Join(names, ", "))
+	}
+}
+
+// maxDuration is the most that PostgreSQL's timeouts hold.
+const maxDuration = 24 * 24 * time.Hour
+
+func duration(to *time.Duration) setter {
+	return func(value string) error {
+		// PostgreSQL's own spellings, "5 min" and "2 s", are what a DBA will type.
+		d, err := time.ParseDuration(strings.NewReplacer(" ", "", "min", "m").Replace(strings.ToLower(value)))
+		if err != nil || d != 0 && d < time.Millisecond || d > maxDuration {
+			return fmt.Errorf("%q is not a duration from 1ms to 576h; write a number with a unit, such as 500ms, 2s or 5m, or 0", value)
+		}
+		*to = d
+		return nil
+	}
+}
+
+func optionalDuration(to **time.Duration) setter {
+	return func(value string) error {
+		*to = new(time.Duration)
+		return duration(*to)(value)
+	}
+}
+
+func positive(to *int) setter {
+	return func(value string) error {
+		n, err := strconv.Atoi(value)
+		if err != nil || n < 1 {
+			return fmt.Errorf("%q is not a count; write a whole number from 1 up", value)
+		}
+		*to = n
+		return nil
+	}
+}

@@ -1,0 +1,103 @@
+package catalog
+
+import (
+	"context"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// monitorIdle is well under the five seconds that DROP and CREATE DATABASE wait for others to leave.
+const monitorIdle = time.Second
+
+// A Monitor asks the server what its sessions are doing. Its connection closes when idle.
+type Monitor struct {
+	connect func(context.Context) (*pgconn.PgConn, error)
+	turn    chan struct{} // holds a token while conn is in use
+	conn    *pgconn.PgConn
+	idle    *time.Timer
+}
+
+func newMonitor(connect func(context.Context) (*pgconn.PgConn, error)) *Monitor {
+	m := &Monitor{connect: connect, turn: make(chan struct{}, 1)}
+	m.idle = time.AfterFunc(monitorIdle, m.close)
+	return m
+}
+
+func (m *Monitor) close() {
+	m.turn <- struct{}{}
+	defer func() { <-m.turn }()
+	if m.idle.Stop(); m.conn != nil {
+		Close(m.conn)
+		m.conn = nil
+	}
+}
+
+func ask[T any](ctx context.Context, m *Monitor, sql string, args ...string) (value T, err error) {
+	select {
+	case m.turn <- struct{}{}:
+	case <-ctx.Done():
+		return value, ctx.Err()
+	}
+	defer func() { <-m.turn }()
+	defer m.idle.Reset(monitorIdle)
+	if m.conn != nil {
+		if value, err = Query[T](ctx, m.conn, sql, args...); !m.conn.IsClosed() {
+			return value, err
+		}
+	}
+	if m.conn, err = m.connect(ctx); err != nil {
+		return value, err
+	}
+	return Query[T](ctx, m.conn, sql, args...)
+}
+
+// A Backend is a row of pg_stat_activity. Without pg_read_all_stats, other roles' State, Age and Query are empty.
+type Backend struct {
+	PID                         uint32
+	Application, Role, Database string
+	State, Query                string
+	Age                         float64 // of its transaction, in seconds
+	Autovacuum                  bool
+	BlockedBy                   []uint32
+}
+
+const backendsSQL = `SELECT json_agg(json_build_object('PID', pid, 'Application', application_name, 'Role', usename,
+	'Database', datname, 'State', state, 'Query', nullif(query, '<insufficient privilege>'),
+	'Age', extract(epoch FROM clock_timestamp() - xact_start),
+	'Autovacuum', usesysid IS NULL AND datid IS NOT NULL AND coalesce(backend_type, 'autovacuum worker') = 'autovacuum worker',
+	'BlockedBy', pg_blocking_pids(pid)) ORDER BY pid) FROM pg_stat_activity WHERE `
+
+// Describe returns the sessions with the given process ids.
+func (m *Monitor) Describe(ctx context.Context, pids []uint32) ([]Backend, error) {
+	texts := make([]string, len(pids))
+	for i, pid := range pids {
+		texts[i] = number(pid)
+	}
+	return ask[[]Backend](ctx, m, backendsSQL+"pid = ANY($1::int[])", "{"+strings.Join(texts, ",")+"}")
+}
+
+// Blockers returns the sessions that pid waits for.
+func (m *Monitor) Blockers(ctx context.Context, pid uint32) ([]Backend, error) {
+	return ask[[]Backend](ctx, m, backendsSQL+"pid IN (SELECT unnest(pg_blocking_pids($1)))", number(pid))
+}
+
+// Waits returns every session that waits for a lock, and those that they wait for.
+func (m *Monitor) Waits(ctx context.Context) ([]Backend, error) {
+	return ask[[]Backend](ctx, m, backendsSQL+
+		"pid IN (SELECT unnest(pg_blocking_pids(l.pid) || l.pid) FROM pg_locks l WHERE NOT granted)")
+}
+
+// Deadlocks returns the server's own count of deadlocks, by database.
+func (m *Monitor) Deadlocks(ctx context.Context) (map[string]int64, error) {
+	return ask[map[string]int64](ctx, m, "SELECT json_object_agg(datname, deadlocks) FROM pg_stat_database WHERE datname IS NOT NULL")
+}
+
+// Size returns a table's size in bytes.
+func (m *Monitor) Size(ctx context.Context, table uint32) (int64, error) {
+	return ask[int64](ctx, m, "SELECT pg_relation_size($1::oid)", number(table))
+}
+
+func number(n uint32) string { return strconv.FormatUint(uint64(n), 10) }

@@ -1,0 +1,123 @@
+package statement
+
+import (
+	"strings"
+
+	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/sqltext"
+)
+
+// A Parameter is one value given to a prepared statement.
+type Parameter struct {
+	keyvalue.Datum
+	Typed   bool // Datum.As is its declared type
+	Unknown bool
+}
+
+// Args holds what one execution of a plan takes its values from.
+type Args struct {
+	Statement  *sqltext.Statement
+	Parameters []Parameter
+	Settings   keyvalue.Settings
+
+	Deferring     bool // SET CONSTRAINTS ... DEFERRED is in force
+	NoForeignKeys bool // session_replication_role is replica
+	WantFilter    bool
+}
+
+// datum reads one value of a source, as a value of the given kind unless it says otherwise.
+func (b *Binder) datum(v sqltext.Value, s source, kind keyvalue.Kind) (d keyvalue.Datum, ok bool) {
+	a := b.args
+	if d.As = kind; s.casts != 0 {
+		d.As = s.first
+	}
+	switch v.Kind {
+	case sqltext.Null:
+		d.Null, ok = true, true
+	case sqltext.Parameter:
+		n := a.Statement.Parameter(v)
+		if n < 1 || n > len(a.Parameters) || a.Parameters[n-1].Unknown {
+			return d, false
+		}
+		p := &a.Parameters[n-1]
+		if d.Data, d.Binary, d.Null, ok = p.Data, p.Binary, p.Null, true; p.Typed {
+			d.As = p.As
+		}
+	default:
+		d.Data, ok = a.Statement.Literal(v, &b.unescaped)
+		if v.Kind == sqltext.Number {
+			d.As = keyvalue.Numeric
+		} else if v.Kind == sqltext.True || v.Kind == sqltext.False {
+			d.As = keyvalue.Boolean
+		}
+	}
+	if s.casts&(1<<keyvalue.Integer) != 0 && d.As == keyvalue.Numeric && kind == keyvalue.Numeric {
+		d.As, ok = keyvalue.Integer, ok && !d.Binary // the cast may round
+	}
+	return d, ok
+}
+
+func (s source) keeps(kind keyvalue.Kind) bool {
+	for casts, k := s.casts, keyvalue.Unreadable; casts != 0; casts, k = casts>>1, k+1 {
+		if casts&1 != 0 && !kind.Accepts(k) {
+			return false
+		}
+	}
+	return s.slot != noSlot
+}
+
+// scalar reads a source that has one value.
+func (b *Binder) scalar(s source, kind keyvalue.Kind) (keyvalue.Datum, bool) {
+	if s.slot == noSlot || b.args.Statement.Slots[s.slot].Count != 1 {
+		return keyvalue.Datum{}, false
+	}
+	return b.datum(b.args.Statement.First(s.slot), s, kind)
+}
+
+// encoded reads a source that has one value, as a key of that kind. The result is valid until the next Bind.
+func (b *Binder) encoded(s source, kind keyvalue.Kind) (value []byte, ok bool) {
+	start := len(b.cells)
+	if d, known := b.scalar(s, kind); known {
+		b.cells, ok = b.args.Settings.Append(b.cells, keyvalue.Type{Kind: kind}, d)
+	}
+	return b.cells[start:], ok
+}
+
+// text spells a source that has one value.
+func (b *Binder) text(s source) (string, bool) {
+	d, ok := b.scalar(s, keyvalue.Text)
+	if !ok || d.Null || !d.Binary || d.As == keyvalue.Text {
+		return string(d.Data), ok && !d.Null
+	}
+	value, ok := b.encoded(s, d.As)
+	return strings.Join(keyvalue.Format(value), ""), ok
+}
+
+// Forward appends the parameters that a plan's EXECUTE passes on, given the types that were prepared.
+func (b *Binder) Forward(out []Parameter, p *Plan, args *Args) []Parameter {
+	b.args = args
+	for _, s := range p.arguments {
+		// What comes back as Unreadable had no type of its own, so the prepared statement decides.
+		d, ok := b.scalar(s, keyvalue.Unreadable)
+		typed := d.As != keyvalue.Unreadable
+		out = append(out, Parameter{Datum: d, Typed: typed, Unknown: !ok || s.casts != 0 && !s.keeps(d.As)})
+	}
+	return out
+}
+
+// Settings calls set for each set_config of the plan that was bound last.
+func (b *Binder) Settings(p *Plan, set func(sqltext.Setting)) {
+	for _, call := range p.settings {
+		name, named := b.text(call[0])
+		value, known := b.text(call[1])
+		if named {
+			set(sqltext.Setting{Name: strings.ToLower(name), Value: value, Local: b.isTrue(call[2]), Unknown: !known})
+		}
+	}
+}
+
+func (b *Binder) isTrue(s source) bool {
+	value, ok := b.encoded(s, keyvalue.Boolean)
+	return ok && value[1] == 1
+}
+

@@ -1,0 +1,293 @@
+package statement
+
+import (
+	"bytes"
+	"hash/maphash"
+	"slices"
+	"strings"
+
+	"pglockorder/internal/keyvalue"
+	"pglockorder/policy/lock"
+)
+
+// maxRows bounds the rows that one statement can name. Past it they count as unknown.
+const maxRows = lock.MaxLocks
+
+// A Binder turns plans into lock requests. Its results are valid until its next Bind, which reuses their memory.
+type Binder struct {
+	Requests []lock.Request
+	// Unlocks are session advisory locks given up. One that is not Named may be any or all of them.
+	Unlocks []lock.Request
+	// Blind is set if some rows are locked whose keys neither the statement nor its result gives.
+	Blind bool
+
+	args      *Args
+	cells     []byte // encoded columns
+	spans     []span // into cells; empty for NULL
+	keys      []byte
+	rows      []lock.Value
+	filters   lock.Filter
+	unescaped []byte
+	columns   []span // into spans, one per key part
+	position  []span // per list: the present row and the number of rows
+}
+
+type span struct{ start, end int32 }
+
+// Shrink drops memory that an unusually large statement left behind.
+func (b *Binder) Shrink() {
+	if b.args = nil; cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.Requests) > 64 {
+		*b = Binder{}
+	}
+}
+
+// Bind computes the requests of one execution of a plan.
+func (b *Binder) Bind(p *Plan, args *Args) {
+	b.args, b.Blind = args, false
+	b.Requests, b.Unlocks = b.Requests[:0], b.Unlocks[:0]
+	b.keys, b.rows, b.filters = b.keys[:0], b.rows[:0], b.filters[:0]
+	for _, t := range p.targets {
+		b.Requests = append(b.Requests, lock.Request{Claim: t.Claim})
+		r := &b.Requests[len(b.Requests)-1]
+		if !t.Mode.OnTable() && !b.bind(t, r) {
+			b.Requests = b.Requests[:len(b.Requests)-1]
+		} else if r.Origin < lock.LockTable && !r.Named && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
+			b.Blind = true
+		}
+	}
+	for _, t := range p.unlocks {
+		r := lock.Request{Claim: t.Claim}
+		b.bind(t, &r)
+		b.Unlocks = append(b.Unlocks, r)
+	}
+}
+
+// bind fills in a request, and reports whether it is made at all.
+func (b *Binder) bind(t *target, r *lock.Request) bool {
+	b.cells, b.spans = b.cells[:0], b.spans[:0]
+	if b.args.NoForeignKeys && t.Origin >= lock.ForeignKey {
+		return false
+	}
+	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
+	switch surely, possibly := b.changed(t.changes); {
+	case t.onChange && !surely, t.unlessSame && !possibly && t.Origin == lock.Insert:
+		return false
+	case t.unlessSame && !possibly:
+		r.Origin = lock.Recheck
+	case surely && t.Origin <= lock.Upsert:
+		r.Mode = lock.ForUpdate
+	}
+	first := len(b.rows)
+	if t.expression != nil {
+		r.Named = b.spell(t.expression)
+	} else {
+		r.Named = len(t.parts) > 0 && b.name(t)
+	}
+	if !r.Named {
+		b.rows = b.rows[:first]
+	}
+	if r.Rows = b.rows[first:]; r.Sequence != lock.Listed && len(r.Rows) > 1 {
+		slices.SortFunc(r.Rows, func(a, b lock.Value) int { return bytes.Compare(a, b) })
+		r.Rows = slices.CompactFunc(r.Rows, func(a, b lock.Value) bool { return bytes.Equal(a, b) })
+		if r.Sequence == lock.Reversed {
+			slices.Reverse(r.Rows)
+		}
+	}
+	r.Single = r.Single || len(r.Rows) == 1 && r.Key.Unique
+	r.Exact = r.Exact && (r.Named || len(t.parts) == 0) && b.hold(t.truths)
+	if t.limit.slot != noSlot {
+		value, known := b.encoded(t.limit, keyvalue.Integer)
+		r.Single = r.Single || known && keyvalue.Int(value) <= 1
+		r.Exact = r.Exact && known && r.Named && keyvalue.Int(value) >= int64(len(r.Rows))
+	}
+	if r.Ordered() && (!r.Named || b.args.WantFilter) {
+		b.filter(t, r)
+	}
+	return !r.Named || len(r.Rows) > 0
+}
+
+// read appends the values of a column to spans.
+func (b *Binder) read(c column) bool {
+	st := b.args.Statement
+	for _, s := range c.sources {
+		if !s.keeps(c.typ.Kind) {
+			return false
+		}
+		for v, more := st.First(s.slot), true; more; v, more = st.Next(v) {
+			b.unescaped = b.unescaped[:0]
+			d, ok := b.datum(v, s, c.typ.Kind)
+			if !ok || !s.spread && !b.cell(c.typ, d) || s.spread && !b.spread(c.typ, d) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+func (b *Binder) spread(typ keyvalue.Type, array keyvalue.Datum) bool {
+	elements := keyvalue.Elements(array)
+	for d, more := elements.Next(); more; d, more = elements.Next() {
+		if !b.cell(typ, d) {
+			return false
+		}
+	}
+	return elements.Complete()
+}
+
+func (b *Binder) cell(typ keyvalue.Type, d keyvalue.Datum) bool {
+	start, ok := len(b.cells), true
+	if !d.Null {
+		b.cells, ok = b.args.Settings.Append(b.cells, typ, d)
+	}
+	b.spans = append(b.spans, span{int32(start), int32(len(b.cells))})
+	return ok && len(b.spans) <= 4*maxRows
+}
+
+func (b *Binder) bytes(s span) []byte { return b.cells[s.start:s.end] }
+
+// name appends to rows every combination of the values of a target's key.
+func (b *Binder) name(t *target) bool {
+	b.columns, b.position = b.columns[:0], b.position[:0]
+	total := 1
+	for _, part := range t.parts {
+		start := int32(len(b.spans))
+		if !b.read(part.column) {
+			return false
+		}
+		count := int32(len(b.spans)) - start
+		b.columns = append(b.columns, span{start, start + count})
+		if part.list == len(b.position) {
+			b.position, total = append(b.position, span{0, count}), total*int(count)
+		}
+		if b.position[part.list].end != count || total > maxRows {
+			return false
+		}
+	}
+	const maxKeyBytes = 16 << 20
+	for range total {
+		if b.appendRow(t); len(b.keys) > maxKeyBytes {
+			return false
+		}
+		for i := len(b.position) - 1; i >= 0; i-- {
+			if b.position[i].start++; b.position[i].start < b.position[i].end {
+				break
+			}
+			b.position[i].start = 0
+		}
+	}
+	return true
+}
+
+// appendRow adds the row at the present position, unless a NULL in it makes it name nothing.
+func (b *Binder) appendRow(t *target) {
+	start := len(b.keys)
+	for i := range t.parts {
+		cell := b.bytes(b.spans[b.columns[i].start+b.position[t.parts[i].list].start])
+		if len(cell) == 0 {
+			b.keys = b.keys[:start]
+			return
+		}
+		if b.keys = append(b.keys, cell...); t.parts[i].descending {
+			keyvalue.Invert(b.keys[len(b.keys)-len(cell):])
+		}
+	}
+	b.rows = append(b.rows, b.keys[start:])
+}
+
+func (b *Binder) spell(e *expression) bool {
+	var text strings.Builder
+	for i, s := range e.sources {
+		value, ok := b.text(s)
+		if !ok {
+			return false
+		}
+		text.WriteString(e.pieces[i] + "'" + strings.ReplaceAll(value, "'", "''") + "'")
+	}
+	text.WriteString(e.pieces[len(e.sources)])
+	start, ok := len(b.keys), false
+	b.keys, ok = b.args.Settings.Append(b.keys, keyvalue.Type{Kind: keyvalue.Text}, keyvalue.Datum{Data: []byte(text.String()), As: keyvalue.Text})
+	b.rows = append(b.rows, b.keys[start:])
+	return ok
+}
+
+// changed says whether an UPDATE surely, or possibly, gives one of the columns a new value.
+func (b *Binder) changed(changes []change) (surely, possibly bool) {
+	for _, c := range changes {
+		first := len(b.spans)
+		if len(c.before.sources) == 0 || !b.read(c.after) || len(b.spans) != first+1 || !b.read(c.before) {
+			surely, possibly = surely || c.always, true
+			continue
+		}
+		for _, old := range b.spans[first+1:] {
+			if !bytes.Equal(b.bytes(old), b.bytes(b.spans[first])) {
+				return true, true
+			}
+		}
+	}
+	return surely, possibly
+}
+
+// hold reports whether constant conditions such as 1 = 1 are all visibly true.
+func (b *Binder) hold(truths [][2]source) bool {
+	for _, pair := range truths {
+		if pair[1].slot == noSlot && pair[1].casts == 0 && b.isTrue(pair[0]) {
+			continue
+		}
+		left, known := b.scalar(pair[0], keyvalue.Text)
+		right, alsoKnown := b.scalar(pair[1], keyvalue.Text)
+		if !known || !alsoKnown || left.Null || left.As != right.As || !bytes.Equal(left.Data, right.Data) {
+			return false
+		}
+	}
+	return true
+}
+
+func (b *Binder) filter(t *target, r *lock.Request) {
+	start := len(b.filters)
+	for _, e := range t.filter {
+		b.cells, b.spans = b.cells[:0], b.spans[:0]
+		if !b.read(e.column) {
+			r.Exact = r.Exact && r.Named
+			continue
+		}
+		b.filters = append(b.filters, lock.Equality{Column: uint16(e.index), Many: len(b.spans) != 1, Hash: maphash.Bytes(seed, b.cells)})
+	}
+	r.Filter = b.filters[start:]
+}
+
+// Formats says which result columns are binary.
+type Formats struct {
+	All     bool
+	Columns uint64 // one bit for each of the first columns
+	Listed  bool
+}
+
+// Learn reads a result row. For each claim that it speaks of, it calls found with the locked row's key,
+// or with no key for a try-lock that succeeded. It reports whether every key could be read.
+func (b *Binder) Learn(p *Plan, row [][]byte, formats Formats, settings keyvalue.Settings, found func(part uint16, k *lock.Key, row lock.Value)) bool {
+	if len(row) != p.columns {
+		return false // the catalog is out of date, or a join merged columns
+	}
+	complete := true
+	for _, l := range p.learners {
+		if l.key == nil {
+			if answer := row[l.columns[0]]; len(answer) == 1 && (answer[0] == 't' || answer[0] == 1) {
+				found(l.part, nil, nil)
+			}
+			continue
+		}
+		key, ok := b.keys[:0], true
+		for i, at := range l.columns {
+			start, read := len(key), false
+			d := keyvalue.Datum{Data: row[at], Null: row[at] == nil, As: l.types[i].Kind, Binary: formats.All || formats.Columns&(1<<at) != 0}
+			key, read = settings.Append(key, l.types[i], d)
+			if ok = ok && read && (at < 64 || !formats.Listed); l.key.Columns[i].Descending {
+				keyvalue.Invert(key[start:])
+			}
+		}
+		if b.keys, complete = key, complete && ok; ok {
+			found(l.part, l.key, key)
+		}
+	}
+	return complete
+}

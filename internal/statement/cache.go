@@ -1,0 +1,85 @@
+package statement
+
+import (
+	"hash/fnv"
+	"hash/maphash"
+	"sync/atomic"
+
+	"github.com/maypok86/otter/v2"
+
+	"pglockorder/internal/sqltext"
+)
+
+// maxCacheBytes bounds the plans kept, which is some tens of thousands.
+const maxCacheBytes = 48 << 20
+
+// A Cache keeps plans by shape, search path and schema.
+type Cache struct {
+	plans *otter.Cache[uint64, *Plan]
+	// hot answers repeats without otter's bookkeeping, which wakes another thread every few reads.
+	hot    [2048]atomic.Pointer[Plan]
+	parses atomic.Uint64
+}
+
+// NewCache returns an empty cache.
+func NewCache() *Cache {
+	return &Cache{plans: otter.Must(&otter.Options[uint64, *Plan]{
+		MaximumWeight: maxCacheBytes,
+		Weigher: func(_ uint64, p *Plan) uint32 {
+			return uint32(400 + len(p.shape) + len(p.Shape) + 400*len(p.targets))
+		},
+	})}
+}
+
+// Parses counts the calls of the parser.
+func (c *Cache) Parses() uint64 { return c.parses.Load() }
+
+func cacheKey(st *sqltext.Statement, s *Schema, path *Path) uint64 {
+	return maphash.Bytes(seed, st.Shape) ^ path.hash ^ s.identity()*0x9e3779b97f4a7c15
+}
+
+// Find returns the plan for a statement if that needs no parser, else nil. The schema may be nil.
+func (c *Cache) Find(st *sqltext.Statement, s *Schema, path *Path) *Plan {
+	if st.Flaw != "" {
+		return newPlan(st, s, path, Gap(st.Flaw))
+	}
+	key := cacheKey(st, s, path)
+	fits := func(p *Plan) bool { return p != nil && p.shape == string(st.Shape) && p.Fits(s, path) }
+	hot := &c.hot[key%uint64(len(c.hot))]
+	if p := hot.Load(); fits(p) {
+		return p
+	}
+	p, _ := c.plans.GetIfPresent(key)
+	if !fits(p) {
+		return nil
+	}
+	if len(p.shape) <= sqltext.MaxShown {
+		hot.Store(p)
+	}
+	return p
+}
+
+// Make returns the plan for a statement, calling the parser if need be, which can take milliseconds.
+func (c *Cache) Make(st *sqltext.Statement, s *Schema, path *Path) *Plan {
+	if p := c.Find(st, s, path); p != nil {
+		return p
+	}
+	p := newPlan(st, s, path, NoCatalog)
+	p.shape = string(st.Shape)
+	if s != nil {
+		c.parses.Add(1)
+		build(p, st, s, path)
+	}
+	c.plans.Set(cacheKey(st, s, path), p)
+	return p
+}
+
+// newPlan returns a plan that knows only what the keywords say.
+func newPlan(st *sqltext.Statement, s *Schema, path *Path, gap Gap) *Plan {
+	h := fnv.New64a()
+	h.Write(st.Shape)
+	return &Plan{
+		Fingerprint: h.Sum64(), Shape: sqltext.ShapeText(st.Shape), Gap: gap, Hidden: true,
+		DDL: st.DDL(), schema: s.identity(), path: path.hash,
+	}
+}

@@ -1,0 +1,137 @@
+package statement
+
+import (
+	"strings"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+
+	"pglockorder/internal/keyvalue"
+	"pglockorder/policy/lock"
+)
+
+// The two kinds of advisory key never meet: one bigint, or two integers.
+var advisoryKeys = [...]*key{
+	1: advisoryKey(lock.KeyColumn{Name: "key"}),
+	2: advisoryKey(lock.KeyColumn{Name: "key1"}, lock.KeyColumn{Name: "key2"}),
+}
+
+func advisoryKey(columns ...lock.KeyColumn) *key {
+	k := &key{lock: &lock.Key{Columns: columns, Unique: true}}
+	for i := range columns {
+		k.columns, k.types = append(k.columns, i), append(k.types, keyvalue.Type{Kind: keyvalue.Integer})
+	}
+	k.lock.ID = keyID(k.lock.String())
+	return k
+}
+
+var computedKey = &lock.Key{ID: keyID("expression"), Columns: []lock.KeyColumn{{Name: "expression"}}, Order: lock.Computed}
+
+// An expression identifies a computed advisory key: text, with a value after each piece but the last.
+type expression struct {
+	pieces  []string
+	sources []source
+}
+
+// call plans a function call. If it is special, its arguments are planned too.
+func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool) {
+	name := lastName(call.Funcname)
+	if p.schema.functions[name] {
+		p.miss(HiddenLocks)
+		return term{}, false
+	}
+	if name == "set_config" && len(call.Args) == 3 {
+		p.plan.settings = append(p.plan.settings, [3]source(p.sources(call.Args, sc)))
+		return term{}, true
+	}
+	rest, tries := strings.CutPrefix(name, "pg_try_advisory_")
+	if !tries {
+		rest, special = strings.CutPrefix(name, "pg_advisory_")
+	}
+	if !tries && !special || len(call.Args) >= len(advisoryKeys) {
+		return term{}, false
+	}
+	t := &target{limit: computed, all: rest == "unlock_all", Claim: lock.Claim{
+		Table: p.schema.advisory, Mode: lock.AdvisoryExclusive, Origin: lock.Advisory, Proof: lock.Granted,
+		Session: !strings.HasPrefix(rest, "xact_"), NoWait: tries, Exact: !sc.conditional, Plain: true,
+	}}
+	if strings.HasSuffix(rest, "_shared") {
+		t.Mode = lock.AdvisoryShared
+	}
+	if len(call.Args) > 0 {
+		p.advisoryKey(t, call.Args, sc)
+	}
+	if strings.HasPrefix(rest, "unlock") {
+		p.plan.unlocks = append(p.plan.unlocks, t)
+		return term{}, true
+	}
+	if p.add(t); tries {
+		t.Proof = lock.Queried
+		return term{try: t}, true
+	}
+	if !t.Exact {
+		t.Proof, t.Doubtful = lock.Implied, true
+	}
+	return term{}, true
+}
+
+func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
+	k, s := advisoryKeys[len(args)], &scan{}
+	q := &query{sort: sc.sort}
+	if sc.facts != nil {
+		q.facts.inherit(sc.facts)
+		t.Exact = t.Exact && len(sc.items) == 0
+	}
+	for i, arg := range args {
+		q.facts.equate(term{kind: columnTerm, column: columnRef{s, i}}, p.term(arg, sc))
+	}
+	if q.facts.nameBy(t, k, s, k.columns) {
+		if len(sc.sort) > 0 {
+			t.Sequence = q.direction(s, k.columns, k.lock)
+		}
+		return
+	}
+	e := &expression{pieces: []string{""}}
+	if e.list(p, args) {
+		t.Key, t.expression = computedKey, e
+	}
+}
+
+func (e *expression) write(text string) { e.pieces[len(e.pieces)-1] += text }
+
+func (e *expression) list(p *planner, nodes []*pg.Node) bool {
+	for i, node := range nodes {
+		if i > 0 {
+			e.write(", ")
+		}
+		if !e.add(p, node) {
+			return false
+		}
+	}
+	return true
+}
+
+// add spells out calls and operators on constants. Casts are left out, since drivers differ in them.
+func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
+	switch n := node.GetNode().(type) {
+	case *pg.Node_AConst, *pg.Node_ParamRef:
+		s := p.term(node, nil).source
+		e.pieces, e.sources = append(e.pieces, ""), append(e.sources, s)
+		return s.slot != noSlot
+	case *pg.Node_TypeCast:
+		before := len(e.sources)
+		if ok = e.add(p, n.TypeCast.Arg); ok && n.TypeCast.Arg.GetParamRef() != nil {
+			e.sources[before] = e.sources[before].cast(p.castKind(n.TypeCast.TypeName))
+		}
+	case *pg.Node_FuncCall:
+		e.write(lastName(n.FuncCall.Funcname) + "(")
+		ok = e.list(p, n.FuncCall.Args) && lastName(n.FuncCall.Funcname) != "random" && lastName(n.FuncCall.Funcname) != "nextval"
+		e.write(")")
+	case *pg.Node_AExpr:
+		e.write("(")
+		ok = n.AExpr.Lexpr == nil || e.add(p, n.AExpr.Lexpr)
+		e.write(" " + lastName(n.AExpr.Name) + " ")
+		ok = ok && e.add(p, n.AExpr.Rexpr)
+		e.write(")")
+	}
+	return ok
+}

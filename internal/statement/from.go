@@ -1,0 +1,223 @@
+package statement
+
+import (
+	"slices"
+	"strconv"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/sqltext"
+	"pglockorder/policy/lock"
+)
+
+func (p *planner) from(list []*pg.Node, sc *scope, q *query) {
+	for _, node := range list {
+		p.fromItem(node, sc, q)
+	}
+	if len(sc.items) > 1 {
+		q.sort = nil // a join does not keep its inputs' order
+	}
+}
+
+func (p *planner) fromItem(node *pg.Node, sc *scope, q *query) {
+	it := &item{open: true}
+	var alias *pg.Alias
+	switch n := node.GetNode().(type) {
+	case *pg.Node_JoinExpr:
+		p.join(n.JoinExpr, sc, q)
+		return
+	case *pg.Node_RangeVar:
+		it, alias = p.named(n.RangeVar, sc, q), n.RangeVar.Alias
+	case *pg.Node_RangeSubselect:
+		it = q.include(p.query(n.RangeSubselect.Subquery, &scope{parent: sc, conditional: true}))
+		alias = n.RangeSubselect.Alias
+	case *pg.Node_RangeFunction:
+		it, alias = p.function(n.RangeFunction, sc, q), n.RangeFunction.Alias
+	case *pg.Node_RangeTableSample:
+		p.fromItem(n.RangeTableSample.Relation, sc, q)
+		q.facts.inexact = true
+		return
+	default:
+		p.explore(node, sc)
+		q.all = append(q.all, &scan{})
+	}
+	sc.add(it, alias)
+	q.scans = append(q.scans, it.scans...)
+}
+
+func (sc *scope) add(it *item, alias *pg.Alias) {
+	if alias != nil {
+		it.alias = alias.Aliasname
+		it.rename(names(alias.Colnames))
+	}
+	sc.items = append(sc.items, it)
+}
+
+func (it *item) rename(columns []string) {
+	it.outputs = slices.Clone(it.outputs)
+	for i := range min(len(columns), len(it.outputs)) {
+		it.outputs[i].name = columns[i]
+	}
+}
+
+// include makes a subquery part of q's FROM.
+func (q *query) include(sub *query) *item {
+	q.facts.inherit(&sub.facts)
+	q.all, q.sort = append(q.all, sub.all...), sub.sort
+	q.reshaped = q.reshaped || sub.reshaped
+	q.limited = q.limited || sub.limited || sub.limit.slot != noSlot
+	if len(sub.all) == 0 && !sub.oneRow {
+		q.all = append(q.all, &scan{})
+	}
+	return &item{outputs: sub.outputs, open: sub.open, scans: sub.scans}
+}
+
+func (q *query) addValues(values [][]source, prefix string) []output {
+	s := &scan{values: &factor{values: values}, limit: computed}
+	outputs := make([]output, len(values))
+	for i := range values {
+		s.values.columns = append(s.values.columns, columnRef{s, i})
+		outputs[i] = output{prefix + strconv.Itoa(i+1), term{kind: columnTerm, column: columnRef{s, i}}}
+	}
+	q.all, q.facts.factors = append(q.all, s), append(q.facts.factors, s.values)
+	return outputs
+}
+
+func (sc *scope) findCTE(name *pg.RangeVar) *cte {
+	for ; sc != nil && name.Schemaname == ""; sc = sc.parent {
+		if i := slices.IndexFunc(sc.ctes, func(c *cte) bool { return c.Ctename == name.Relname }); i >= 0 {
+			return sc.ctes[i]
+		}
+	}
+	return nil
+}
+
+func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
+	c := sc.findCTE(name)
+	if c == nil {
+		return p.relationItem(p.relation(name), name, q)
+	}
+	it := &item{open: true}
+	if c.planned {
+		q.all = append(q.all, &scan{}) // read a second time, its rows are independent of the first's
+	} else {
+		it = q.include(p.cte(c))
+		it.rename(names(c.Aliascolnames))
+	}
+	it.alias, it.scans = name.Relname, nil
+	return it
+}
+
+func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
+	if t != nil {
+		p.read(t, lock.AccessShare)
+	}
+	if t != nil && t.Kind == catalog.View {
+		if sub := p.view(t); sub != nil {
+			it := q.include(sub)
+			it.alias = name.Relname
+			return it
+		}
+	}
+	s := &scan{limit: computed}
+	q.all = append(q.all, s)
+	it := &item{alias: name.Relname, open: t == nil}
+	if t == nil {
+		return it
+	}
+	if t.IsTable() {
+		s.table, s.plain = t.root, t == t.root && !t.RowSecurity && !t.Rules && (name.Inh || t.Kind == catalog.PlainTable)
+		it.scans, it.rowID = []*scan{s}, s
+	}
+	for i, c := range t.Columns {
+		if t != t.root {
+			i = t.root.column(c.Name)
+		}
+		it.outputs = append(it.outputs, output{c.Name, term{kind: columnTerm, column: columnRef{s, i}}})
+	}
+	return it
+}
+
+// view plans a view's definition as a subquery.
+func (p *planner) view(t *table) *query {
+	var st sqltext.Statement
+	st.Scan([]byte(p.schema.Snapshot.Views[t.OID]), 0, sqltext.Dialect{})
+	var node *pg.Node
+	if p.views++; p.views <= maxViews {
+		node, _ = parse(&st)
+	}
+	if node.GetSelectStmt() == nil {
+		p.plan.Gap = UnknownTable
+		return nil
+	}
+	// Definitions are read with an empty search_path, so their names are qualified.
+	slotAt := p.slotAt
+	p.slotAt = nil
+	sub := p.query(node, &scope{conditional: true})
+	p.slotAt = slotAt
+	filtered := node.GetSelectStmt().WhereClause != nil
+	for _, s := range sub.scans {
+		s.plain = s.plain && !filtered
+	}
+	sub.facts.inexact = sub.facts.inexact || filtered
+	for i := range min(len(sub.outputs), len(t.Columns)) {
+		sub.outputs[i].name = t.Columns[i].Name
+	}
+	return sub
+}
+
+func (p *planner) function(f *pg.RangeFunction, sc *scope, q *query) *item {
+	var values [][]source
+	it := &item{}
+	for _, node := range f.Functions {
+		expr := node.GetList().GetItems()[0]
+		call := expr.GetFuncCall()
+		if it.alias = lastName(call.GetFuncname()); it.alias != "unnest" {
+			p.term(expr, sc)
+			it.open = true
+			continue
+		}
+		for _, arg := range call.Args {
+			values = append(values, p.elements(arg, sc))
+		}
+	}
+	if it.open || len(values) == 0 {
+		q.all = append(q.all, &scan{})
+		return it
+	}
+	it.outputs = q.addValues(values, "unnest")
+	if it.outputs[0].name = it.alias; len(values) == 1 && f.Alias != nil {
+		it.outputs[0].name = f.Alias.Aliasname
+	}
+	if f.Ordinality {
+		it.outputs = append(it.outputs, output{name: "ordinality"})
+	}
+	return it
+}
+
+func (p *planner) join(j *pg.JoinExpr, sc *scope, q *query) {
+	start := len(sc.items)
+	p.fromItem(j.Larg, sc, q)
+	middle := len(sc.items)
+	p.fromItem(j.Rarg, sc, q)
+	left, right := &scope{items: sc.items[start:middle]}, &scope{items: sc.items[middle:]}
+	// An outer join's condition does not narrow the side that is kept.
+	into := &q.facts
+	if j.Jointype != pg.JoinType_JOIN_INNER {
+		into = &facts{}
+	}
+	p.condition(j.Quals, sc, into)
+	shared := names(j.UsingClause)
+	for _, it := range right.items {
+		for _, o := range it.outputs {
+			if j.IsNatural {
+				shared = append(shared, o.name)
+			}
+		}
+	}
+	for _, name := range shared {
+		into.equate(left.lookup([]string{name}), right.lookup([]string{name}))
+	}
+	q.facts.inexact = true
+}

@@ -1,0 +1,165 @@
+package statement
+
+import (
+	"slices"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+
+	"pglockorder/internal/catalog"
+	"pglockorder/policy/lock"
+)
+
+// newRow makes the scan of the rows that an INSERT proposes, and tells f where their columns come from.
+func newRow(into *scan, it *item, columns []*pg.Node, values []output, f *facts) *scan {
+	s := &scan{table: into.table, limit: computed}
+	for i, o := range it.outputs {
+		if len(columns) > 0 {
+			i = slices.IndexFunc(columns, func(c *pg.Node) bool {
+				return c.GetResTarget().Name == o.name && len(c.GetResTarget().Indirection) == 0
+			})
+		}
+		if i >= 0 && i < len(values) && o.kind == columnTerm {
+			f.equate(term{kind: columnTerm, column: columnRef{s, o.column.index}}, values[i].term)
+		}
+	}
+	return s
+}
+
+// newRows adds the locks of inserting a scan's rows, but for the key that an upsert has claimed already.
+func (p *planner) newRows(s *scan, f *facts, claimed *lock.Key) (added []*target) {
+	for _, k := range s.table.keys {
+		if len(k.indexes) > 0 && k.lock != claimed {
+			added = append(added, p.newKeys(s, k, f))
+		}
+	}
+	if len(added) == 0 && claimed == nil {
+		added = append(added, p.newKeys(s, nil, f))
+	}
+	for _, ref := range s.table.parents {
+		added = append(added, p.pin(ref, s, f))
+	}
+	return added
+}
+
+func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
+	rows := p.query(in.SelectStmt, &scope{parent: sc, conditional: true})
+	if rows == nil {
+		rows = &query{oneRow: true, limit: computed} // DEFAULT VALUES
+	}
+	if rows.open {
+		rows.outputs = nil
+	}
+	conflict := in.OnConflictClause
+	events := catalog.OnInsert
+	if conflict.GetAction() == pg.OnConflictAction_ONCONFLICT_UPDATE {
+		events |= catalog.OnUpdate
+	}
+	q := &query{limit: computed}
+	into, it := p.written(in.Relation, events, sc, q)
+	if into != nil {
+		s := newRow(into, it, in.Cols, rows.outputs, &rows.facts)
+		var claimed *lock.Key
+		if conflict != nil {
+			into.locked = p.upsert(conflict, s, rows)
+		}
+		if into.locked != nil {
+			claimed = into.locked.Key
+		}
+		added := p.newRows(s, &rows.facts, claimed)
+		for _, t := range added {
+			if t.Doubtful = conflict != nil || !rows.listed(); !t.Doubtful {
+				t.Proof = lock.Granted
+			}
+		}
+		if into.locked == nil && len(added) > 0 && added[0].Origin == lock.Insert {
+			into.locked = added[0]
+		}
+		if events&catalog.OnUpdate != 0 {
+			p.onConflict(conflict, into, it, sc)
+		}
+		q.own = []*target{into.locked}
+	}
+	p.returning(in.ReturningList, sc, q)
+	return q
+}
+
+// listed reports whether a query gives exactly the rows of its one list of values, in their order.
+func (q *query) listed() bool {
+	if q.oneRow {
+		return true
+	}
+	return len(q.all) == 1 && q.all[0].values != nil && !q.reshaped && !q.limited && q.limit.slot == noSlot
+}
+
+// arbiter finds the key on which an upsert's rows meet others'. Without a target, only a configured key counts.
+func arbiter(infer *pg.InferClause, t *table) (k *key, checked bool) {
+	if infer == nil {
+		if t.keyIsSet {
+			return t.keys[0], true
+		}
+		return nil, false
+	}
+	if i := slices.IndexFunc(t.keys, func(k *key) bool { return slices.Contains(k.indexes, infer.Conname) }); i >= 0 {
+		return t.keys[i], true
+	}
+	var columns []string
+	for _, element := range infer.IndexElems {
+		columns = append(columns, element.GetIndexElem().Name)
+	}
+	return t.keyOn(columns), true
+}
+
+func (p *planner) upsert(conflict *pg.OnConflictClause, s *scan, rows *query) *target {
+	k, checked := arbiter(conflict.Infer, s.table)
+	if !checked {
+		return nil
+	}
+	t := p.claim(s.table, lock.ForNoKeyUpdate, lock.Upsert)
+	t.Single, t.limit = rows.oneRow, rows.limit
+	if len(rows.all) == 1 && rows.all[0].table != nil {
+		t.Single = rows.single(rows.all[0], nil)
+	}
+	// The configured key is the order that all code must keep, so it names the rows where it can.
+	for _, candidate := range []*key{s.table.configuredKey(), k} {
+		if candidate != nil && t.Key == nil && rows.facts.nameBy(t, candidate, s, candidate.columns) {
+			k = candidate
+		}
+	}
+	switch {
+	case rows.sort == nil && len(rows.all) <= 1 && !rows.reshaped && (rows.oneRow || len(rows.all) == 1 && rows.all[0].values != nil):
+		t.Sequence = lock.Listed
+	case k != nil:
+		if t.Sequence = rows.direction(s, k.columns, k.lock); t.Sequence == lock.Unordered && t.Key == nil {
+			t.Sequence = rows.sequence(s, nil)
+		}
+	case rows.sort != nil:
+		t.Sequence = lock.Sorted // by an expression index's key, for all that can be told
+	}
+	if k != nil {
+		t.Key = k.lock
+	}
+	if conflict.Action == pg.OnConflictAction_ONCONFLICT_UPDATE && rows.listed() && !rows.facts.inexact {
+		t.Proof = lock.Granted
+	}
+	return p.add(t)
+}
+
+func (t *table) configuredKey() *key {
+	if !t.keyIsSet {
+		return nil
+	}
+	return t.keys[0]
+}
+
+func (p *planner) onConflict(conflict *pg.OnConflictClause, into *scan, it *item, sc *scope) {
+	inner := &scope{parent: sc, items: []*item{{alias: "excluded", open: true}}}
+	p.explore(conflict.WhereClause, inner)
+	for _, a := range p.assignments(conflict.TargetList, it, inner) {
+		// Unlike UPDATE, an upsert picks its mode before it knows whether the value changes.
+		if into.locked != nil && slices.ContainsFunc(into.table.keys, func(k *key) bool {
+			return k.lock.Unique && slices.Contains(k.columns, a.column)
+		}) {
+			into.locked.Mode = lock.ForUpdate
+		}
+	}
+}

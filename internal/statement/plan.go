@@ -1,0 +1,143 @@
+package statement
+
+import (
+	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/sqltext"
+	"pglockorder/policy/lock"
+)
+
+// A Gap is a reason why not all of a statement's locks are known.
+type Gap string
+
+// The gaps that planning finds. The lexer's flaws are gaps too.
+const (
+	NotParsed    Gap = "not PostgreSQL 16 syntax"
+	NoCatalog    Gap = "catalog not loaded"
+	UnknownTable Gap = "unknown table"
+	UnknownKeys  Gap = "unknown keys"
+	HiddenLocks  Gap = "a function, trigger or rule may hide locks"
+	TooComplex   Gap = "too many tables"
+)
+
+// A Plan says which locks the statements of one shape take. It is shared and never changed.
+type Plan struct {
+	Fingerprint uint64
+	Shape       string
+	Gap         Gap  // empty if everything is known
+	Analysed    bool // false if nothing is
+	Hidden      bool // it may take locks that the plan lacks
+	Missing     bool // it names a table that the catalog lacks
+	DDL         sqltext.DDL
+
+	Executes          string      // the statement that EXECUTE runs
+	CreatesTemporary  string      // a temporary table
+	DropsTemporary    []string    // likewise
+	IndexedTable      *lock.Table // of a plain CREATE INDEX
+	TakesRows, Learns bool        // it locks rows; its result rows say which
+
+	targets   []*target
+	unlocks   []*target
+	settings  [][3]source // the arguments of each set_config
+	arguments []source    // of EXECUTE
+	columns   int         // in a result row
+	learners  []learner
+	shape     string
+	schema    uint64
+	path      uint64
+}
+
+// A source says where in a statement a value comes from.
+type source struct {
+	slot   int // noSlot if the value is computed
+	spread bool
+	first  keyvalue.Kind // the innermost cast
+	casts  uint16        // one bit per kind that it is cast to
+}
+
+const noSlot = -1
+
+var computed = source{slot: noSlot}
+
+func (s source) cast(kind keyvalue.Kind) source {
+	if s.casts == 0 {
+		s.first = kind
+	}
+	s.casts |= 1 << kind
+	return s
+}
+
+// A column is the values that a statement gives one table column, in listed order.
+type column struct {
+	sources []source
+	typ     keyvalue.Type
+}
+
+// A keyPart places a column in a key. Parts of one list advance together; lists multiply.
+type keyPart struct {
+	column
+	list       int
+	descending bool
+}
+
+type equality struct {
+	column
+	index int
+}
+
+// A change is a column that an UPDATE both compares and assigns.
+type change struct {
+	before, after column
+	always        bool // SET id = id + 1
+}
+
+// A target is one claim of a plan, with where its values come from.
+type target struct {
+	lock.Claim
+	parts      []keyPart // empty if the rows are not named
+	lists      int
+	filter     []equality
+	limit      source
+	truths     [][2]source // constant conditions: the two are equal, or the first is true
+	changes    []change
+	onChange   bool // it is taken only if a change is visible
+	unlessSame bool // it is not taken if no change is possible
+	deferrable bool
+	expression *expression // of a computed advisory key
+	all        bool        // pg_advisory_unlock_all
+}
+
+// A learner reads a target's key, or a try-lock's answer, from result rows.
+type learner struct {
+	part    uint16
+	key     *lock.Key
+	columns []int
+	types   []keyvalue.Type
+}
+
+// Claim returns the plan's claim with this Part, or nil.
+func (p *Plan) Claim(part int) *lock.Claim {
+	if part >= len(p.targets) {
+		return nil
+	}
+	return &p.targets[part].Claim
+}
+
+// LearnedKey returns the key that result rows give for a claim, or nil.
+func (p *Plan) LearnedKey(part uint16) *lock.Key {
+	for _, l := range p.learners {
+		if l.part == part {
+			return l.key
+		}
+	}
+	return nil
+}
+
+// Fits reports whether the plan was made for this schema and path.
+func (p *Plan) Fits(s *Schema, path *Path) bool { return p.schema == s.identity() && p.path == path.hash }
+
+func (s *Schema) identity() uint64 {
+	if s == nil {
+		return 0
+	}
+	return s.id
+}

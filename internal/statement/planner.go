@@ -1,0 +1,231 @@
+package statement
+
+import (
+	"slices"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/sqltext"
+	"pglockorder/policy/lock"
+)
+
+// Bounds on one plan, so that nested views and wide cascades cannot make it huge.
+const (
+	maxTargets = 1024
+	maxViews   = 100
+)
+
+// A planner builds one plan from one syntax tree.
+type planner struct {
+	plan   *Plan
+	schema *Schema
+	path   *Path
+	slotAt map[int32]int // nil inside a view, whose literals are not the statement's
+	reads  []*target
+	views  int
+}
+
+func parse(st *sqltext.Statement) (*pg.Node, map[int32]int) {
+	if st.Flaw != "" {
+		return nil, nil
+	}
+	sql, slotAt := st.Sample()
+	tree, err := pg.Parse(sql)
+	if err != nil || len(tree.Stmts) != 1 {
+		return nil, nil
+	}
+	return tree.Stmts[0].Stmt, slotAt
+}
+
+func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
+	node, slotAt := parse(st)
+	if node == nil {
+		plan.Gap = NotParsed
+		return
+	}
+	plan.Gap, plan.Analysed, plan.Hidden = "", true, false
+	p := &planner{plan: plan, schema: s, path: path, slotAt: slotAt}
+	p.statement(node)
+	p.finish()
+}
+
+func (p *planner) statement(node *pg.Node) {
+	q := p.query(node, &scope{})
+	if q == nil {
+		p.utility(node)
+		return
+	}
+	for _, t := range q.locks {
+		p.prove(t, q)
+	}
+	if !q.open {
+		p.plan.columns = len(q.outputs)
+		p.learnFrom(q)
+	}
+}
+
+// indirect plans a statement whose tag and rows are not the client's, as under EXPLAIN ANALYZE.
+func (p *planner) indirect(node *pg.Node) {
+	p.statement(node)
+	p.plan.learners = nil
+	for _, t := range p.plan.targets {
+		if t.Proof != lock.Granted {
+			t.Proof = lock.Unknown
+		}
+	}
+}
+
+// prove says what the statement's row count shows of a target of its top level.
+func (p *planner) prove(t *target, q *query) {
+	if t.Proof == lock.Implied && t.Sequence != lock.Fed && slices.Contains(q.own, t) && len(q.all) == 1 {
+		t.Proof = lock.Counted
+	}
+}
+
+func (p *planner) learnFrom(q *query) {
+	for _, s := range q.all {
+		if s.locked == nil || s.locked.Proof == lock.Unknown || q.reshaped {
+			continue
+		}
+		for _, k := range s.table.keys {
+			l := learner{part: s.locked.Part, key: k.lock}
+			for _, c := range k.columns {
+				at := slices.IndexFunc(q.outputs, func(o output) bool { return o.kind == columnTerm && o.column == columnRef{s, c} })
+				if at >= 0 && !slices.Contains(s.assigned, c) {
+					l.columns, l.types = append(l.columns, at), append(l.types, s.table.types[c])
+				}
+			}
+			if len(l.columns) == len(k.columns) && !k.partial {
+				if p.plan.learners = append(p.plan.learners, l); len(s.locked.parts) == 0 {
+					s.locked.Key = k.lock
+				}
+				break
+			}
+		}
+	}
+	for i, o := range q.outputs {
+		if o.try != nil && q.oneRow {
+			p.plan.learners = append(p.plan.learners, learner{part: o.try.Part, columns: []int{i}})
+		}
+	}
+}
+
+func (p *planner) finish() {
+	plan := p.plan
+	for _, t := range plan.targets {
+		plan.TakesRows = plan.TakesRows || t.Origin <= lock.Insert
+	}
+	// A claim on rows implies its table lock, so a read of the same table adds nothing.
+	for _, read := range p.reads {
+		if !slices.ContainsFunc(plan.targets, func(t *target) bool { return t.Table == read.Table && t.TableMode().Covers(read.Mode) }) {
+			p.add(read)
+		}
+	}
+	plan.Learns = len(plan.learners) > 0
+}
+
+func (p *planner) add(t *target) *target {
+	if t.Part = uint16(len(p.plan.targets)); t.Part >= maxTargets {
+		p.miss(TooComplex)
+		return t
+	}
+	p.plan.targets = append(p.plan.targets, t)
+	return t
+}
+
+// claim makes a target on rows of a table.
+func (p *planner) claim(t *table, mode lock.Mode, origin lock.Origin) *target {
+	p.schema.takeTurn(t)
+	return &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: origin, Proof: lock.Implied, Sequence: lock.Unordered}, limit: computed}
+}
+
+func (p *planner) tableLock(t *table, mode lock.Mode, origin lock.Origin) *target {
+	target := p.claim(t, mode, origin)
+	target.Proof = lock.Granted
+	return target
+}
+
+func (p *planner) read(t *table, mode lock.Mode) {
+	if len(p.reads) < maxTargets {
+		read := &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: lock.Read, Proof: lock.Granted}, limit: computed}
+		p.reads = append(p.reads, read)
+	}
+}
+
+// miss notes that the statement may take locks that the plan lacks.
+func (p *planner) miss(gap Gap) {
+	if p.plan.Hidden = true; p.plan.Gap == "" {
+		p.plan.Gap = gap
+	}
+}
+
+func (p *planner) fires(t *table, events catalog.Events) {
+	if t.events&events != 0 {
+		p.miss(HiddenLocks)
+	}
+}
+
+// find resolves a name. It gives nil for what takes no part in deadlocks, and for what is unknown.
+func (p *planner) find(schema, name string) (t *table, unknown bool) {
+	t, temporary := p.path.find(p.schema.byName[name], schema, name)
+	if t != nil && t.System {
+		return nil, false
+	}
+	return t, t == nil && !temporary
+}
+
+func (p *planner) relation(name *pg.RangeVar) *table {
+	t, unknown := p.find(name.Schemaname, name.Relname)
+	if unknown {
+		if p.plan.Missing = true; p.plan.Gap == "" {
+			p.plan.Gap = UnknownTable
+		}
+	}
+	return t
+}
+
+// walk visits the nodes under m from the top, and does not descend where visit returns false.
+func walk(m proto.Message, visit func(proto.Message) bool) {
+	message := m.ProtoReflect()
+	if !message.IsValid() || !visit(m) {
+		return
+	}
+	if node, ok := m.(*pg.Node); ok {
+		// A Node has hundreds of fields, of which one is set.
+		if field := message.WhichOneof(message.Descriptor().Oneofs().Get(0)); field != nil && node.Node != nil {
+			walk(message.Get(field).Message().Interface(), visit)
+		}
+		return
+	}
+	fields := message.Descriptor().Fields()
+	for i := range fields.Len() {
+		field := fields.Get(i)
+		switch {
+		case field.Kind() != protoreflect.MessageKind || !message.Has(field):
+		case field.IsList():
+			for list, n := message.Get(field).List(), 0; n < list.Len(); n++ {
+				walk(list.Get(n).Message().Interface(), visit)
+			}
+		default:
+			walk(message.Get(field).Message().Interface(), visit)
+		}
+	}
+}
+
+func names(nodes []*pg.Node) []string {
+	texts := make([]string, len(nodes))
+	for i, n := range nodes {
+		texts[i] = n.GetString_().GetSval()
+	}
+	return texts
+}
+
+func lastName(nodes []*pg.Node) string {
+	if len(nodes) == 0 {
+		return ""
+	}
+	return nodes[len(nodes)-1].GetString_().GetSval()
+}

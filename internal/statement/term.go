@@ -1,0 +1,214 @@
+package statement
+
+import (
+	"slices"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+	"google.golang.org/protobuf/proto"
+
+	"pglockorder/internal/keyvalue"
+)
+
+// A scan is one occurrence in a statement of a table, a VALUES list or an unnest.
+type scan struct {
+	table    *table  // the root table; nil for a list of values, or an unknown relation
+	values   *factor // what a list of values holds
+	plain    bool
+	locked   *target
+	limit    source // of the subquery that it is in
+	assigned []int  // columns whose values in RETURNING are new
+}
+
+// rowID is the pseudo-column ctid.
+const rowID = -1
+
+type columnRef struct {
+	scan  *scan
+	index int
+}
+
+type termKind uint8
+
+const (
+	opaqueTerm   termKind = iota // may differ from row to row
+	constantTerm                 // the same for all rows; its source may say what it is
+	columnTerm
+)
+
+// A term is what the planner knows of an expression.
+type term struct {
+	kind   termKind
+	source source
+	column columnRef
+	try    *target // the try-lock that it is the answer of
+}
+
+type output struct {
+	name string
+	term
+}
+
+// An item is something in FROM, under the name that the statement calls it by.
+type item struct {
+	alias   string
+	outputs []output
+	open    bool    // it has columns that are not known
+	scans   []*scan // those that FOR UPDATE reaches
+	rowID   *scan
+}
+
+type scope struct {
+	parent *scope
+	items  []*item
+	ctes   []*cte
+	// conditional is set where an expression may be evaluated any number of times, or never.
+	conditional bool
+	facts       *facts
+	sort        []sortTerm
+}
+
+func (sc *scope) lookup(fields []string) term {
+	name, alias := fields[len(fields)-1], ""
+	if len(fields) > 1 {
+		alias = fields[len(fields)-2]
+	}
+	for ; sc != nil; sc = sc.parent {
+		unsure := false
+		for _, it := range sc.items {
+			if alias != "" && it.alias != alias {
+				continue
+			}
+			if i := slices.IndexFunc(it.outputs, func(o output) bool { return o.name == name }); i >= 0 {
+				return it.outputs[i].term
+			}
+			if name == "ctid" && it.rowID != nil {
+				return term{kind: columnTerm, column: columnRef{it.rowID, rowID}}
+			}
+			unsure = unsure || it.open || alias != ""
+		}
+		if unsure {
+			break
+		}
+	}
+	return term{}
+}
+
+func (p *planner) slot(location int32) term {
+	slot, ok := p.slotAt[location]
+	if !ok {
+		slot = noSlot
+	}
+	return term{kind: constantTerm, source: source{slot: slot}}
+}
+
+// term reads an expression, and plans the subqueries and calls in it.
+func (p *planner) term(node *pg.Node, sc *scope) term {
+	switch n := node.GetNode().(type) {
+	case nil:
+		return term{}
+	case *pg.Node_AConst:
+		return p.slot(n.AConst.Location)
+	case *pg.Node_ParamRef:
+		return p.slot(n.ParamRef.Location)
+	case *pg.Node_ColumnRef:
+		return sc.lookup(names(n.ColumnRef.Fields))
+	case *pg.Node_TypeCast:
+		return p.term(n.TypeCast.Arg, sc).cast(p.castKind(n.TypeCast.TypeName))
+	case *pg.Node_FuncCall:
+		if t, special := p.call(n.FuncCall, sc); special {
+			return t
+		}
+	}
+	if p.explore(node, sc) {
+		return term{}
+	}
+	return term{kind: constantTerm, source: computed}
+}
+
+// castKind is Unreadable for a type with a modifier, which may round or cut the value.
+func (p *planner) castKind(name *pg.TypeName) keyvalue.Kind {
+	if len(name.Typmods) > 0 {
+		return keyvalue.Unreadable
+	}
+	return p.schema.typeNames[lastName(name.Names)].Kind
+}
+
+func (t term) cast(kind keyvalue.Kind) term {
+	switch s := t.column.scan; {
+	case t.kind == constantTerm:
+		t.source = t.source.cast(kind)
+	case t.kind != columnTerm:
+	case s.values != nil:
+		sources := s.values.values[t.column.index]
+		for i := range sources {
+			sources[i] = sources[i].cast(kind)
+		}
+	case s.table == nil || t.column.index == rowID || kind == keyvalue.Unreadable || s.table.types[t.column.index].Kind != kind:
+		return term{}
+	}
+	return t
+}
+
+// explore plans the subqueries and calls under a node, and reports whether its value may vary by row.
+func (p *planner) explore(node proto.Message, sc *scope) (varies bool) {
+	inner := &scope{parent: sc, conditional: true}
+	walk(node, func(m proto.Message) bool {
+		switch n := m.(type) {
+		case *pg.ColumnRef:
+			varies = true
+		case *pg.SubLink:
+			varies = p.explore(n.Testexpr, sc) || varies
+			p.query(n.Subselect, inner).unproven()
+			return false
+		case *pg.FuncCall:
+			_, special := p.call(n, inner)
+			varies = varies || special || returnsSet(n)
+			return !special
+		}
+		return true
+	})
+	return varies
+}
+
+func returnsSet(call *pg.FuncCall) bool {
+	return slices.Contains([]string{
+		"unnest", "generate_series", "generate_subscripts", "json_array_elements", "jsonb_array_elements",
+		"json_array_elements_text", "jsonb_array_elements_text", "regexp_split_to_table", "string_to_table",
+	}, lastName(call.Funcname))
+}
+
+// elements reads an expression whose value is an array, as the sources of its elements.
+func (p *planner) elements(node *pg.Node, sc *scope) []source {
+	if cast := node.GetTypeCast(); cast != nil {
+		sources := p.elements(cast.Arg, sc)
+		for i := range sources {
+			sources[i] = sources[i].cast(p.castKind(cast.TypeName))
+		}
+		return sources
+	}
+	if array := node.GetAArrayExpr(); array != nil {
+		return p.sources(array.Elements, sc)
+	}
+	sources := p.sources([]*pg.Node{node}, sc)
+	sources[0].spread = true
+	return sources
+}
+
+func (p *planner) sources(nodes []*pg.Node, sc *scope) []source {
+	sources := make([]source, len(nodes))
+	for i, node := range nodes {
+		sources[i] = computed
+		if t := p.term(node, sc); t.kind == constantTerm {
+			sources[i] = t.source
+		}
+	}
+	return sources
+}
+
+// rowItems gives the members of a row constructor, or else the expression itself.
+func rowItems(node *pg.Node) []*pg.Node {
+	if row := node.GetRowExpr(); row != nil {
+		return row.Args
+	}
+	return []*pg.Node{node}
+}

@@ -1,0 +1,251 @@
+package statement
+
+import (
+	"slices"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+
+	"pglockorder/internal/catalog"
+	"pglockorder/policy/lock"
+)
+
+// written puts the table that a statement writes in scope. The scan is nil if its rows cannot be followed.
+func (p *planner) written(name *pg.RangeVar, events catalog.Events, sc *scope, q *query) (*scan, *item) {
+	t := p.relation(name)
+	it := p.relationItem(t, name, q)
+	sc.add(it, name.Alias)
+	if t == nil {
+		p.plan.Hidden = p.plan.Hidden || p.plan.Missing
+		return nil, it
+	}
+	p.read(t, lock.RowExclusive)
+	p.fires(t, events)
+	if len(q.all) != 1 || len(it.scans) != 1 || t.events&catalog.InsteadOf != 0 && t.Kind == catalog.View {
+		p.miss(HiddenLocks)
+		return nil, it
+	}
+	p.fires(it.scans[0].table, events)
+	return it.scans[0], it
+}
+
+// An assignment is one `column = value` of SET or INSERT.
+type assignment struct {
+	column int
+	value  term
+	shifts bool // the value is the column plus or minus something
+}
+
+func columnOf(it *item, name string) (int, bool) {
+	t := (&scope{items: []*item{it}}).lookup([]string{name})
+	return t.column.index, t.kind == columnTerm
+}
+
+func (p *planner) assignments(list []*pg.Node, it *item, sc *scope) []assignment {
+	sc = &scope{parent: sc, conditional: true}
+	var result []assignment
+	for _, node := range list {
+		res := node.GetResTarget()
+		value := res.Val
+		if multi := value.GetMultiAssignRef(); multi != nil {
+			if row := multi.Source.GetRowExpr(); int(multi.Colno) <= len(row.GetArgs()) {
+				value = row.Args[multi.Colno-1]
+			} else if multi.Colno > 1 {
+				value = nil // one subquery gives all the columns
+			}
+		}
+		a := assignment{value: p.term(value, sc)}
+		var known bool
+		if a.column, known = columnOf(it, res.Name); !known {
+			continue
+		}
+		if len(res.Indirection) > 0 {
+			a.value = term{}
+		}
+		e := value.GetAExpr()
+		operator := lastName(e.GetName())
+		a.shifts = (operator == "+" || operator == "-") && lastName(e.Lexpr.GetColumnRef().GetFields()) == res.Name
+		result = append(result, a)
+	}
+	return result
+}
+
+func (p *planner) update(u *pg.UpdateStmt, sc *scope) *query {
+	q := &query{limit: computed}
+	s, it := p.written(u.Relation, catalog.OnUpdate, sc, q)
+	p.from(u.FromClause, sc, q)
+	p.condition(u.WhereClause, sc, &q.facts)
+	set := p.assignments(u.TargetList, it, sc)
+	if q.sort = nil; s != nil {
+		p.assign(p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update), s, set, &q.facts)
+	}
+	p.returning(u.ReturningList, sc, q)
+	return q
+}
+
+func (p *planner) returning(list []*pg.Node, sc *scope, q *query) {
+	sc.conditional, q.reshaped = true, false
+	p.outputs(list, sc, q)
+}
+
+// assign adds what setting columns of the rows of target t leads to.
+func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
+	// The new row is the old one, but for the assigned columns.
+	after, next := &facts{}, &scan{table: s.table}
+	after.inherit(before)
+	set = slices.DeleteFunc(slices.Clone(set), func(a assignment) bool {
+		return a.value.kind == columnTerm && before.find(a.value.column) == before.find(columnRef{s, a.column})
+	})
+	for _, a := range set {
+		s.assigned = append(s.assigned, a.column)
+		after.equate(term{kind: columnTerm, column: columnRef{next, a.column}}, a.value)
+	}
+	for c := range s.table.Columns {
+		if !slices.Contains(s.assigned, c) {
+			after.unite(columnRef{next, c}, columnRef{s, c})
+		}
+	}
+	changes := func(columns []int) (found []change) {
+		for _, a := range set {
+			if !slices.Contains(columns, a.column) {
+				continue
+			}
+			c := change{always: a.shifts}
+			if old, at := before.valuesOf(columnRef{s, a.column}); old != nil && a.value.kind == constantTerm {
+				typ := s.table.types[a.column]
+				c.before, c.after = column{old.values[at], typ}, column{[]source{a.value.source}, typ}
+			}
+			found = append(found, c)
+		}
+		return found
+	}
+	for _, k := range s.table.keys {
+		if changed := changes(k.columns); len(changed) > 0 && len(k.indexes) > 0 {
+			if !k.partial {
+				t.changes = append(t.changes, changed...)
+			}
+			created := p.newKeys(next, k, after)
+			created.changes, created.unlessSame, created.Doubtful = changed, true, true
+		}
+	}
+	for _, ref := range s.table.parents {
+		changed := changes(ref.columns)
+		pin := p.pin(ref, next, after)
+		if pin.changes, pin.unlessSame, pin.Doubtful = changed, true, true; t.Origin == lock.Upsert && len(changed) == 0 {
+			pin.Origin = lock.Recheck
+		}
+	}
+	for _, ref := range s.table.children {
+		if ref.key != nil && locksChildren(ref.OnUpdate) && len(changes(ref.key.columns)) > 0 {
+			cascade := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
+			cascade.changes, cascade.onChange, cascade.Doubtful = changes(ref.key.columns), true, true
+		}
+	}
+}
+
+// newKeys adds the target for the values that new rows give a unique key.
+func (p *planner) newKeys(s *scan, k *key, f *facts) *target {
+	// A second insert of a unique value waits for the first, as for any lock on its row.
+	t := p.claim(s.table, lock.ForUpdate, lock.Insert)
+	t.Sequence = lock.Listed
+	if k != nil {
+		t.Key = k.lock
+		f.nameBy(t, k, s, k.columns)
+	}
+	return p.add(t)
+}
+
+// pin adds the KEY SHARE that a foreign key takes on the parents of a scan's rows.
+func (p *planner) pin(ref *reference, s *scan, f *facts) *target {
+	t := p.claim(ref.parent, lock.ForKeyShare, lock.ForeignKey)
+	t.Sequence, t.Deferred, t.deferrable = lock.Listed, ref.Deferred, ref.Deferrable
+	if ref.key != nil {
+		f.nameBy(t, ref.key, s, ref.columns)
+	}
+	return p.add(t)
+}
+
+func locksChildren(a catalog.Action) bool {
+	return a == catalog.Cascade || a == catalog.SetNull || a == catalog.SetDefault
+}
+
+func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
+	q := &query{limit: computed}
+	s, _ := p.written(d.Relation, catalog.OnDelete, sc, q)
+	p.from(d.UsingClause, sc, q)
+	p.condition(d.WhereClause, sc, &q.facts)
+	if q.sort = nil; s != nil {
+		p.lockScan(s, q, lock.ForUpdate, lock.Delete)
+		p.cascade(s.table, map[*table]bool{})
+	}
+	p.returning(d.ReturningList, sc, q)
+	return q
+}
+
+func (p *planner) cascade(parent *table, reached map[*table]bool) {
+	for _, ref := range parent.children {
+		if !locksChildren(ref.OnDelete) || reached[ref.child] {
+			continue
+		}
+		t := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
+		t.Doubtful = true
+		if ref.OnDelete != catalog.Cascade {
+			p.fires(ref.child, catalog.OnUpdate)
+			continue
+		}
+		t.Mode, reached[ref.child] = lock.ForUpdate, true
+		p.fires(ref.child, catalog.OnDelete)
+		p.cascade(ref.child, reached)
+	}
+}
+
+func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
+	q := &query{limit: computed}
+	s, it := p.written(m.Relation, catalog.OnInsert|catalog.OnUpdate|catalog.OnDelete, sc, q)
+	p.fromItem(m.SourceRelation, sc, q)
+	var unjoined facts
+	unjoined.inherit(&q.facts)
+	p.condition(m.JoinCondition, sc, &q.facts)
+	q.sort, q.facts.inexact = nil, true
+
+	actions := map[pg.CmdType][]*pg.MergeWhenClause{}
+	for _, node := range m.MergeWhenClauses {
+		when := node.GetMergeWhenClause()
+		p.explore(when.Condition, sc)
+		actions[when.CommandType] = append(actions[when.CommandType], when)
+	}
+	updates, deletes, inserts := actions[pg.CmdType_CMD_UPDATE], actions[pg.CmdType_CMD_DELETE], actions[pg.CmdType_CMD_INSERT]
+	if s == nil {
+		return q
+	}
+	if len(updates)+len(deletes) > 0 {
+		t := p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update)
+		if len(updates) == 0 {
+			t.Mode, t.Origin = lock.ForUpdate, lock.Delete
+		}
+		if len(inserts) > 0 {
+			t.Origin = lock.Upsert
+		}
+		for _, when := range updates {
+			p.assign(t, s, p.assignments(when.TargetList, it, sc), &q.facts)
+		}
+		if len(deletes) > 0 {
+			p.cascade(s.table, map[*table]bool{})
+		}
+	}
+	for _, when := range inserts {
+		var values []output
+		for _, value := range when.Values {
+			values = append(values, output{term: p.term(value, &scope{parent: sc, conditional: true})})
+		}
+		var f facts
+		f.inherit(&unjoined)
+		var matched *lock.Key
+		if s.locked != nil {
+			matched = s.locked.Key
+		}
+		for _, t := range p.newRows(newRow(s, it, when.TargetList, values, &f), &f, matched) {
+			t.Doubtful = true
+		}
+	}
+	return q
+}
