@@ -59,6 +59,9 @@ func Default() Policy {
 // Set gives a rule its action.
 func (p *Policy) Set(r Rule, a Action) { p.actions[r] = a }
 
+// Action returns a rule's action.
+func (p *Policy) Action(r Rule) Action { return p.actions[r] }
+
 // A Violation is a request that breaks a rule. It is valid until its ledger or request changes.
 type Violation struct {
 	Rule       Rule

@@ -90,6 +90,12 @@ func (m *Monitor) Waits(ctx context.Context) ([]Backend, error) {
 		"pid IN (SELECT unnest(pg_blocking_pids(l.pid) || l.pid) FROM pg_locks l WHERE NOT granted)")
 }
 
+// QueuesTraffic reports whether pid is waiting for a table lock that reads or writes must wait behind.
+func (m *Monitor) QueuesTraffic(ctx context.Context, pid uint32) (bool, error) {
+	return ask[bool](ctx, m, `SELECT to_json(count(*) > 0) FROM pg_locks WHERE pid = $1 AND NOT granted AND locktype = 'relation'
+		AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')`, number(pid))
+}
+
 // Deadlocks returns the server's own count of deadlocks, by database.
 func (m *Monitor) Deadlocks(ctx context.Context) (map[string]int64, error) {
 	return ask[map[string]int64](ctx, m, "SELECT json_object_agg(datname, deadlocks) FROM pg_stat_database WHERE datname IS NOT NULL")

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -12,6 +13,9 @@ import (
 
 // ApplicationName marks the proxy's own connections in pg_stat_activity.
 const ApplicationName = "pglockorder"
+
+// ErrRefused means that the server is up, and would not admit the proxy's own connection.
+var ErrRefused = errors.New("the server refused the credentials in upstream")
 
 // Connect opens one of the proxy's own connections. An empty database means the DSN's.
 func Connect(ctx context.Context, upstream *pgconn.Config, database string) (*pgconn.PgConn, error) {
@@ -27,8 +31,8 @@ func Connect(ctx context.Context, upstream *pgconn.Config, database string) (*pg
 		if cause := errors.Unwrap(err); cause != nil {
 			err = cause
 		}
-		if refusal := (*pgconn.PgError)(nil); errors.As(err, &refusal) && refusal.Code[:2] == "28" {
-			err = fmt.Errorf("the server refused the credentials in upstream (SQLSTATE %s)", refusal.Code)
+		if refusal := (*pgconn.PgError)(nil); errors.As(err, &refusal) && strings.HasPrefix(refusal.Code, "28") {
+			err = fmt.Errorf("%w (SQLSTATE %s)", ErrRefused, refusal.Code)
 		}
 		return nil, fmt.Errorf("connecting: %w", err)
 	}

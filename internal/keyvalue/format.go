@@ -105,3 +105,38 @@ func formatMoment(kind Kind, n int64) string {
 	}
 	return text
 }
+
+// Difference finds where two encoded keys part: the column, and the offset of the first byte that differs.
+// Past a numeric or an array it does not count columns further.
+func Difference(a, b []byte) (column, offset int) {
+	for offset < len(a) && offset < len(b) && a[offset] == b[offset] {
+		offset++
+	}
+	for start := 0; start < offset; column++ {
+		size := columnSize(a[start:])
+		if start += size; size == 0 || start > offset {
+			break
+		}
+	}
+	return column, offset
+}
+
+func columnSize(key []byte) int {
+	kind, end := Kind(key[0]), []byte{0, 0}
+	if kind >= 0x80 {
+		kind, end = ^kind, []byte{0xff, 0xff}
+	}
+	switch kind {
+	case Integer, Date, Timestamp, Instant:
+		return 1 + 8
+	case UUID:
+		return 1 + 16
+	case Boolean:
+		return 1 + 1
+	case Enum:
+		return 9 + bytes.Index(key[9:], end) + len(end)
+	case Text, Bytes:
+		return bytes.Index(key, end) + len(end)
+	}
+	return 0
+}

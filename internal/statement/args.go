@@ -120,4 +120,3 @@ func (b *Binder) isTrue(s source) bool {
 	value, ok := b.encoded(s, keyvalue.Boolean)
 	return ok && value[1] == 1
 }
-

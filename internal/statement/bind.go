@@ -260,12 +260,13 @@ type Formats struct {
 	All     bool
 	Columns uint64 // one bit for each of the first columns
 	Listed  bool
+	Unknown bool
 }
 
 // Learn reads a result row. For each claim that it speaks of, it calls found with the locked row's key,
 // or with no key for a try-lock that succeeded. It reports whether every key could be read.
 func (b *Binder) Learn(p *Plan, row [][]byte, formats Formats, settings keyvalue.Settings, found func(part uint16, k *lock.Key, row lock.Value)) bool {
-	if len(row) != p.columns {
+	if len(row) != p.columns || formats.Unknown {
 		return false // the catalog is out of date, or a join merged columns
 	}
 	complete := true

@@ -83,3 +83,6 @@ func newPlan(st *sqltext.Statement, s *Schema, path *Path, gap Gap) *Plan {
 		DDL: st.DDL(), schema: s.identity(), path: path.hash,
 	}
 }
+
+// Close ends the cache's background work.
+func (c *Cache) Close() { c.plans.StopAllGoroutines() }

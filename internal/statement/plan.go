@@ -133,7 +133,9 @@ func (p *Plan) LearnedKey(part uint16) *lock.Key {
 }
 
 // Fits reports whether the plan was made for this schema and path.
-func (p *Plan) Fits(s *Schema, path *Path) bool { return p.schema == s.identity() && p.path == path.hash }
+func (p *Plan) Fits(s *Schema, path *Path) bool {
+	return p.schema == s.identity() && p.path == path.hash
+}
 
 func (s *Schema) identity() uint64 {
 	if s == nil {

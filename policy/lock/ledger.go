@@ -20,11 +20,12 @@ const none = -1
 // A Statement is what a ledger remembers of the SQL that took a lock.
 type Statement struct {
 	Number      int           // position in its transaction, from 1
-	At          time.Duration // when it was sent, on the caller's clock
+	At, Done    time.Duration // when it was sent and answered, on the caller's clock
 	Fingerprint uint64
 	Shape       string // stands in when the text is not kept
 	Text        []byte
 	Hidden      bool // it may take locks that cannot be seen
+	Commits     bool // it runs the deferred checks
 	Running     bool // sent and not yet answered
 }
 

@@ -1,5 +1,10 @@
 package lock
 
+import (
+	"fmt"
+	"slices"
+)
+
 // Origin says what makes a statement take a lock.
 type Origin uint8
 
@@ -18,6 +23,24 @@ const (
 	Read                     // the table lock of a plain read
 	DDL                      // the table lock of DDL or TRUNCATE
 )
+
+var originNames = [...]string{
+	"select", "update", "delete", "upsert", "advisory", "lock table",
+	"insert", "foreign key", "recheck", "cascade", "read", "ddl",
+}
+
+// MarshalText gives the origin's name.
+func (o Origin) MarshalText() ([]byte, error) { return []byte(originNames[o]), nil }
+
+// UnmarshalText reads a name that MarshalText wrote.
+func (o *Origin) UnmarshalText(text []byte) error {
+	i := slices.Index(originNames[:], string(text))
+	if i < 0 {
+		return fmt.Errorf("unknown lock origin %q", text)
+	}
+	*o = Origin(i)
+	return nil
+}
 
 // Sequence says in what order one statement locks its rows.
 type Sequence uint8

@@ -1,11 +1,15 @@
 package lock
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // An Outcome is what the server reported of a statement that succeeded.
 type Outcome struct {
 	Rows    int64 // from the command tag; negative if it gave none
 	Learned bool  // Learn saw every result row
+	At      time.Duration
 }
 
 func (l *Ledger) claimsOf(statement int) []claimRecord {
@@ -83,7 +87,7 @@ func (l *Ledger) Settle(ref Ref, o Outcome) {
 	if !ok {
 		return
 	}
-	l.statements[i].Running = false
+	l.statements[i].Running, l.statements[i].Done = false, o.At
 	l.hidden = l.hidden || l.statements[i].Hidden
 	claims := l.claimsOf(i)
 	for n := range claims {
@@ -137,9 +141,9 @@ func (l *Ledger) Confirm(ref Ref, part uint16) {
 }
 
 // Abandon records that a statement failed or never ran. Its locks stay on record as suspects.
-func (l *Ledger) Abandon(ref Ref) {
+func (l *Ledger) Abandon(ref Ref, at time.Duration) {
 	if i, ok := l.Find(ref); ok {
-		l.statements[i].Running = false
+		l.statements[i].Running, l.statements[i].Done = false, at
 		claims := l.claimsOf(i)
 		for n := range claims {
 			l.conclude(&claims[n], Missed)
@@ -147,15 +151,16 @@ func (l *Ledger) Abandon(ref Ref) {
 	}
 }
 
-// Release gives up one session advisory lock, as pg_advisory_unlock does.
-func (l *Ledger) Release(t *Table, k *Key, row Value, mode Mode) {
+// Release gives up one session advisory lock, as pg_advisory_unlock does, and reports whether it was held.
+func (l *Ledger) Release(t *Table, k *Key, row Value, mode Mode) bool {
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
 		if e := &l.entries[i]; e.state.Counts() && l.claims[e.claim].Mode == mode && l.claims[e.claim].Session {
 			e.state = Released
-			break
+			l.DropReleased()
+			return true
 		}
 	}
-	l.DropReleased()
+	return false
 }
 
 // DropReleased forgets the last statements for as long as none of their locks is held.

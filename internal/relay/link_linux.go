@@ -1,0 +1,175 @@
+package relay
+
+import (
+	"errors"
+	"io"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A link is one connection under the event loops. Only the loop that has adopted it touches its plain fields.
+type link struct {
+	id             uint32
+	client, server side
+	machine        Machine
+	state          State
+	slowOutput     Output
+	started        bool
+	hungUp         bool
+
+	owner   atomic.Pointer[loop]
+	dropped atomic.Bool
+}
+
+type side struct {
+	Leg
+	link    *link
+	fd      int
+	watched uint32
+	pending []byte // bytes that the socket would not take yet
+	ended   bool   // nothing more can be read
+	broken  bool   // nothing more can be written
+}
+
+func newLink(client, server Leg, m Machine) *link {
+	k := &link{machine: m}
+	k.client, k.server = side{Leg: client, link: k, fd: detach(client.Socket)}, side{Leg: server, link: k, fd: detach(server.Socket)}
+	return k
+}
+
+// detach takes a socket out of the runtime's poller, which would otherwise wake for it too. It gives -1 on failure.
+func detach(s *Socket) (fd int) {
+	fd = -1
+	if raw, err := s.Conn.(syscall.Conn).SyscallConn(); err == nil {
+		_ = raw.Control(func(original uintptr) { fd, _ = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0) })
+	}
+	_ = s.Close() // the duplicate keeps the socket open
+	s.detached = true
+	return fd
+}
+
+func (k *link) both() [2]*side { return [2]*side{&k.client, &k.server} }
+
+func (k *link) wake() { k.owner.Load().post(k, wake) }
+
+func (k *link) release() {
+	closeAll(k.client.fd, k.server.fd)
+	k.machine.Close()
+}
+
+func (s *side) wants(reading bool) (events uint32) {
+	if reading && !s.ended && !s.link.state.Done {
+		events = unix.EPOLLIN
+	}
+	if len(s.pending) > 0 {
+		events |= unix.EPOLLOUT
+	}
+	return events
+}
+
+// The sockets never block, so these calls skip the scheduler's bookkeeping.
+
+func receive(fd int, buffer []byte) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)), 0, 0, 0)
+	return int(n), errno
+}
+
+func transmit(fd int, data []byte) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), unix.MSG_NOSIGNAL, 0, 0)
+	return int(n), errno
+}
+
+// send writes what is pending and then data, and keeps what the socket does not take.
+func (s *side) send(data []byte) {
+	queued := len(s.pending) > 0
+	if queued {
+		data = append(s.pending, data...)
+	}
+	if s.pending = nil; len(data) == 0 || s.broken {
+		return
+	}
+	n, errno := transmit(s.fd, data)
+	if errno != 0 {
+		n, s.broken = 0, errno != unix.EAGAIN && errno != unix.EINTR
+	}
+	if n == len(data) || s.broken {
+		return
+	}
+	if s.pending = data[n:]; !queued {
+		s.pending = append([]byte(nil), s.pending...)
+	}
+}
+
+// write sends and empties one of the loop's output buffers.
+func (l *loop) write(s *side, buffer *[]byte) {
+	if len(*buffer) == 0 {
+		return
+	}
+	if s.TLS == nil {
+		s.send(*buffer)
+	} else {
+		s.Socket.written = &l.encrypted
+		_, err := s.TLS.Write(*buffer)
+		s.broken = s.broken || err != nil
+		l.sendEncrypted(s)
+	}
+	*buffer = emptied(*buffer)
+}
+
+func (l *loop) sendEncrypted(s *side) {
+	if len(l.encrypted) > 0 {
+		s.send(l.encrypted)
+		l.encrypted = emptied(l.encrypted)
+	}
+}
+
+func emptied(buffer []byte) []byte {
+	if cap(buffer) > 4*readSize {
+		return nil
+	}
+	return buffer[:0]
+}
+
+// deliver gives received bytes to the machine. TLS is read until it has none left, since epoll cannot see those it holds.
+func (l *loop) deliver(s *side, data []byte) {
+	if s.Socket.unread = nil; s.TLS == nil {
+		l.feed(s, data)
+		return
+	}
+	s.Socket.unread, s.Socket.written = data, &l.encrypted
+	var err error
+	for err == nil {
+		filled := 0
+		for n := 0; err == nil && filled < len(l.decrypted); filled += n {
+			n, err = s.TLS.Read(l.decrypted[filled:])
+		}
+		l.feed(s, l.decrypted[:filled])
+	}
+	s.Socket.unread = nil
+	l.sendEncrypted(s) // the answer to a key update, or an alert
+	if !errors.Is(err, wouldBlock{}) {
+		l.ended(s, errors.Is(err, io.EOF))
+	}
+}
+
+func (l *loop) feed(s *side, data []byte) {
+	switch k := s.link; {
+	case len(data) == 0:
+	case s == &k.client:
+		k.machine.FromClient(data, &l.out)
+	default:
+		k.machine.FromServer(data, &l.out)
+	}
+}
+
+func (l *loop) ended(s *side, cleanly bool) {
+	s.ended = true
+	if k := s.link; s == &k.client && cleanly {
+		k.machine.ClientClosed(&l.out)
+	} else if s == &k.client {
+		s.broken = true
+	}
+}

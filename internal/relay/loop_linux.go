@@ -1,0 +1,214 @@
+package relay
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// A loop serves its links from one goroutine. They borrow its buffers for the length of one event.
+type loop struct {
+	driver      *loops
+	epoll, bell int
+	sides       map[int32]*side
+
+	received, decrypted []byte
+	encrypted           []byte
+	out                 Output
+
+	mu      sync.Mutex
+	inbox   []letter
+	stopped bool
+}
+
+type errand uint8
+
+const (
+	adopt errand = iota // the link is new, or comes from another loop or from slow work
+	wake
+	quit
+)
+
+type letter struct {
+	link   *link
+	errand errand
+}
+
+func newLoop(d *loops) (*loop, error) {
+	l := &loop{driver: d, sides: map[int32]*side{}}
+	var epollErr, bellErr error
+	l.epoll, epollErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	l.bell, bellErr = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	err := errors.Join(epollErr, bellErr)
+	if err == nil {
+		err = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_ADD, l.bell, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(l.bell)})
+	}
+	if err != nil {
+		closeAll(l.epoll, l.bell)
+		return nil, fmt.Errorf("starting an event loop: %w; try --driver portable", err)
+	}
+	return l, nil
+}
+
+func closeAll(fds ...int) {
+	for _, fd := range fds {
+		if fd >= 0 {
+			_ = unix.Close(fd) // Linux frees it even on failure
+		}
+	}
+}
+
+func (l *loop) post(k *link, e errand) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.inbox = append(l.inbox, letter{k, e}); len(l.inbox) == 1 && !l.stopped {
+		_, _ = unix.Write(l.bell, []byte{1, 0, 0, 0, 0, 0, 0, 0}) // it fails only when rung 2^64 times
+	}
+}
+
+func (l *loop) run() {
+	events := make([]unix.EpollEvent, 128)
+	for {
+		n, err := unix.EpollWait(l.epoll, events, -1)
+		if err != nil {
+			continue // EINTR
+		}
+		rung := false
+		for _, e := range events[:n] {
+			if s := l.sides[e.Fd]; s != nil {
+				l.serve(s, e.Events)
+			} else {
+				rung = rung || int(e.Fd) == l.bell
+			}
+		}
+		// Letters come last, so that no event of this batch can be taken for a new link with the same descriptor.
+		if rung && !l.readInbox() {
+			return
+		}
+	}
+}
+
+func (l *loop) readInbox() (running bool) {
+	var count [8]byte
+	_, _ = unix.Read(l.bell, count[:]) // the inbox says what there is to do
+	l.mu.Lock()
+	letters := l.inbox
+	l.inbox = nil
+	l.mu.Unlock()
+	for _, letter := range letters {
+		switch k := letter.link; {
+		case letter.errand == quit:
+			l.mu.Lock()
+			l.stopped = true
+			l.mu.Unlock()
+			closeAll(l.epoll, l.bell)
+			return false
+		case letter.errand == adopt:
+			l.adopt(k)
+		case l.owns(k):
+			// A link that is away is looked at when it is next adopted.
+			l.resume(k)
+		}
+	}
+	return true
+}
+
+func (l *loop) owns(k *link) bool { return l.sides[int32(k.client.fd)] == &k.client }
+
+func (l *loop) adopt(k *link) {
+	if l.received == nil {
+		l.received, l.decrypted = make([]byte, readSize), make([]byte, readSize)
+	}
+	l.sides[int32(k.client.fd)], l.sides[int32(k.server.fd)] = &k.client, &k.server
+	l.out.State = k.slowOutput.State
+	l.out.ToClient, l.out.ToServer = append(l.out.ToClient, k.slowOutput.ToClient...), append(l.out.ToServer, k.slowOutput.ToServer...)
+	k.slowOutput = Output{}
+	if !k.started {
+		// The handshake may have read ahead.
+		k.started = true
+		l.deliver(&k.server, k.server.Socket.unread)
+		l.deliver(&k.client, k.client.Socket.unread)
+	}
+	l.resume(k)
+}
+
+func (l *loop) resume(k *link) {
+	k.machine.Resume(false, &l.out)
+	l.settle(k)
+}
+
+// leave stops serving a link, whose sockets stay open.
+func (l *loop) leave(k *link) {
+	for _, s := range k.both() {
+		l.watch(s, 0)
+		delete(l.sides, int32(s.fd))
+	}
+}
+
+// watch removes a socket that nothing is wanted of, since epoll would go on reporting its errors.
+func (l *loop) watch(s *side, events uint32) {
+	if events == s.watched {
+		return
+	}
+	op := unix.EPOLL_CTL_MOD
+	if s.watched == 0 {
+		op = unix.EPOLL_CTL_ADD
+	} else if events == 0 {
+		op = unix.EPOLL_CTL_DEL
+	}
+	if s.watched = events; unix.EpollCtl(l.epoll, op, s.fd, &unix.EpollEvent{Events: events, Fd: int32(s.fd)}) != nil {
+		s.link.dropped.Store(true)
+	}
+}
+
+func (l *loop) serve(s *side, events uint32) {
+	k := s.link
+	l.out.State = k.state
+	if events&^unix.EPOLLOUT != 0 && s.watched&unix.EPOLLIN != 0 {
+		switch n, errno := receive(s.fd, l.received); {
+		case errno == unix.EAGAIN || errno == unix.EINTR:
+		case errno != 0 || n == 0:
+			l.ended(s, errno == 0)
+		default:
+			l.deliver(s, l.received[:n])
+		}
+	}
+	if events&^unix.EPOLLIN != 0 {
+		s.send(nil)
+	}
+	l.settle(k)
+}
+
+// settle sends the machine's output, and decides what the link waits for next.
+func (l *loop) settle(k *link) {
+	k.state = l.out.State
+	l.write(&k.server, &l.out.ToServer)
+	l.write(&k.client, &l.out.ToClient)
+	if k.state.Hangup && !k.hungUp && len(k.server.pending) == 0 {
+		k.hungUp = true
+		_ = unix.Shutdown(k.server.fd, unix.SHUT_WR) // if the server is gone, reading shows it
+	}
+	if !k.state.Slow {
+		l.watch(&k.client, k.client.wants(!k.state.Full && len(k.server.pending) == 0))
+		l.watch(&k.server, k.server.wants(len(k.client.pending) == 0))
+	}
+	finished := k.state.Done || k.server.ended && !k.state.Slow
+	switch home := l.driver.home(k); {
+	case k.dropped.Load() || k.client.broken || finished && len(k.client.pending) == 0:
+		l.leave(k)
+		k.release()
+		l.driver.forget(k)
+	case k.state.Slow:
+		l.leave(k)
+		go func() {
+			k.machine.Resume(true, &k.slowOutput)
+			l.post(k, adopt)
+		}()
+	case home != l:
+		l.leave(k)
+		k.owner.Store(home)
+		home.post(k, adopt)
+	}
+}

@@ -1,0 +1,130 @@
+package relay
+
+import (
+	"math"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	balanceEvery = 250 * time.Millisecond
+	// A loop is added above busyShare of a core each, and dropped once the rest would stay under calmShare.
+	busyShare = 0.8
+	calmShare = 0.5
+)
+
+// loops is the driver with event loops. It uses as few as the load allows, because a loop that finds
+// several sockets ready at once saves the wake-ups that cost the most.
+type loops struct {
+	all    []*loop
+	active atomic.Uint32
+	stop   chan struct{}
+	run    sync.WaitGroup
+
+	mu     sync.Mutex
+	links  map[*link]bool
+	nextID uint32
+	closed bool
+	live   sync.WaitGroup
+}
+
+// New returns the best driver for this system. It leaves one of GOMAXPROCS to the rest of the
+// program: with none idle, the runtime takes a loop's processor away at each wait.
+func New() (Driver, error) { return newLoops(max(1, runtime.GOMAXPROCS(0)-1)) }
+
+func newLoops(count int) (*loops, error) {
+	d := &loops{stop: make(chan struct{}), links: map[*link]bool{}}
+	d.active.Store(1)
+	for range count {
+		l, err := newLoop(d)
+		if err != nil {
+			d.Close()
+			return nil, err
+		}
+		d.all = append(d.all, l)
+		d.run.Go(l.run)
+	}
+	if count > 1 {
+		d.run.Go(d.balance)
+	}
+	return d, nil
+}
+
+func processTime() time.Duration {
+	var usage unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_SELF, &usage) // it fails only for a bad argument
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+func (d *loops) balance() {
+	tick := time.NewTicker(balanceEvery)
+	defer tick.Stop()
+	for used, at := processTime(), time.Now(); ; {
+		select {
+		case <-d.stop:
+			return
+		case <-tick.C:
+		}
+		nowUsed, now := processTime(), time.Now()
+		cores := float64(nowUsed-used) / float64(now.Sub(at))
+		d.active.Store(uint32(loopsFor(cores, int(d.active.Load()), len(d.all))))
+		used, at = nowUsed, now
+	}
+}
+
+func loopsFor(cores float64, active, most int) int {
+	if cores > busyShare*float64(active) {
+		return min(most, int(math.Ceil(cores/busyShare)))
+	}
+	if cores < calmShare*float64(active-1) {
+		return active - 1
+	}
+	return active
+}
+
+func (d *loops) home(k *link) *loop { return d.all[k.id%d.active.Load()] }
+
+func (d *loops) Relay(client, server Leg, m Machine) {
+	k := newLink(client, server, m)
+	d.mu.Lock()
+	d.nextID++
+	k.id = d.nextID
+	k.owner.Store(d.home(k))
+	m.Start(k.wake)
+	if d.closed || k.client.fd < 0 || k.server.fd < 0 {
+		d.mu.Unlock()
+		k.release()
+		return
+	}
+	d.links[k] = true
+	d.live.Add(1)
+	d.mu.Unlock()
+	k.owner.Load().post(k, adopt)
+}
+
+func (d *loops) forget(k *link) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.links, k)
+	d.live.Done()
+}
+
+func (d *loops) Close() {
+	d.mu.Lock()
+	d.closed = true
+	for k := range d.links {
+		k.dropped.Store(true)
+		k.wake()
+	}
+	d.mu.Unlock()
+	d.live.Wait()
+	close(d.stop)
+	for _, l := range d.all {
+		l.post(nil, quit)
+	}
+	d.run.Wait()
+}

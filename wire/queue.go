@@ -1,0 +1,164 @@
+package wire
+
+import "slices"
+
+// Statement is the kind of the requests that stand for the statements of a Query, ahead of the Query's own.
+const Statement = 's'
+
+// A Request is a message that awaits its reply, with what its sender wants to remember of it.
+type Request[T any] struct {
+	Kind   byte
+	Hidden bool // the proxy sent it, so the client must not see its replies
+	Note   T
+}
+
+// A Queue holds the requests that the server has not finished with, oldest first.
+type Queue[T any] struct {
+	items    []Request[T]
+	head     int
+	skipping bool
+	copying  bool
+	answered bool // a statement has ended since the last ReadyForQuery
+	open     bool // extended messages have been sent since the last Sync
+}
+
+// Len is the number of requests.
+func (q *Queue[T]) Len() int { return len(q.items) - q.head }
+
+// Skipping reports whether the server, after an error, will ignore everything before the next Sync.
+func (q *Queue[T]) Skipping() bool { return q.skipping }
+
+// Copying reports whether the server is waiting for the client's COPY data.
+func (q *Queue[T]) Copying() bool { return q.copying }
+
+// Unsynced reports whether extended-protocol messages have been sent that no Sync has followed.
+func (q *Queue[T]) Unsynced() bool { return q.open }
+
+// Head returns the request that the server is working on, or nil. It is valid until the queue changes.
+func (q *Queue[T]) Head() *Request[T] {
+	if q.head == len(q.items) {
+		return nil
+	}
+	return &q.items[q.head]
+}
+
+// Push records a request. It returns nil for a Sync during COPY, which gets no reply.
+func (q *Queue[T]) Push(kind byte, hidden bool) *Request[T] {
+	if kind == Sync && q.copying {
+		return nil
+	}
+	if kind == Sync {
+		q.skipping = false
+	}
+	q.open = isExtended(kind)
+	if q.head > 0 && len(q.items) == cap(q.items) && q.head >= q.Len() {
+		q.items, q.head = slices.Delete(q.items, 0, q.head), 0
+	}
+	q.items = append(q.items, Request[T]{Kind: kind, Hidden: hidden})
+	return &q.items[len(q.items)-1]
+}
+
+// EndCopy records a CopyDone or a CopyFail.
+func (q *Queue[T]) EndCopy() {
+	if !q.copying && q.Len() > 0 {
+		// It is ahead of the CopyInResponse, and marks where Syncs count again.
+		q.items = append(q.items, Request[T]{Kind: CopyDone})
+	}
+	q.copying = false
+}
+
+// StartCopy records a CopyInResponse: the server ignores Syncs from the present request to the end of the data.
+func (q *Queue[T]) StartCopy() {
+	waiting := q.items[q.head:]
+	end := slices.IndexFunc(waiting, func(r Request[T]) bool { return r.Kind == CopyDone })
+	if q.copying = end < 0; q.copying {
+		end = len(waiting) - 1
+	}
+	kept := slices.DeleteFunc(waiting[:end+1], func(r Request[T]) bool { return r.Kind == Sync || r.Kind == CopyDone })
+	q.items = slices.Delete(q.items, q.head+len(kept), q.head+end+1)
+}
+
+// Pop removes the head.
+func (q *Queue[T]) Pop() {
+	for q.head < len(q.items) {
+		q.items[q.head] = Request[T]{}
+		if q.head++; q.head == len(q.items) || q.items[q.head].Kind != CopyDone {
+			break
+		}
+	}
+	if q.head == len(q.items) {
+		const worthKeeping = 32
+		if q.items, q.head = q.items[:0], 0; cap(q.items) > worthKeeping {
+			q.items = nil
+		}
+	}
+}
+
+// Completed returns the head if this reply, other than an error or ReadyForQuery, is its last.
+func (q *Queue[T]) Completed(reply byte) *Request[T] {
+	head := q.Head()
+	if head == nil {
+		return nil
+	}
+	var done bool
+	switch reply {
+	case ParseComplete:
+		done = head.Kind == Parse
+	case BindComplete:
+		done = head.Kind == Bind
+	case CloseComplete:
+		done = head.Kind == Close
+	case RowDescription, NoData:
+		done = head.Kind == Describe
+	case CommandComplete, EmptyQueryResponse, PortalSuspended:
+		done, q.answered = head.Kind == Execute || head.Kind == Statement, true
+	}
+	if !done {
+		return nil
+	}
+	return head
+}
+
+func isExtended(kind byte) bool {
+	return kind == Parse || kind == Bind || kind == Describe || kind == Execute || kind == Close
+}
+
+// Fail records an error. It removes the failed request and those that the server skips because of it,
+// after giving them to drop, newest first.
+func (q *Queue[T]) Fail(drop func(*Request[T])) {
+	q.answered, q.copying = true, false
+	if q.Len() == 0 {
+		return
+	}
+	waiting := q.items[q.head:]
+	extended := isExtended(waiting[0].Kind)
+	end := slices.IndexFunc(waiting, func(r Request[T]) bool {
+		return r.Kind == Sync || !extended && (r.Kind == Query || r.Kind == FunctionCall)
+	})
+	if end < 0 {
+		end, q.skipping = len(waiting), extended
+	}
+	for i := end - 1; i >= 0; i-- {
+		drop(&waiting[i])
+	}
+	for left := q.Len() - end; q.Len() > left; {
+		q.Pop()
+	}
+}
+
+// Ready records a ReadyForQuery and returns the request that it completes, for the caller to Pop.
+// It returns nil for the answer to a Sync that a failed COPY was expected to swallow.
+func (q *Queue[T]) Ready(drop func(*Request[T])) *Request[T] {
+	answered := q.answered
+	q.answered = false
+	for head := q.Head(); answered && head != nil && head.Kind == Statement; head = q.Head() {
+		drop(head)
+		q.Pop()
+	}
+	head := q.Head()
+	if head != nil && (head.Kind == Sync || head.Kind == FunctionCall || head.Kind == Query && answered) {
+		return head
+	}
+	q.skipping = false
+	return nil
+}

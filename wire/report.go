@@ -1,0 +1,104 @@
+package wire
+
+import (
+	"slices"
+	"strings"
+)
+
+// A Field names a part of an error or a notice.
+type Field byte
+
+// The fields that the proxy reads or writes.
+const (
+	LocalSeverity Field = 'S'
+	Severity      Field = 'V'
+	Code          Field = 'C'
+	Message       Field = 'M'
+	Detail        Field = 'D'
+	Hint          Field = 'H'
+	Position      Field = 'P'
+	Where         Field = 'W'
+	SchemaName    Field = 's'
+	TableName     Field = 't'
+	Constraint    Field = 'n'
+	Routine       Field = 'R'
+)
+
+// OwnRoutine is the Routine of the errors and notices that the proxy words.
+const OwnRoutine = "pglockorder"
+
+// A Report is an error or a notice. Unlike pgproto3's, it keeps unknown fields and the order of all.
+type Report struct {
+	fields []reportField
+}
+
+type reportField struct {
+	name  Field
+	value string
+}
+
+// NewReport returns an error or notice of the proxy's own.
+func NewReport(severity, code, message string) *Report {
+	r := &Report{}
+	return r.Set(LocalSeverity, severity).Set(Severity, severity).Set(Code, code).Set(Message, message).Set(Routine, OwnRoutine)
+}
+
+// ParseReport reads the body of an ErrorResponse or a NoticeResponse.
+func ParseReport(body []byte) *Report {
+	r := &Report{}
+	for c := Read(body); len(c.Rest()) > 1; {
+		r.fields = append(r.fields, reportField{Field(c.Bytes(1)[0]), string(c.Text())})
+	}
+	return r
+}
+
+func (r *Report) find(name Field) int {
+	return slices.IndexFunc(r.fields, func(f reportField) bool { return f.name == name })
+}
+
+// Get returns a field, or "".
+func (r *Report) Get(name Field) string {
+	if i := r.find(name); i >= 0 {
+		return r.fields[i].value
+	}
+	return ""
+}
+
+// Set gives a field a value, or removes it if that is empty. A zero byte would end the field, so it is dropped.
+func (r *Report) Set(name Field, value string) *Report {
+	value = strings.ReplaceAll(value, "\x00", "")
+	switch i := r.find(name); {
+	case i >= 0 && value == "":
+		r.fields = slices.Delete(r.fields, i, i+1)
+	case i >= 0:
+		r.fields[i].value = value
+	case value != "":
+		r.fields = append(r.fields, reportField{name, value})
+	}
+	return r
+}
+
+// Extend adds text to a field, after a separator if the field has some already.
+func (r *Report) Extend(name Field, separator, text string) *Report {
+	if old := r.Get(name); old != "" && text != "" {
+		text = old + separator + text
+	} else if text == "" {
+		text = old
+	}
+	return r.Set(name, text)
+}
+
+// Fatal reports whether the server closes the connection after this error.
+func (r *Report) Fatal() bool {
+	severity := r.Get(Severity)
+	return severity == "FATAL" || severity == "PANIC"
+}
+
+// Append appends the report as a message of the given type.
+func (r *Report) Append(out []byte, kind byte) []byte {
+	var body []byte
+	for _, f := range r.fields {
+		body = append(append(append(body, byte(f.name)), f.value...), 0)
+	}
+	return Append(out, kind, append(body, 0))
+}
