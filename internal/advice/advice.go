@@ -1,0 +1,143 @@
+// Package advice words the fix for each way that locks can cross.
+package advice
+
+import (
+	"fmt"
+	"strings"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/sqltext"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// ForRule gives the fix for a request that broke a rule. The held claim is empty if there is none.
+func ForRule(rule policy.Rule, wants, held event.Claim) string {
+	switch {
+	case rule == policy.LockUpgrade:
+		return upgrade(wants, held)
+	case rule == policy.TableOrder:
+		return earlier(wants, held)
+	case rule == policy.ForeignKeyOrder && wants.Origin == lock.Cascade:
+		return fmt.Sprintf("The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.",
+			wants.Table(), held.Table(), lockFirst(wants, wants.Mode))
+	case rule == policy.ForeignKeyOrder:
+		return parents(wants, held)
+	}
+	return inKeyOrder(wants, held)
+}
+
+// ForCrossing gives the fix for a transaction of a cycle that held one lock and asked for another.
+func ForCrossing(wants, held event.Claim, sameRow bool) string {
+	switch {
+	case wants.Origin == lock.DDL || held.Origin == lock.DDL:
+		return migration(wants, held)
+	case wants.Name == "" || held.Name == "":
+		return "A function, a trigger or another client takes one of these locks out of sight. " +
+			"Lock the rows that it touches first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE."
+	case wants.Table() != held.Table():
+		return earlier(wants, held)
+	case sameRow || wants.Mode.OnTable() || held.Mode.OnTable():
+		return upgrade(wants, held)
+	case isPin(wants) || isPin(held):
+		return parents(wants, held)
+	}
+	return inKeyOrder(wants, held)
+}
+
+func isPin(c event.Claim) bool { return c.Origin == lock.ForeignKey || c.Origin == lock.Recheck }
+
+func inKeyOrder(wants, held event.Claim) string {
+	switch {
+	case wants.Origin == lock.Advisory:
+		return "Take advisory locks in rising key order: sort the keys, then lock them one by one."
+	case wants.Origin == lock.Upsert || wants.Origin == lock.Insert:
+		return fmt.Sprintf("Write the rows of %s in key order: sort them by %s before sending them, or end the INSERT's SELECT with ORDER BY %[2]s.",
+			wants.Table(), sortKey(wants))
+	}
+	mode := wants.Mode
+	if held.Name != "" && held.Origin != lock.Insert && !held.Mode.OnTable() {
+		mode = max(mode, held.Mode)
+	}
+	return "Lock the rows in key order first: " + lockFirst(wants, mode) + "."
+}
+
+func earlier(wants, held event.Claim) string {
+	switch {
+	case wants.Origin == lock.Advisory:
+		return fmt.Sprintf("Take the advisory lock before locking anything in %s: move it to the start of the transaction.", held.Table())
+	case wants.Origin == lock.Insert || wants.Origin == lock.Upsert || wants.Mode.OnTable():
+		return fmt.Sprintf("Lock %s before %s: move this statement ahead of the earlier one.", wants.Table(), held.Table())
+	}
+	return fmt.Sprintf("Lock %s before %s: move this statement ahead of the earlier one, or begin with %s.",
+		wants.Table(), held.Table(), lockFirst(wants, wants.Mode))
+}
+
+func upgrade(wants, held event.Claim) string {
+	switch {
+	case wants.Origin == lock.Advisory:
+		return "Take the exclusive advisory lock from the start, instead of the shared one."
+	case wants.Mode.OnTable():
+		return fmt.Sprintf("Take the strongest lock first: begin with LOCK TABLE %s IN %s MODE.", relation(wants), selfExclusive(wants.Mode))
+	case held.Mode.OnTable():
+		return fmt.Sprintf("Take the strongest lock first: use LOCK TABLE %s IN %s MODE for the earlier lock.", relation(wants), selfExclusive(held.Mode))
+	case isPin(held) && wants.Origin == lock.Select:
+		return "Write FOR NO KEY UPDATE instead of FOR UPDATE: it does not conflict with the foreign key's lock. " +
+			"If the row is to be deleted or its key changed, lock it FOR UPDATE before writing its children."
+	}
+	return "Take the strongest lock first: put " + lockFirst(wants, wants.Mode) + " ahead of the earlier statement."
+}
+
+// selfExclusive strengthens a table lock so that two transactions cannot both hold it and then both write.
+func selfExclusive(mode lock.Mode) lock.Mode { return max(mode, lock.ShareRowExclusive) }
+
+func parents(wants, held event.Claim) string {
+	fix := "Lock every parent row in key order before writing children: " + lockFirst(wants, lock.ForUpdate) + "."
+	if wants.Origin == lock.Select || held.Origin == lock.Select {
+		return "Write FOR NO KEY UPDATE instead of FOR UPDATE, unless the row is to be deleted or its key changed. Otherwise: " + fix
+	}
+	return fix
+}
+
+func migration(wants, held event.Claim) string {
+	if wants.Name == "" || held.Name == "" || wants.Table() == held.Table() {
+		return "Run the DDL first in a transaction of its own, under a lock_timeout below deadlock_timeout, and retry it."
+	}
+	return fmt.Sprintf("Change %s and %s in separate transactions, or have the migration LOCK them in the order that the application uses them.",
+		held.Table(), wants.Table())
+}
+
+func lockFirst(c event.Claim, mode lock.Mode) string {
+	names := make([]string, len(c.Key))
+	for i, column := range c.Key {
+		names[i] = sqltext.Identifier(column.Name)
+	}
+	filter := strings.Join(names, ", ") + " IN (...)"
+	switch {
+	case len(names) == 0:
+		filter = "..."
+	case len(names) > 1:
+		filter = "(" + strings.Join(names, ", ") + ") IN (...)"
+	}
+	return fmt.Sprintf("SELECT 1 FROM %s WHERE %s ORDER BY %s %s", relation(c), filter, sortKey(c), mode)
+}
+
+func sortKey(c event.Claim) string {
+	if len(c.Key) == 0 {
+		return "<columns that identify a row>"
+	}
+	terms := make([]string, len(c.Key))
+	for i, column := range c.Key {
+		if terms[i] = sqltext.Identifier(column.Name); column.Descending {
+			terms[i] += " DESC"
+		}
+	}
+	return strings.Join(terms, ", ")
+}
+
+func relation(c event.Claim) string {
+	if c.Schema == "" || c.Schema == "public" {
+		return sqltext.Identifier(c.Name)
+	}
+	return sqltext.Identifier(c.Schema) + "." + sqltext.Identifier(c.Name)
+}

@@ -1,0 +1,167 @@
+package audit
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// batchSteps is the size at which a batch is folded into the state. If that falls behind, a batch
+// takes no new sequences past twice as many.
+const batchSteps = 8192
+
+// An Auditor gathers what connections see. They only count it in a batch, which is analysed off their path.
+type Auditor struct {
+	statements [event.None + 1]atomic.Uint64
+	onDrop     func()
+
+	mu      sync.Mutex // guards the fields up to the next mutex
+	batch   batch
+	folding bool
+	sources map[string]*traffic
+	victims map[event.Fingerprint]time.Duration
+
+	stateMu sync.Mutex // taken before mu
+	state   *State
+	folded  [event.None + 1]uint64
+	edition uint64
+}
+
+type batch struct {
+	*State
+	sequences map[uint64]*sequence
+	steps     int
+}
+
+func newBatch() batch { return batch{State: NewState(), sequences: map[uint64]*sequence{}} }
+
+type traffic struct{ transactions, rejectable atomic.Int64 }
+
+// New returns an auditor that goes on from a state. It calls onDrop when it has no room for something.
+func New(state *State, onDrop func()) *Auditor {
+	return &Auditor{state: state, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
+}
+
+// A Source is a connection's link to the auditor.
+type Source struct {
+	auditor               *Auditor
+	database, application string
+	traffic               *traffic
+	hash                  uint64
+}
+
+// Source returns the link for a connection.
+func (a *Auditor) Source(c event.Client) Source {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	name := c.Application
+	if a.sources[name] == nil && len(a.sources) >= maxApplications {
+		name = otherApplications
+	}
+	if a.sources[name] == nil {
+		a.sources[name] = &traffic{}
+	}
+	return Source{a, c.Database, name, a.sources[name], uint64(hashOf(c.Database, name))}
+}
+
+// Statement counts a statement.
+func (a *Auditor) Statement(analysis event.Analysis) { a.statements[analysis].Add(1) }
+
+// Statements is the number of statements counted since the start.
+func (a *Auditor) Statements(analysis event.Analysis) uint64 { return a.statements[analysis].Load() }
+
+// Gap notes a statement whose locks are not all known.
+func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if known := a.batch.Gaps[event.Fingerprint(fingerprint)]; known != nil {
+		known.Count++
+		return
+	}
+	a.batch.addGap(event.Fingerprint(fingerprint), Gap{shorten(shape), reason, 1})
+}
+
+// Finish counts a transaction and the order in which it took its locks.
+func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, rejectable bool, now time.Duration) {
+	if s.traffic.transactions.Add(1); rejectable {
+		s.traffic.rejectable.Add(1)
+	}
+	hash, edges := rec.finish(s.hash)
+	if !edges {
+		return
+	}
+	a := s.auditor
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	q := a.batch.sequences[hash]
+	if rec.overflown || q == nil && a.batch.steps >= 2*batchSteps {
+		a.batch.Dropped++
+		a.onDrop()
+	}
+	if q == nil {
+		if a.batch.steps >= 2*batchSteps {
+			return
+		}
+		q = s.newSequence(rec, held, view, now)
+		a.batch.sequences[hash] = q
+		if a.batch.steps += len(q.steps); a.batch.steps >= batchSteps && !a.folding {
+			a.folding = true
+			go a.With(func(*State, uint64) {})
+		}
+	}
+	q.count, q.last = q.count+1, now
+	for i := range min(len(q.steps), len(rec.steps)) {
+		q.steps[i].row = q.steps[i].row.with(rec.steps[i].row)
+	}
+}
+
+func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, now time.Duration) *sequence {
+	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), migration: rec.migrates(), first: now}
+	for _, step := range q.steps {
+		source := &lock.Statement{Shape: step.shape}
+		if i, kept := held.Transaction.Find(step.statement); kept {
+			source = held.Transaction.Statement(i)
+		} else if i := step.inSession - 1; i >= 0 && i < held.Session.Statements() && held.Session.Statement(i).Fingerprint == step.fingerprint {
+			source = held.Session.Statement(i)
+		}
+		q.texts = append(q.texts, shorten(view.Statement(source, now).Redacted))
+	}
+	return q
+}
+
+// With brings the state up to date and lends it to use. The edition changes whenever the state does.
+func (a *Auditor) With(use func(state *State, edition uint64)) {
+	a.stateMu.Lock()
+	defer a.stateMu.Unlock()
+	a.mu.Lock()
+	taken := a.batch
+	a.batch, a.folding = newBatch(), false
+	for name, t := range a.sources {
+		if n := t.transactions.Swap(0); n > 0 {
+			taken.addTraffic(name, Traffic{n, t.rejectable.Swap(0)})
+		}
+	}
+	a.mu.Unlock()
+
+	for analysis, count := range []*int64{&taken.Coverage.Full, &taken.Coverage.Partial, &taken.Coverage.None} {
+		total := a.statements[analysis].Load()
+		*count, a.folded[analysis] = int64(total-a.folded[analysis]), total
+	}
+	if taken.Coverage.Total() > 0 || len(taken.Applications)+len(taken.Observations) > 0 {
+		a.edition++
+	}
+	a.state.Merge(taken.State)
+	dropped := a.state.Dropped
+	for _, q := range taken.sequences {
+		q.addTo(a.state)
+	}
+	if a.state.Dropped > dropped {
+		a.onDrop()
+	}
+	use(a.state, a.edition)
+}

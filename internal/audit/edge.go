@@ -1,0 +1,157 @@
+package audit
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"pglockorder/policy/lock"
+)
+
+// maxUses bounds the pairs of statements kept as examples of one edge.
+const maxUses = 4
+
+// An Edge says that transactions held one lock and then asked for another.
+type Edge struct {
+	EdgeKey
+	Gates []Gate `json:"gates,omitempty"`
+	Tally
+	Uses []Use `json:"uses"`
+}
+
+// An EdgeKey is what tells edges apart, with the tables of their gates.
+type EdgeKey struct {
+	Database string `json:"database"`
+	Held     End    `json:"held"`
+	Wants    End    `json:"wants"`
+	Way
+	Already   lock.Mode `json:"already,omitempty"` // a lock that was held on the wanted table
+	Migration bool      `json:"migration,omitempty"`
+}
+
+// An End is one of the two locks of an edge.
+type End struct {
+	Table  string      `json:"table"`
+	Mode   lock.Mode   `json:"mode"`
+	Origin lock.Origin `json:"origin"`
+	Row    RowTag      `json:"row,omitempty"` // of an advisory lock
+}
+
+// A Way says how an edge runs within one table. It is empty between tables.
+type Way struct {
+	Direction Direction `json:"direction,omitempty"`
+	Key       string    `json:"key,omitempty"`    // its columns, joined by keySeparator
+	Column    int       `json:"column,omitempty"` // the one that rose or fell
+}
+
+// Direction is the step from the row that was held to the one that was asked for.
+type Direction string
+
+// The directions.
+const (
+	Rising  Direction = "rising"
+	Falling Direction = "falling"
+	Upgrade Direction = "upgrade"
+)
+
+const keySeparator = "\t"
+
+func keyName(k *lock.Key) string {
+	names := make([]string, len(k.Columns))
+	for i, c := range k.Columns {
+		names[i] = c.Name
+	}
+	return strings.Join(names, keySeparator)
+}
+
+// A Use is a pair of statements that makes an edge.
+type Use struct {
+	Held  TextID `json:"held"`
+	Wants TextID `json:"wants"`
+	Count int64  `json:"count"`
+}
+
+// A Gate is an exclusive lock that was held at the time.
+type Gate struct {
+	Table      string `json:"table"`
+	Row        RowTag `json:"row,omitempty"`
+	Whole      bool   `json:"whole,omitempty"`      // on the table
+	Owner      bool   `json:"owner,omitempty"`      // foreign keys lead to it from both ends of the edge
+	Deliberate bool   `json:"deliberate,omitempty"` // taken by a statement that does nothing else
+}
+
+// serialises reports whether transactions behind these two gates can be taken never to meet on a row.
+// A parent row, or a lock taken for no other purpose, is assumed to be the same whenever their rows are.
+func (g Gate) serialises(other Gate) bool {
+	switch {
+	case g.Table != other.Table:
+		return false
+	case g.Whole || other.Whole, g.Owner && other.Owner:
+		return true
+	case g.Row != Varied && other.Row != Varied:
+		return g.Row == other.Row
+	}
+	return g.Deliberate && other.Deliberate
+}
+
+// commonGate returns the table of a gate that serialises two edges, or "".
+func (e *Edge) commonGate(other *Edge) string {
+	for _, g := range e.Gates {
+		if slices.ContainsFunc(other.Gates, g.serialises) {
+			return g.Table
+		}
+	}
+	return ""
+}
+
+func (e End) tableMode() lock.Mode { return (&lock.Claim{Mode: e.Mode, Origin: e.Origin}).TableMode() }
+
+func (e End) ordered() bool { return (&lock.Claim{Mode: e.Mode, Origin: e.Origin}).Ordered() }
+
+// waitsFor reports whether e's request can wait for the lock that other holds on the same table.
+func (e *Edge) waitsFor(other *Edge) bool {
+	wants, held := e.Wants, other.Held
+	if e.Already.Conflicts(held.tableMode()) {
+		return false // the two could not both have got this far
+	}
+	sameRow := wants.Row == held.Row || wants.Row == Varied || held.Row == Varied
+	return wants.Mode.Conflicts(held.Mode) && sameRow || wants.tableMode().Conflicts(held.tableMode())
+}
+
+type edgeID struct {
+	EdgeKey
+	gates string
+}
+
+func (e *Edge) id() edgeID {
+	id := edgeID{EdgeKey: e.EdgeKey}
+	id.Held.Row, id.Wants.Row = 0, 0
+	for _, g := range e.Gates {
+		id.gates += g.Table + keySeparator
+	}
+	return id
+}
+
+func (e *Edge) clone() *Edge {
+	c := *e
+	c.Gates, c.Uses, c.Applications = slices.Clone(e.Gates), slices.Clone(e.Uses), slices.Clone(e.Applications)
+	return &c
+}
+
+func (e *Edge) merge(other *Edge) {
+	e.Tally.merge(other.Tally)
+	e.Held.Row, e.Wants.Row = e.Held.Row.with(other.Held.Row), e.Wants.Row.with(other.Wants.Row)
+	for i, g := range other.Gates {
+		own := &e.Gates[i]
+		*own = Gate{g.Table, own.Row.with(g.Row), own.Whole && g.Whole, own.Owner && g.Owner, own.Deliberate && g.Deliberate}
+	}
+	for _, use := range other.Uses {
+		if i := slices.IndexFunc(e.Uses, func(u Use) bool { return u.Held == use.Held && u.Wants == use.Wants }); i >= 0 {
+			e.Uses[i].Count += use.Count
+		} else {
+			e.Uses = append(e.Uses, use)
+		}
+	}
+	slices.SortStableFunc(e.Uses, func(a, b Use) int { return cmp.Compare(b.Count, a.Count) })
+	e.Uses = e.Uses[:min(len(e.Uses), maxUses)]
+}

@@ -1,0 +1,231 @@
+package audit
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"pglockorder/internal/advice"
+	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
+)
+
+// Kind is a rule's name or one of the constants.
+type Kind string
+
+// The kinds of finding that are not rules.
+const (
+	PotentialDeadlock Kind = "potential_deadlock"
+	RetryStorm        Kind = "retry_storm"
+	IdleHoldingLocks  Kind = "idle_holding_locks"
+	DDLWithoutTimeout Kind = "ddl_without_timeout"
+)
+
+// Severity says whether a finding fails `check`.
+type Severity string
+
+// The severities.
+const (
+	Error  Severity = "error"
+	Advice Severity = "advice"
+)
+
+// A Finding is one cause of trouble.
+type Finding struct {
+	ID string `json:"id"`
+	Observation
+	// Interleaving has a column for each transaction of a potential deadlock.
+	Interleaving []Column `json:"interleaving,omitempty"`
+}
+
+// A Column is a transaction that takes one lock and then waits for the next column's.
+type Column struct {
+	Applications []string `json:"applications"`
+	Takes        Move     `json:"takes"`
+	WaitsFor     Move     `json:"waits_for"`
+}
+
+// A Move is a lock with a statement that takes it.
+type Move struct {
+	Table     string `json:"table"`
+	Lock      string `json:"lock"`
+	Statement string `json:"statement"`
+}
+
+// A Report is what a state means.
+type Report struct {
+	Findings     []Finding     `json:"findings"`
+	Applications []Application `json:"applications"`
+	Coverage     Coverage      `json:"coverage"`
+	Gaps         []Gap         `json:"commonest_gaps"`
+	// Incomplete is set if a limit was reached, so that there may be more findings.
+	Incomplete bool `json:"incomplete"`
+
+	Graph []Arrow `json:"-"`
+}
+
+// An Application is one application's traffic.
+type Application struct {
+	Name string `json:"name"`
+	Traffic
+}
+
+// An Arrow says that transactions lock one table and then another, or the same in both directions.
+type Arrow struct {
+	From, To  string
+	Count     int64
+	Offending bool
+}
+
+// shownGaps is how many of the statements that are not fully analysed a report lists.
+const shownGaps = 20
+
+// Report analyses the state. The result shares no memory with it.
+func (s *State) Report() *Report {
+	cycles, complete := s.cycles()
+	r := &Report{Findings: []Finding{}, Applications: []Application{}, Gaps: []Gap{}, Coverage: s.Coverage}
+	r.Incomplete = !complete || s.Dropped > 0 || len(cycles) > maxCycles
+	cycles = cycles[:min(len(cycles), maxCycles)]
+	predicted := map[string]int{}
+	for _, c := range cycles {
+		f := s.predict(c)
+		if i, known := predicted[f.ID]; known {
+			r.Findings[i].Tally.merge(f.Tally) // the same cycle in another database
+		} else {
+			predicted[f.ID], r.Findings = len(r.Findings), append(r.Findings, f)
+		}
+	}
+	for id, o := range s.Observations {
+		f := Finding{ID: id, Observation: *o}
+		f.Tables, f.Statements, f.Applications = append([]string{}, o.Tables...), append([]string{}, o.Statements...), slices.Clone(o.Applications)
+		r.Findings = append(r.Findings, f)
+	}
+	slices.SortFunc(r.Findings, func(a, b Finding) int {
+		return cmp.Or(cmp.Compare(a.urgency(), b.urgency()), cmp.Compare(b.Count, a.Count), cmp.Compare(a.ID, b.ID))
+	})
+	for _, name := range slices.Sorted(maps.Keys(s.Applications)) {
+		r.Applications = append(r.Applications, Application{name, *s.Applications[name]})
+	}
+	for _, g := range s.Gaps {
+		r.Gaps = append(r.Gaps, *g)
+	}
+	slices.SortFunc(r.Gaps, func(a, b Gap) int {
+		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Statement, b.Statement))
+	})
+	r.Gaps = r.Gaps[:min(len(r.Gaps), shownGaps)]
+	r.Graph = s.arrows(cycles)
+	return r
+}
+
+func (f Finding) urgency() int {
+	switch {
+	case f.Kind == PotentialDeadlock:
+		return 0
+	case f.Severity == Error:
+		return 1
+	}
+	return 2
+}
+
+func (s *State) claim(end End, way Way) event.Claim {
+	t := s.Tables[end.Table]
+	c := event.Claim{Schema: t.Schema, Name: cmp.Or(t.Name, end.Table), Key: t.Key, Mode: end.Mode, Origin: end.Origin}
+	if way.Key != "" && way.Key != columnNames(t.Key) {
+		c.Key = nil
+		for name := range strings.SplitSeq(way.Key, keySeparator) {
+			c.Key = append(c.Key, event.Column{Name: name})
+		}
+	}
+	return c
+}
+
+func columnNames(key []event.Column) string {
+	names := make([]string, len(key))
+	for i, c := range key {
+		names[i] = c.Name
+	}
+	return strings.Join(names, keySeparator)
+}
+
+// predict words a cycle, whose first edge is the one to change. Its count is that of its rarest edge.
+func (s *State) predict(c cycle) Finding {
+	f := Finding{Observation: Observation{Kind: PotentialDeadlock, Severity: Error}}
+	rarest := c[0].Count
+	for _, e := range c {
+		rows := map[Direction][2]string{Rising: {"row A", "row B"}, Falling: {"row B", "row A"}, Upgrade: {"row A", "row A"}}[e.Direction]
+		takes, waits := s.move(e.Held, e.Uses[0].Held, rows[0]), s.move(e.Wants, e.Uses[0].Wants, rows[1])
+		f.Interleaving = append(f.Interleaving, Column{slices.Clone(e.Applications), takes, waits})
+		f.Tally.merge(e.Tally)
+		f.Tables, rarest = append(f.Tables, e.Held.Table), min(rarest, e.Count)
+		for _, use := range e.Uses {
+			for _, text := range []string{s.text(use.Held), s.text(use.Wants)} {
+				if !slices.Contains(f.Statements, text) {
+					f.Statements = append(f.Statements, text)
+				}
+			}
+		}
+	}
+	first := c[0]
+	least := slices.Index(f.Tables, slices.Min(f.Tables))
+	f.Count, f.Tables = rarest, slices.Compact(slices.Concat(f.Tables[least:], f.Tables[:least]))
+	cause := ""
+	switch {
+	case first.Direction == Upgrade:
+		cause, f.Summary = "upgrade", fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", first.Held.Table)
+	case len(f.Tables) == 1:
+		column := strings.Split(first.Key, keySeparator)[first.Column]
+		f.Summary = fmt.Sprintf("%s is locked in both rising and falling order of %s", first.Held.Table, column)
+	default:
+		f.Summary = "tables are locked in a ring: " + strings.Join(f.Tables, " -> ") + " -> " + f.Tables[0]
+	}
+	f.ID = hashOf(append([]string{string(PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
+	if at := slices.IndexFunc(c, func(e *Edge) bool { return e.Migration }); at >= 0 {
+		first = c[at]
+	}
+	f.Fix = advice.ForCrossing(s.claim(first.Wants, first.Way), s.claim(first.Held, first.Way), first.Direction == Upgrade)
+	return f
+}
+
+func (s *State) move(end End, statement TextID, row string) Move {
+	what := "a row of " + end.Table
+	switch {
+	case end.Mode.OnTable():
+		what = "table " + end.Table
+	case end.Origin == lock.Advisory:
+		what = strings.TrimSpace("advisory lock" + strings.TrimPrefix(row, "row"))
+	case row != "":
+		what = row + " of " + end.Table
+	}
+	how := map[lock.Origin]string{lock.ForeignKey: ", by a foreign key", lock.Cascade: ", by a cascade"}[end.Origin]
+	return Move{end.Table, fmt.Sprintf("%s (%s%s)", what, end.Mode, how), s.text(statement)}
+}
+
+// arrows sums up, by table, the edges between locks that keep an order, and marks those of the cycles.
+func (s *State) arrows(cycles []cycle) []Arrow {
+	byPair := map[tablePair]*Arrow{}
+	arrow := func(e *Edge) *Arrow {
+		pair := tablePair{from: e.Held.Table, to: e.Wants.Table}
+		if byPair[pair] == nil {
+			byPair[pair] = &Arrow{From: pair.from, To: pair.to}
+		}
+		return byPair[pair]
+	}
+	for _, e := range s.Edges {
+		if e.Held.ordered() && e.Wants.ordered() {
+			arrow(e).Count += e.Count
+		}
+	}
+	for _, c := range cycles {
+		for _, e := range c {
+			a := arrow(e)
+			a.Offending, a.Count = true, max(a.Count, e.Count)
+		}
+	}
+	var arrows []Arrow
+	for _, pair := range slices.SortedFunc(maps.Keys(byPair), comparePairs) {
+		arrows = append(arrows, *byPair[pair])
+	}
+	return arrows
+}

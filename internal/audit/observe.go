@@ -1,0 +1,85 @@
+package audit
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/policy"
+)
+
+const (
+	// retryWindow is how soon a victim must be one again to count as a retry.
+	retryWindow = 30 * time.Second
+	maxVictims  = 10_000
+)
+
+func (a *Auditor) observe(c event.Client, o Observation, locks ...event.Lock) {
+	identity := []string{string(o.Kind)}
+	for _, l := range locks {
+		identity = append(identity, l.Table, l.Fingerprint.String())
+		if l.Table != "" && !slices.Contains(o.Tables, l.Table) {
+			o.Tables = append(o.Tables, l.Table)
+		}
+		if text := shorten(l.Redacted); text != "" && !slices.Contains(o.Statements, text) {
+			o.Statements = append(o.Statements, text)
+		}
+	}
+	now := time.Now().UTC().Truncate(time.Second)
+	o.Tally = Tally{1, now, now, []string{c.Application}}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.batch.addObservation(hashOf(identity...).String(), &o)
+}
+
+// Violation notes a statement that broke a rule.
+func (a *Auditor) Violation(v *event.Violation) {
+	o := Observation{Kind: Kind(v.Rule.String()), Severity: Advice, Summary: v.Summary(), Fix: v.Fix}
+	if v.Rejectable {
+		o.Severity = Error
+	}
+	if v.Held == nil || v.Rule == policy.UnorderedBulk {
+		a.observe(v.Client, o, v.Requested)
+	} else {
+		a.observe(v.Client, o, *v.Held, v.Requested)
+	}
+}
+
+// Deadlock reports whether the victim's transaction, with the same statements and rows, was a victim shortly before.
+func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
+	victim, now := d.Cycle[0], event.Now()
+	signature := hashOf(victim.Database, victim.Application, victim.Holds.Subject(), victim.Holds.Fingerprint.String(),
+		victim.Wants.Subject(), victim.Wants.Fingerprint.String())
+	a.mu.Lock()
+	last, seen := a.victims[signature]
+	if len(a.victims) >= maxVictims {
+		clear(a.victims)
+	}
+	a.victims[signature] = now
+	a.mu.Unlock()
+	if retried = seen && now-last < retryWindow; retried {
+		a.observe(victim.Client, Observation{
+			Kind: RetryStorm, Severity: Advice, Summary: "the same transaction keeps coming back as a deadlock's victim",
+			Fix: "Retry with backoff and jitter, a bounded number of times. To end the deadlock itself: " + d.Fix,
+		}, victim.Holds, victim.Wants)
+	}
+	return retried
+}
+
+// Idle notes a transaction that left the server idle for longer than limit while it held a lock.
+func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
+	a.observe(c, Observation{
+		Kind: IdleHoldingLocks, Severity: Advice,
+		Summary: fmt.Sprintf("a transaction holds locks in %s while its client sends nothing for over %s", held.Table, limit),
+		Fix:     "Do slow work, such as network calls, before this statement or after COMMIT. Set idle_in_transaction_session_timeout as a backstop.",
+	}, held)
+}
+
+// UnboundedDDL notes DDL that ran with no lock_timeout.
+func (a *Auditor) UnboundedDDL(c event.Client, asked event.Lock) {
+	a.observe(c, Observation{
+		Kind: DDLWithoutTimeout, Severity: Advice, Summary: "DDL ran with no lock_timeout, so traffic can queue behind it without limit",
+		Fix: "Set ddl.lock_timeout in pglockorder's config, or run SET lock_timeout = '2s' before the migration.",
+	}, asked)
+}

@@ -1,0 +1,106 @@
+package audit
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Order arranges the tables of a graph so that little traffic runs backward. Finding the least is NP-hard,
+// so it peels off sources and sinks greedily, which is exact without cycles, and then moves single tables while that helps.
+func Order(arrows []Arrow) []string {
+	var names []string
+	for _, a := range arrows {
+		names = append(names, a.From, a.To)
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
+	g := weighted{out: make([][]link, len(names)), in: make([][]link, len(names))}
+	for _, a := range arrows {
+		from, _ := slices.BinarySearch(names, a.From)
+		to, _ := slices.BinarySearch(names, a.To)
+		if from != to {
+			g.out[from], g.in[to] = append(g.out[from], link{to, a.Count}), append(g.in[to], link{from, a.Count})
+		}
+	}
+	order := g.peel()
+	const maxPasses = 8
+	for pass := 0; pass < maxPasses && g.sift(order); pass++ {
+	}
+	ordered := make([]string, len(order))
+	for i, n := range order {
+		ordered[i] = names[n]
+	}
+	return ordered
+}
+
+type weighted struct{ out, in [][]link }
+
+type link struct {
+	node   int
+	weight int64
+}
+
+func (g weighted) peel() []int {
+	outgoing, incoming := make([]int64, len(g.out)), make([]int64, len(g.out))
+	left := make([]int, len(g.out))
+	for n := range left {
+		left[n] = n
+		for _, l := range g.out[n] {
+			outgoing[n] += l.weight
+			incoming[l.node] += l.weight
+		}
+	}
+	var front, back []int
+	for len(left) > 0 {
+		side := &front
+		i := slices.IndexFunc(left, func(n int) bool { return incoming[n] == 0 })
+		if i < 0 {
+			side, i = &back, slices.IndexFunc(left, func(n int) bool { return outgoing[n] == 0 })
+		}
+		if i < 0 {
+			best := slices.MaxFunc(left, func(a, b int) int { return cmp.Compare(outgoing[a]-incoming[a], outgoing[b]-incoming[b]) })
+			side, i = &front, slices.Index(left, best)
+		}
+		n := left[i]
+		*side, left = append(*side, n), slices.Delete(left, i, i+1)
+		for _, l := range g.out[n] {
+			incoming[l.node] -= l.weight
+		}
+		for _, l := range g.in[n] {
+			outgoing[l.node] -= l.weight
+		}
+	}
+	slices.Reverse(back)
+	return append(front, back...)
+}
+
+// sift moves each node to its best place, and reports whether any moved.
+func (g weighted) sift(order []int) (moved bool) {
+	cost := make([]int64, len(order)) // of standing after a node, rather than before it
+	for n := range order {
+		for _, l := range g.out[n] {
+			cost[l.node] += l.weight
+		}
+		for _, l := range g.in[n] {
+			cost[l.node] -= l.weight
+		}
+		at := slices.Index(order, n)
+		var total, present, least int64
+		best := 0
+		for i, other := range order {
+			if total += cost[other]; i == at {
+				present = total
+			} else if total < least {
+				least, best = total, i+1
+			}
+		}
+		if clear(cost); least < present {
+			if best > at {
+				best--
+			}
+			moved = true
+			_ = slices.Insert(slices.Delete(order, at, at+1), best, n) // in place: the length is unchanged
+		}
+	}
+	return moved
+}

@@ -1,0 +1,284 @@
+package audit
+
+import (
+	"slices"
+
+	"pglockorder/internal/keyvalue"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+const (
+	// maxSteps bounds the distinct pairs of statement and table that are followed in one transaction.
+	maxSteps = 64
+	// keyColumns is how many columns of a key have a direction of their own. Later ones share the last's.
+	keyColumns = 3
+	// maxSessionLocks bounds the session advisory locks that count as held when a transaction starts.
+	maxSessionLocks = 4
+)
+
+// Steps is a set of a recorder's steps.
+type Steps uint64
+
+func (s Steps) has(i int) bool { return s&(1<<i) != 0 }
+
+// A step is one statement's locking of one table in one mode, however often a transaction repeats it.
+type step struct {
+	table       *lock.Table
+	key         *lock.Key
+	mode        lock.Mode
+	tableMode   lock.Mode
+	origin      lock.Origin
+	deferred    bool
+	row         RowTag
+	fingerprint uint64
+	shape       string
+	statement   lock.Ref
+	inSession   int // its statement in the session's ledger, plus one
+
+	// The steps that were held when it could wait: at some time, and every time.
+	after, always Steps
+	// Those of the same table whose row it went above or below, by the column that decided, or took again more strongly.
+	above, below [keyColumns]Steps
+	upgrades     Steps
+}
+
+// A Recorder follows the order in which one transaction takes its locks. The zero value is ready.
+type Recorder struct {
+	// Held is what is held now. Saving and restoring it follows a savepoint.
+	Held Steps
+
+	steps     []step
+	overflown bool
+}
+
+// Reset readies the recorder for another transaction.
+func (rec *Recorder) Reset() {
+	const worthKeeping = 8
+	if *rec = (Recorder{steps: rec.steps[:0]}); cap(rec.steps) > worthKeeping {
+		rec.steps = nil
+	}
+}
+
+// Note records a request of the statement that the ledger opened last, before the request is added to it.
+func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref) {
+	if r.Origin == lock.Recheck {
+		return
+	}
+	if len(rec.steps) == 0 && held.Session.Len() > 0 {
+		rec.inherit(held.Session)
+	}
+	mode, tableMode := r.Mode, r.TableMode()
+	if r.Origin == lock.Insert {
+		mode = tableMode // nobody else can see the new rows
+	}
+	revisits := false
+	for i := range rec.steps {
+		if s := &rec.steps[i]; s.table.ID == r.Table.ID && rec.Held.has(i) {
+			if mode.OnTable() && s.tableMode.Covers(mode) || s.tableMode.Covers(lock.Exclusive) && !mode.OnTable() {
+				return
+			}
+			revisits = true
+		}
+	}
+	tx := held.Transaction
+	waits := !r.NoWait && r.Sequence != lock.Fed
+	var lowest lock.Value
+	if r.Named {
+		lowest = r.Rows[0]
+	}
+	var shared lock.Lock
+	if revisits && !mode.OnTable() {
+		surely, maybe, _ := tx.Searched(r)
+		if lowest, shared = firstFresh(held, r); surely || r.Named && lowest == nil || r.Origin == lock.Cascade && tx.DeletedFrom(r.Table) {
+			return
+		}
+		waits = waits && !maybe && !tx.MayHoldByAnotherName(r)
+	}
+
+	source := tx.Statement(tx.Statements() - 1)
+	at := rec.step(r, mode, source, tagOf(r))
+	if at < 0 {
+		return
+	}
+	s := &rec.steps[at]
+	if s.statement == (lock.Ref{}) {
+		s.statement = statement
+	}
+	if s.deferred = r.Deferred; s.deferred {
+		return
+	}
+	if waits {
+		s.after, s.always = s.after|rec.Held, s.always&rec.Held
+		if shared.Exists() {
+			s.upgrades |= rec.stepOf(tx, shared)
+		} else if !mode.OnTable() && (revisits || !r.Single) && !r.Table.AnyOrder && !tx.Guarded(r.Table) {
+			rec.noteDirections(held, r, at, lowest)
+		}
+	}
+	rec.Held |= 1 << at
+}
+
+func firstFresh(held policy.Held, r *lock.Request) (row lock.Value, shared lock.Lock) {
+	for _, row := range r.Rows {
+		h := held.Transaction.Holding(r.Table, r.Key, row, r.Mode)
+		if h.Enough || r.Table.IsAdvisory() && held.Session.Holding(r.Table, r.Key, row, r.Mode).Enough {
+			continue
+		}
+		if h.Exclusive {
+			h.Shared = lock.Lock{}
+		}
+		return row, h.Shared
+	}
+	return nil, lock.Lock{}
+}
+
+// inherit makes steps of the latest advisory locks that the session holds.
+func (rec *Recorder) inherit(session *lock.Ledger) {
+	for i := max(0, session.Len()-maxSessionLocks); i < session.Len(); i++ {
+		if l := session.At(i); l.State.Counts() {
+			r := &lock.Request{Claim: *l.Claim, Named: l.Value != nil, Rows: []lock.Value{l.Value}}
+			at := rec.step(r, l.Mode, session.Statement(l.Statement), tagOf(r))
+			rec.steps[at].inSession = l.Statement + 1
+			rec.Held |= 1 << at
+		}
+	}
+}
+
+// step finds or adds a step. With no room left, it makes do with another statement's, or gives -1.
+func (rec *Recorder) step(r *lock.Request, mode lock.Mode, source *lock.Statement, row RowTag) int {
+	full := len(rec.steps) == maxSteps
+	for i := range rec.steps {
+		s := &rec.steps[i]
+		// Advisory locks of different keys often have nothing to do with each other, so a few get steps of their own.
+		apart := r.Table.IsAdvisory() && s.row != row && len(rec.steps) < maxSessionLocks
+		if s.table.ID == r.Table.ID && s.mode == mode && (s.fingerprint == source.Fingerprint && s.origin == r.Origin && !apart || full) {
+			s.row = s.row.with(row)
+			return i
+		}
+	}
+	if rec.overflown = rec.overflown || full; full {
+		return -1
+	}
+	rec.steps = append(rec.steps, step{
+		table: r.Table, key: r.Key, mode: mode, tableMode: r.TableMode(), origin: r.Origin, row: row,
+		fingerprint: source.Fingerprint, shape: source.Shape, always: ^Steps(0),
+	})
+	return len(rec.steps) - 1
+}
+
+func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) (found Steps) {
+	fingerprint := in.Statement(l.Statement).Fingerprint
+	tag := tagOf(&lock.Request{Named: true, Rows: []lock.Value{l.Value}})
+	for i := range rec.steps {
+		s := &rec.steps[i]
+		if s.table.ID == l.Table.ID && s.mode == l.Mode && s.fingerprint == fingerprint && (s.row == tag || s.row == Varied) {
+			found = 1 << i
+		}
+	}
+	return found
+}
+
+func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, lowest lock.Value) {
+	s := &rec.steps[at]
+	if r.Key == nil || r.Key.Order == lock.Computed {
+		return
+	}
+	if !r.Named {
+		if r.Sequence == lock.Sorted || r.Sequence == lock.Reversed {
+			s.went(r.Key, 0, r.Sequence == lock.Sorted, 1<<at)
+		}
+		return
+	}
+	for _, in := range [...]*lock.Ledger{held.Transaction, held.Session} {
+		for _, class := range [...]lock.Class{lock.InOrder, lock.Pinned} {
+			if top := in.Highest(r.Table, r.Key, class); top.Exists() {
+				s.compare(r.Key, top.Value, lowest, rec.stepOf(in, top))
+			}
+		}
+	}
+	if r.Sequence == lock.Unordered || r.Single {
+		return
+	}
+	// Rows that are already held may be listed in any order.
+	var previous lock.Value
+	for _, row := range r.Rows {
+		if held.Transaction.Holding(r.Table, r.Key, row, r.Mode).Enough {
+			continue
+		}
+		if previous != nil {
+			s.compare(r.Key, previous, row, 1<<at)
+		}
+		previous = row
+	}
+}
+
+func (s *step) compare(key *lock.Key, before, row lock.Value, holder Steps) {
+	column, offset := keyvalue.Difference(before, row)
+	if offset == len(row) || offset == len(before) {
+		return
+	}
+	// Between lower-case letters and digits, collations agree with bytes.
+	plain := func(c byte) bool { return c >= 'a' && c <= 'z' || c >= '0' && c <= '9' }
+	if key.Order != lock.Linguistic || plain(before[offset]) && plain(row[offset]) {
+		s.went(key, column, before[offset] < row[offset], holder)
+	}
+}
+
+// went records a direction as the column's own values run, whichever way the configured key sorts them.
+func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
+	slot := min(column, keyColumns-1)
+	if s.key = key; forward != key.Columns[column].Descending {
+		s.above[slot] |= holder
+	} else {
+		s.below[slot] |= holder
+	}
+}
+
+// finish runs the deferred checks, and returns a hash of the sequence, or false if it has no edge.
+func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
+	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
+	for i := range rec.steps {
+		s := &rec.steps[i]
+		if s.deferred {
+			s.after, s.always = rec.Held, rec.Held
+		}
+		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
+		mix(uint64(s.after + s.always<<1 + s.upgrades<<2))
+		directed := s.above != [keyColumns]Steps{} || s.below != [keyColumns]Steps{}
+		for column := 0; directed && column < keyColumns; column++ {
+			mix(uint64(s.above[column]))
+			mix(uint64(s.below[column]))
+		}
+		edges = edges || directed || s.after != 0
+	}
+	return hash, edges
+}
+
+func (rec *Recorder) migrates() bool {
+	return slices.ContainsFunc(rec.steps, func(s step) bool { return s.origin == lock.DDL })
+}
+
+// A RowTag tells whether a step always locks the same row. Its 16 bits say too little to give the key away.
+type RowTag uint16
+
+// Varied is the tag of a step that has locked different or unknown rows.
+const Varied RowTag = 0
+
+func tagOf(r *lock.Request) RowTag {
+	if !r.Named || len(r.Rows) != 1 {
+		return Varied
+	}
+	hash := uint32(2166136261)
+	for _, c := range r.Rows[0] {
+		hash = (hash ^ uint32(c)) * 16777619
+	}
+	return max(1, RowTag(hash^hash>>16))
+}
+
+func (t RowTag) with(other RowTag) RowTag {
+	if t != other {
+		return Varied
+	}
+	return t
+}

@@ -1,0 +1,234 @@
+// Package audit learns the order in which transactions take locks, predicts the deadlocks that it allows,
+// and keeps what the rules and the proxy have noticed.
+package audit
+
+import (
+	"cmp"
+	"hash/fnv"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
+)
+
+// Limits of a State. Past one, what is new is counted in Dropped, and what is known is still counted.
+const (
+	maxEdges        = 100_000
+	maxTables       = 20_000
+	maxObservations = 10_000
+	maxGaps         = 2_000
+	maxApplications = 1_000
+	maxTextBytes    = 24 << 20
+	maxText         = 1000 // of one statement
+	maxNamedApps    = 8    // with one tally
+)
+
+// otherApplications stands for those past maxApplications.
+const otherApplications = "(others)"
+
+// A State is all that the audit knows. It holds no row values.
+type State struct {
+	Format       string                     `json:"format"`
+	Version      int                        `json:"version"`
+	Coverage     Coverage                   `json:"coverage"`
+	Dropped      int64                      `json:"dropped"`
+	Applications map[string]*Traffic        `json:"applications"`
+	Observations map[string]*Observation    `json:"observations"` // by finding id
+	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
+	Tables       map[string]Table           `json:"tables"`
+	Texts        map[TextID]string          `json:"texts"`
+	Edges        []*Edge                    `json:"edges"`
+
+	edgeIndex map[edgeID]*Edge
+	textBytes int
+}
+
+// A TextID names a statement's text.
+type TextID = event.Fingerprint
+
+// Coverage counts statements by how much of their locking is known.
+type Coverage struct {
+	Full    int64 `json:"full"`
+	Partial int64 `json:"partial"`
+	None    int64 `json:"none"`
+}
+
+// Total is the number of statements.
+func (c Coverage) Total() int64 { return c.Full + c.Partial + c.None }
+
+// Traffic counts one application's transactions.
+type Traffic struct {
+	Transactions int64 `json:"transactions"`
+	Rejectable   int64 `json:"would_reject"`
+}
+
+// A Table gives the parts of a table's name, and its key.
+type Table struct {
+	Schema string         `json:"schema,omitempty"`
+	Name   string         `json:"name"`
+	Key    []event.Column `json:"key,omitempty"`
+}
+
+// A Tally says how often something was seen, when, and from whom.
+type Tally struct {
+	Count        int64     `json:"count"`
+	First        time.Time `json:"first_seen"`
+	Last         time.Time `json:"last_seen"`
+	Applications []string  `json:"applications"`
+}
+
+func (t *Tally) merge(other Tally) {
+	if t.Count == 0 || other.First.Before(t.First) {
+		t.First = other.First
+	}
+	if t.Count += other.Count; other.Last.After(t.Last) {
+		t.Last = other.Last
+	}
+	for _, name := range other.Applications {
+		if at, known := slices.BinarySearch(t.Applications, name); !known && len(t.Applications) < maxNamedApps {
+			t.Applications = slices.Insert(t.Applications, at, name)
+		}
+	}
+}
+
+// An Observation is a finding that was seen happening, unlike a potential deadlock.
+type Observation struct {
+	Kind       Kind     `json:"kind"`
+	Severity   Severity `json:"severity"`
+	Summary    string   `json:"summary"`
+	Tables     []string `json:"tables"`
+	Statements []string `json:"statements"`
+	Tally
+	Fix string `json:"fix"`
+}
+
+// A Gap is a statement whose locks are not all known.
+type Gap struct {
+	Statement string `json:"statement"`
+	Reason    string `json:"reason"`
+	Count     int64  `json:"count"`
+}
+
+// NewState returns an empty state.
+func NewState() *State {
+	return &State{
+		Format: formatName, Version: formatVersion,
+		Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
+		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[edgeID]*Edge{},
+	}
+}
+
+func hashOf(parts ...string) event.Fingerprint {
+	h := fnv.New64a()
+	h.Write([]byte(strings.Join(parts, "\x00")))
+	return event.Fingerprint(h.Sum64())
+}
+
+// shorten keeps both ends of a long statement, since call-site comments stand at either.
+func shorten(text string) string {
+	const tail = maxText / 4
+	if len(text) <= maxText {
+		return text
+	}
+	return event.Clip(text, maxText-tail-len(" ... ")) + " " + strings.ToValidUTF8(text[len(text)-tail:], "")
+}
+
+func (s *State) addText(text string) TextID {
+	id := hashOf(text)
+	if _, known := s.Texts[id]; !known && s.textBytes < maxTextBytes {
+		s.Texts[id], s.textBytes = text, s.textBytes+len(text)+64
+	}
+	return id
+}
+
+func (s *State) text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
+
+func (s *State) addTable(t *lock.Table) string {
+	name := t.String()
+	if _, known := s.Tables[name]; !known && len(s.Tables) < maxTables {
+		s.Tables[name] = Table{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key}
+	}
+	return name
+}
+
+func (s *State) addEdge(e *Edge) {
+	id := e.id()
+	switch known := s.edgeIndex[id]; {
+	case known != nil:
+		known.merge(e)
+	case len(s.Edges) < maxEdges:
+		s.Edges = append(s.Edges, e.clone())
+		s.edgeIndex[id] = s.Edges[len(s.Edges)-1]
+	default:
+		s.Dropped++
+	}
+}
+
+func (s *State) addObservation(id string, o *Observation) {
+	known := s.Observations[id]
+	if known == nil {
+		if len(s.Observations) >= maxObservations {
+			s.Dropped++
+			return
+		}
+		known = new(*o)
+		s.Observations[id], known.Tally = known, Tally{}
+	}
+	if known.Tally.merge(o.Tally); o.Severity == Error {
+		known.Severity = Error
+	}
+}
+
+func (s *State) addGap(id event.Fingerprint, g Gap) {
+	if known := s.Gaps[id]; known != nil {
+		known.Count += g.Count
+		return
+	}
+	if len(s.Gaps) >= maxGaps {
+		byCount := slices.SortedFunc(maps.Keys(s.Gaps), func(a, b event.Fingerprint) int { return cmp.Compare(s.Gaps[a].Count, s.Gaps[b].Count) })
+		for _, rare := range byCount[:maxGaps/2] {
+			delete(s.Gaps, rare)
+		}
+	}
+	s.Gaps[id] = &g
+}
+
+func (s *State) addTraffic(application string, t Traffic) {
+	if s.Applications[application] == nil && len(s.Applications) >= maxApplications {
+		application = otherApplications
+	}
+	if s.Applications[application] == nil {
+		s.Applications[application] = &Traffic{}
+	}
+	s.Applications[application].Transactions += t.Transactions
+	s.Applications[application].Rejectable += t.Rejectable
+}
+
+// Merge adds what other knows, and shares no memory with it that either may change.
+func (s *State) Merge(other *State) {
+	s.Coverage = Coverage{s.Coverage.Full + other.Coverage.Full, s.Coverage.Partial + other.Coverage.Partial, s.Coverage.None + other.Coverage.None}
+	s.Dropped += other.Dropped
+	for name, t := range other.Applications {
+		s.addTraffic(name, *t)
+	}
+	for id, o := range other.Observations {
+		s.addObservation(id, o)
+	}
+	for id, g := range other.Gaps {
+		s.addGap(id, *g)
+	}
+	for name, t := range other.Tables {
+		if len(s.Tables) < maxTables {
+			s.Tables[name] = t
+		}
+	}
+	for _, text := range other.Texts {
+		s.addText(text)
+	}
+	for _, e := range other.Edges {
+		s.addEdge(e)
+	}
+}

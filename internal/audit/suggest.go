@@ -1,0 +1,163 @@
+package audit
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"pglockorder/internal/sqltext"
+)
+
+// maxChanges bounds the pairs of statements that a suggestion lists for one table.
+const maxChanges = 10
+
+// Suggest writes a config with the order that the least traffic breaks, and the statements that would have to change.
+func (s *State) Suggest() string {
+	order := Order(s.arrows(nil))
+	place := map[string]int{}
+	for i, name := range order {
+		place[name] = i
+	}
+	into := map[string][]*Edge{}
+	for _, e := range s.Edges {
+		if e.Wants.ordered() && (e.Held.ordered() || e.Direction == Upgrade) {
+			into[e.Wants.Table] = append(into[e.Wants.Table], e)
+		}
+	}
+	var transactions int64
+	for _, t := range s.Applications {
+		transactions += t.Transactions
+	}
+
+	var entries strings.Builder
+	changes := 0
+	for _, name := range order {
+		entry := s.suggestEntry(name, into[name])
+		against := slices.DeleteFunc(into[name], func(e *Edge) bool {
+			return place[e.Held.Table] < place[name] || e.Held.Table == name && e.Direction != Upgrade && !entry.brokenBy(e)
+		})
+		changes += s.writeChanges(&entries, against)
+		entry.write(&entries)
+	}
+	var out strings.Builder
+	fmt.Fprintf(&out, "# Suggested by pglockorder from %d transactions: the order that the least of them break.\n", transactions)
+	if changes == 0 {
+		out.WriteString("# Everything seen so far keeps it.\n")
+	} else {
+		fmt.Fprintf(&out, "# Change the %d pairs of statements marked CHANGE first: enforce would reject them.\n", changes)
+	}
+	out.WriteString("# Run it in shadow until `pglockorder report` shows nothing to reject, then add `mode: enforce`.\n")
+	if len(order) == 0 {
+		return out.String() + "# No transaction has taken two locks yet.\norder: []\n"
+	}
+	return out.String() + "order:\n" + entries.String()
+}
+
+type entry struct {
+	table     string
+	key       string
+	falling   map[int]bool // by column
+	setKey    bool
+	guardedBy string
+}
+
+func (s *State) suggestEntry(name string, edges []*Edge) entry {
+	e := entry{table: name, falling: map[int]bool{}}
+	traffic := map[Way]int64{}
+	byKey := map[string]int64{}
+	var directed []*Edge
+	for _, edge := range edges {
+		if edge.Key != "" {
+			directed = append(directed, edge)
+			traffic[edge.Way] += edge.Count
+			if byKey[edge.Key] += edge.Count; e.key == "" || cmp.Or(cmp.Compare(byKey[edge.Key], byKey[e.key]), cmp.Compare(e.key, edge.Key)) > 0 {
+				e.key = edge.Key
+			}
+		}
+	}
+	for column := range keyColumns {
+		e.falling[column] = traffic[Way{Falling, e.key, column}] > traffic[Way{Rising, e.key, column}]
+		e.setKey = e.setKey || e.falling[column]
+	}
+	if s.Tables[name].Schema == "" {
+		// Advisory locks have no key to set.
+		e.falling, e.setKey = nil, false
+	}
+	if slices.ContainsFunc(directed, e.brokenBy) {
+		gate := directed[0].commonGate(directed[0])
+		if gate != name && !slices.ContainsFunc(directed, func(edge *Edge) bool { return edge.commonGate(directed[0]) != gate }) {
+			e.guardedBy = gate
+		}
+	}
+	return e
+}
+
+func (e entry) brokenBy(edge *Edge) bool {
+	return e.guardedBy == "" && (edge.Direction == Falling) != (edge.Key == e.key && e.falling[edge.Column])
+}
+
+func scalar(text string) string {
+	node := yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: text}
+	if strings.ContainsAny(text, "\r\n,[]{}") {
+		node.Style = yaml.DoubleQuotedStyle
+	}
+	encoded, _ := yaml.Marshal(&node) // a string always encodes
+	return strings.TrimSuffix(string(encoded), "\n")
+}
+
+func (e entry) write(out *strings.Builder) {
+	if !e.setKey && e.guardedBy == "" {
+		fmt.Fprintf(out, "  - %s\n", scalar(e.table))
+		return
+	}
+	fmt.Fprintf(out, "  - table: %s\n", scalar(e.table))
+	if e.guardedBy != "" {
+		fmt.Fprintf(out, "    guarded_by: %s  # its rows go in any order, but always under that lock: check that it is the same one\n", scalar(e.guardedBy))
+		return
+	}
+	columns := strings.Split(e.key, keySeparator)
+	for i, name := range columns {
+		if name = sqltext.Identifier(name); e.falling[min(i, keyColumns-1)] {
+			name += " desc"
+		}
+		columns[i] = scalar(name)
+	}
+	fmt.Fprintf(out, "    key: [%s]  # most transactions lock in this direction\n", strings.Join(columns, ", "))
+}
+
+// OneLine makes SQL fit a line of a comment or a terminal.
+func OneLine(text string) string {
+	return strings.Join(strings.FieldsFunc(text, func(r rune) bool {
+		return r <= ' ' || r >= 0x7f && r <= 0xa0 || r == '\u2028' || r == '\u2029' || r == '\ufeff' || r == '\ufffe' || r == '\uffff'
+	}), " ")
+}
+
+func (s *State) writeChanges(out *strings.Builder, against []*Edge) (count int) {
+	slices.SortStableFunc(against, func(a, b *Edge) int { return cmp.Compare(b.Count, a.Count) })
+	seen := map[[2]TextID]bool{}
+	for _, e := range against {
+		problem := fmt.Sprintf("locks %s after %s", e.Wants.Table, e.Held.Table)
+		if e.Direction == Upgrade {
+			problem = fmt.Sprintf("upgrades a lock in %s from %s", e.Wants.Table, e.Held.Mode)
+		} else if e.Direction != "" {
+			problem = fmt.Sprintf("locks %s in %s key order", e.Wants.Table, e.Direction)
+		}
+		for _, use := range e.Uses {
+			if seen[[2]TextID{use.Held, use.Wants}] {
+				continue
+			}
+			seen[[2]TextID{use.Held, use.Wants}] = true
+			if count++; count <= maxChanges {
+				fmt.Fprintf(out, "  # CHANGE: %s (seen %d)\n  #   first: %s\n  #   then:  %s\n",
+					OneLine(problem), use.Count, OneLine(s.text(use.Held)), OneLine(s.text(use.Wants)))
+			}
+		}
+	}
+	if count > maxChanges {
+		fmt.Fprintf(out, "  # CHANGE: and %d rarer pairs\n", count-maxChanges)
+	}
+	return count
+}

@@ -1,0 +1,198 @@
+package deadlock
+
+import (
+	"hash/fnv"
+	"slices"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
+)
+
+// A Dossier is a copy of what a party's ledgers held at one moment. Replicas exchange it as JSON.
+type Dossier struct {
+	event.Client
+	Statements []Statement `json:"statements"`
+	Locks      []Lock      `json:"locks"`
+
+	view event.View
+}
+
+// session stands, as a Statement's Transaction, for the locks that outlive transactions.
+const session = 0
+
+// A Statement is a statement of a dossier. Times are ages at the moment of the copy; 0 means not yet.
+type Statement struct {
+	event.Statement
+	Transaction int           `json:"transaction"`
+	Sent        time.Duration `json:"sent"`
+	Done        time.Duration `json:"done"`
+	Ended       time.Duration `json:"ended"` // of its transaction
+	Hidden      bool          `json:"hidden"`
+	Commits     bool          `json:"commits"`
+
+	// source is kept unredacted until it is shown, since few of a long transaction's statements are.
+	source *lock.Statement
+}
+
+// A Lock is a lock of a dossier.
+type Lock struct {
+	*Claim    `json:"claim"`
+	Row       lock.Value `json:"row,omitempty"`
+	Digest    uint64     `json:"digest,omitempty"` // of Row, which a replica may not be allowed to send
+	Statement int        `json:"statement"`
+	Deferred  bool       `json:"deferred,omitempty"`
+	Doubtful  bool       `json:"doubtful,omitempty"` // its statement may not have taken it
+}
+
+// A Claim is what the locks of one request have in common.
+type Claim struct {
+	event.Claim
+	Place
+	TableMode lock.Mode `json:"table_mode"`
+	Bulk      bool      `json:"bulk,omitempty"` // several rows, in an order that the planner chooses
+}
+
+// A Place locates a table and key, and orders tables.
+type Place struct {
+	ID    uint32 `json:"oid"`
+	Root  uint32 `json:"root"`
+	KeyID uint32 `json:"key_id"`
+	Turn  uint32 `json:"turn"`
+	Rank  int    `json:"rank"`
+}
+
+// A position is a row's place in the order of all rows.
+type position struct {
+	Place
+	row lock.Value
+}
+
+func placeOf(c *lock.Claim, row lock.Value) position {
+	p := position{Place{ID: c.Table.ID, Root: c.Table.Root, Turn: c.Table.Turn, Rank: c.Table.Rank}, row}
+	if c.Key != nil {
+		p.KeyID = c.Key.ID
+	}
+	return p
+}
+
+// Dossier copies the party's ledgers. The caller does not hold its mutex.
+func (p *Party) Dossier() *Dossier {
+	p.Lock()
+	defer p.Unlock()
+	d, now := &Dossier{Client: p.Client, view: p.View}, event.Now()
+	d.add(&p.Session, session, 0, now)
+	for i, t := range []*Transaction{p.Recent[0], p.Recent[1], p.Running} {
+		if t != nil {
+			d.add(&t.Ledger, i+1, t.Ended, now)
+		}
+	}
+	return d
+}
+
+func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration) {
+	age := func(at time.Duration) time.Duration {
+		if at == 0 {
+			return 0
+		}
+		return max(1, now-at)
+	}
+	first := len(d.Statements)
+	for i := range l.Statements() {
+		s := *l.Statement(i)
+		s.Text = slices.Clone(s.Text)
+		d.Statements = append(d.Statements, Statement{
+			Transaction: transaction, Sent: age(s.At), Done: age(s.Done), Ended: age(ended), Hidden: s.Hidden, Commits: s.Commits, source: &s,
+		})
+	}
+	claims := map[*lock.Claim]*Claim{}
+	for i := range l.Len() {
+		held := l.At(i)
+		if held.State == lock.Released || held.State == lock.Missed && held.NoWait {
+			continue
+		}
+		if claims[held.Claim] == nil {
+			claims[held.Claim] = &Claim{
+				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, TableMode: held.TableMode(),
+				Bulk: held.Ordered() && held.Sequence == lock.Unordered && !held.Single && !held.Mode.OnTable() && !held.Table.IsAdvisory(),
+			}
+		}
+		copied := Lock{
+			Claim: claims[held.Claim], Row: slices.Clone(held.Value), Statement: first + held.Statement, Deferred: held.State == lock.Waiting,
+			Doubtful: held.State == lock.Missed || held.State == lock.Absent || held.State == lock.Resolved || held.Origin == lock.Recheck,
+		}
+		if held.Value != nil {
+			h := fnv.New64a()
+			h.Write(held.Value)
+			copied.Digest = h.Sum64() | 1
+		}
+		d.Locks = append(d.Locks, copied)
+	}
+}
+
+func (d *Dossier) statement(i int) event.Statement {
+	s := &d.Statements[i]
+	if s.source != nil {
+		s.Statement, s.source = d.view.Statement(s.source, s.source.At+s.Sent), nil
+	}
+	return s.Statement
+}
+
+func (d *Dossier) show(l Lock) event.Lock {
+	if l.Claim == nil {
+		return event.Lock{Statement: d.statement(l.Statement)}
+	}
+	return d.view.Lock(l.Claim.Claim, l.Row, d.statement(l.Statement))
+}
+
+// Activity gives the state and the age in seconds of the party's transaction, in the words of pg_stat_activity.
+func (d *Dossier) Activity() (state string, age float64) {
+	state = "idle"
+	for _, s := range d.Statements {
+		if s.Ended != 0 || s.Transaction == session {
+			continue
+		}
+		if state, age = "idle in transaction", max(age, s.Sent.Seconds()); s.Done == 0 {
+			return "active", age
+		}
+	}
+	return state, age
+}
+
+// maxExported bounds the locks and statements that a replica is sent: the first and the last half of that many.
+const maxExported = 2000
+
+// Export makes the dossier fit to send to a replica. Statements go without their literals.
+func (d *Dossier) Export() *Dossier {
+	if n := len(d.Locks); n > maxExported {
+		d.Locks = slices.Delete(d.Locks, maxExported/2, n-maxExported/2)
+	}
+	moved := map[int]int{}
+	for _, l := range d.Locks {
+		moved[l.Statement] = 0
+	}
+	var kept []Statement
+	for i := range d.Statements {
+		if _, used := moved[i]; used || i >= len(d.Statements)-maxExported/2 {
+			d.Statements[i].Text = d.statement(i).Redacted
+			moved[i], kept = len(kept), append(kept, d.Statements[i])
+		}
+	}
+	for i := range d.Locks {
+		if d.Locks[i].Statement = moved[d.Locks[i].Statement]; d.view.Values == config.NoValues {
+			d.Locks[i].Row = nil
+		}
+	}
+	d.Statements = kept
+	return d
+}
+
+// Import readies a replica's dossier for use, and reports whether it is sound.
+func (d *Dossier) Import(values config.Values) bool {
+	d.view.Values = values
+	for i := range d.Statements {
+		d.Statements[i].Redacted = d.Statements[i].Text
+	}
+	return !slices.ContainsFunc(d.Locks, func(l Lock) bool { return l.Claim == nil || l.Statement < 0 || l.Statement >= len(d.Statements) })
+}

@@ -1,0 +1,229 @@
+package deadlock
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+
+	"pglockorder/policy/lock"
+)
+
+const (
+	// grace is how long before a dossier was copied its party may have stopped waiting.
+	grace = 2 * time.Second
+	// maxFinished bounds the finished statements that are tried as the one that waited.
+	maxFinished = 16
+	// maxLoose bounds the holder's locks that are tried against a request without comparing keys.
+	maxLoose       = 256
+	anyTransaction = -1
+)
+
+// quality says how well a pair of locks explains a wait.
+type quality uint8
+
+const (
+	unexplained quality = iota
+	sameTable           // the modes conflict, and the rows may be the same
+	sameThing
+)
+
+// A match is a request of a waiter with the lock of a holder that it may wait for. Both index their dossier's Locks.
+type match struct {
+	quality     quality
+	want, hold  int
+	waitingFrom int // the waiter's statement
+	rank        [4]int
+}
+
+type lockName struct {
+	table  uint32
+	digest uint64
+}
+
+// waiting lists the statements that may have been waiting when the cycle was found, the likeliest first.
+func (d *Dossier) waiting() []int {
+	var running, finished []int
+	for i, s := range d.Statements {
+		if s.Done == 0 && s.Ended == 0 {
+			running = append(running, i)
+		} else if s.Done < grace {
+			finished = append(finished, i)
+		}
+	}
+	slices.SortStableFunc(finished, func(a, b int) int {
+		return cmp.Compare(d.Statements[b].Sent-d.Statements[b].Done, d.Statements[a].Sent-d.Statements[a].Done)
+	})
+	return append(running, finished[:min(len(finished), maxFinished)]...)
+}
+
+// conflicts reports whether want must wait for hold, if they are on the same thing, in a wait of this kind.
+func (e Edge) conflicts(want, hold Lock) bool {
+	onRows := want.Mode.Conflicts(hold.Mode) && !want.Mode.OnTable()
+	onTables := want.TableMode.Conflicts(hold.TableMode)
+	switch e.kind {
+	case advisoryWait:
+		return onRows && want.Origin == lock.Advisory
+	case rowWait:
+		return onRows && want.Origin != lock.Advisory
+	case tupleWait:
+		return !want.Mode.OnTable() && !hold.Mode.OnTable() && want.Origin != lock.Advisory
+	case tableWait:
+		return e.mode.Conflicts(hold.TableMode) && want.TableMode != lock.NoMode
+	}
+	return onRows || onTables
+}
+
+func (e Edge) judge(want, hold Lock) quality {
+	switch {
+	case !e.conflicts(want, hold):
+	case e.kind == tableWait:
+		if slices.Contains(e.numbers, hold.ID) || slices.Contains(e.numbers, want.ID) {
+			return sameThing
+		}
+		return sameTable
+	case want.Digest != 0 && want.KeyID == hold.KeyID && want.Digest == hold.Digest:
+		return sameThing
+	case want.Digest != 0 && hold.Digest != 0 && want.KeyID == hold.KeyID:
+	case hold.Origin == lock.Insert && want.Origin != lock.Insert && want.Origin != lock.Upsert:
+		// Others cannot see a new row, so only a second insert waits for it.
+	default:
+		return sameTable
+	}
+	return unexplained
+}
+
+// bestMatch finds why waiter waits for holder, looking only at one of the holder's transactions, or at all.
+func (e Edge) bestMatch(waiter, holder *Dossier, transaction int) (best match) {
+	byName := map[lockName][]int{}
+	for i, l := range holder.Locks {
+		if s := holder.Statements[l.Statement]; transaction == anyTransaction || s.Transaction == transaction || s.Transaction == session {
+			for _, name := range slices.Compact([]lockName{{l.Root, l.Digest}, {l.Root, 0}}) {
+				if len(byName[name]) < maxLoose {
+					byName[name] = append(byName[name], i)
+				}
+			}
+		}
+	}
+	likelihood, commit := map[int]int{}, map[int]int{}
+	for n, i := range waiter.waiting() {
+		if likelihood[i] = -n; waiter.Statements[i].Done == 0 {
+			likelihood[i] = 1
+		}
+		if waiter.Statements[i].Commits {
+			commit[waiter.Statements[i].Transaction] = i
+		}
+	}
+	var loose *Claim
+	for w, want := range waiter.Locks {
+		from := want.Statement
+		if at, commits := commit[waiter.Statements[from].Transaction]; want.Deferred && commits {
+			from = at
+		}
+		if _, mayWait := likelihood[from]; !mayWait {
+			continue
+		}
+		candidates := byName[lockName{want.Root, want.Digest}]
+		if want.Claim != loose {
+			loose, candidates = want.Claim, slices.Concat(candidates, byName[lockName{want.Root, 0}])
+		}
+		for _, h := range candidates {
+			hold := holder.Locks[h]
+			m := match{quality: e.judge(want, hold), want: w, hold: h, waitingFrom: from}
+			asked, taken := waiter.Statements[from], holder.Statements[hold.Statement]
+			if m.quality == unexplained || taken.Sent < asked.Done || taken.Ended > asked.Sent {
+				continue
+			}
+			// A holder usually took its lock in a finished statement, and early; a waiter asks late.
+			settled := score((taken.Done != 0 && !hold.Deferred) != (e.kind == tupleWait))
+			m.rank = [...]int{int(m.quality), likelihood[from], 2*score(!hold.Doubtful) + settled, w - h}
+			if best.quality == unexplained || slices.Compare(m.rank[:], best.rank[:]) > 0 {
+				best = m
+			}
+		}
+	}
+	return best
+}
+
+func score(b bool) int {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// mayHold reports whether a lock is of the kind that the edge waits for, whatever it is on.
+func (e Edge) mayHold(l Lock) bool {
+	switch e.kind {
+	case advisoryWait:
+		return l.Origin == lock.Advisory
+	case tableWait:
+		return e.mode.Conflicts(l.TableMode)
+	case rowWait, tupleWait:
+		return l.Origin != lock.Advisory && !l.Mode.OnTable()
+	}
+	return true
+}
+
+func (e Edge) names(l Lock) bool {
+	return e.kind != rowWait && slices.Contains(e.numbers, l.ID) || strings.Contains(e.context, l.Name)
+}
+
+// suspects lists what may hold the lock that an edge waits for, the likeliest first, when no request explains it.
+// A Lock without a claim stands for a statement that may hide locks.
+func (e Edge) suspects(holder *Dossier, transaction int, wantIsHidden bool) []Lock {
+	type suspect struct {
+		Lock
+		rank int
+	}
+	var found []suspect
+	add := func(l Lock, rank int) {
+		s := holder.Statements[l.Statement]
+		if transaction == anyTransaction && s.Ended == 0 || s.Transaction == transaction || s.Transaction == session {
+			// The statement that is itself waiting comes last.
+			found = append(found, suspect{l, rank - 10*score(s.Done == 0)})
+		}
+	}
+	for i, s := range holder.Statements {
+		if s.Hidden {
+			add(Lock{Statement: i}, 3)
+		}
+	}
+	for _, l := range holder.Locks {
+		switch {
+		case !e.mayHold(l):
+		case e.names(l) && e.kind == tableWait:
+			add(l, 15)
+		case e.names(l) && wantIsHidden:
+			add(l, 4)
+		default:
+			add(l, score(wantIsHidden)+score(l.Origin != lock.Insert && l.Mode.IsExclusive()))
+		}
+	}
+	slices.SortStableFunc(found, func(a, b suspect) int { return cmp.Compare(b.rank, a.rank) })
+	const most = 4
+	var locks []Lock
+	for _, s := range found {
+		if len(locks) < most && !slices.ContainsFunc(locks, func(l Lock) bool { return l.Statement == s.Statement }) {
+			locks = append(locks, s.Lock)
+		}
+	}
+	return locks
+}
+
+// asks guesses the lock that a statement waits for, when no holder explains it.
+func (e Edge) asks(waiter *Dossier, statement int) Lock {
+	guess := Lock{Statement: statement}
+	for _, l := range waiter.Locks {
+		if l.Statement != statement || e.kind != tableWait && !e.mayHold(l) {
+			continue
+		}
+		if e.names(l) {
+			return l
+		}
+		if guess.Claim == nil && !waiter.Statements[statement].Hidden {
+			guess = l
+		}
+	}
+	return guess
+}

@@ -1,0 +1,80 @@
+package deadlock
+
+import (
+	"fmt"
+	"maps"
+	"strings"
+
+	"pglockorder/internal/event"
+)
+
+// Render words a cycle for its victim. The victim sees the statements of others only if they share its
+// role and database, never their values, and no key that is not one of its own two.
+func Render(d *event.Deadlock) string {
+	victim := d.Cycle[0]
+	var text strings.Builder
+	text.WriteString("Lock cycle, reconstructed by pglockorder:")
+	for i, p := range d.Cycle {
+		show := func(l event.Lock) event.Lock {
+			if i == 0 {
+				return l
+			}
+			own := func(o event.Lock) bool { return o.Table == l.Table && maps.Equal(o.Key, l.Key) }
+			if !own(victim.Holds) && !own(victim.Wants) {
+				l.Key = nil
+			}
+			return Withhold(l, victim.Trusts(p.Client))
+		}
+		text.WriteString("\n" + p.Title())
+		switch {
+		case i == 0:
+			text.WriteString(", this transaction")
+		case p.Bypassed:
+			text.WriteString(", not seen by this proxy")
+		}
+		if holds := show(p.Holds); holds.Number == 0 {
+			text.WriteString("\n  holds  an unseen lock")
+		} else if p.Certain {
+			text.WriteString("\n  holds  " + Since(holds))
+		} else {
+			text.WriteString("\n  holds  (a guess) " + Since(holds))
+		}
+		for _, suspect := range p.Suspects {
+			text.WriteString("\n     or  (a guess) " + Since(show(suspect)))
+		}
+		text.WriteString("\n  wants  " + In(show(p.Wants)))
+		if p.OutOfOrder {
+			text.WriteString("   <- out of order")
+		}
+	}
+	return text.String()
+}
+
+// Withhold strips from another session's lock what a client may not see of its statement.
+func Withhold(l event.Lock, trusted bool) event.Lock {
+	if l.Text = l.Redacted; !trusted && l.Text != "" {
+		l.Text = "(another role's statement: see pglockorder's log)"
+	}
+	return l
+}
+
+// Since words a lock that is held.
+func Since(l event.Lock) string {
+	return fmt.Sprintf("%s  since statement %d, %s ago: %s", l.Subject(), l.Number, event.Ago(l.Age), indent(l.Text))
+}
+
+// In words a lock that is asked for.
+func In(l event.Lock) string {
+	switch {
+	case l.Number > 0:
+		return fmt.Sprintf("%s  in statement %d: %s", l.Subject(), l.Number, indent(l.Text))
+	case l.Text != "":
+		return l.Subject() + "  in its latest statement: " + indent(l.Text)
+	}
+	return l.Subject()
+}
+
+// indent keeps a line of SQL from passing for a line of the report.
+func indent(sql string) string {
+	return strings.NewReplacer("\r\n", "\n         ", "\n", "\n         ", "\r", "\n         ").Replace(strings.TrimSpace(sql))
+}

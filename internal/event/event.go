@@ -1,0 +1,143 @@
+// Package event holds what the proxy has to tell, in the form that errors, the log and the audit share.
+package event
+
+import (
+	"fmt"
+	"time"
+
+	"pglockorder/policy"
+)
+
+// A Client is a connection as PostgreSQL knows it.
+type Client struct {
+	PID         uint32 `json:"pid"`
+	Database    string `json:"database"`
+	Role        string `json:"role"`
+	Application string `json:"application"`
+}
+
+// Trusts reports whether c may see other's statements.
+func (c Client) Trusts(other Client) bool {
+	return c.Role == other.Role && c.Database == other.Database
+}
+
+// Title names the process, with its application if it has one.
+func (c Client) Title() string {
+	if c.Application == "" {
+		return fmt.Sprintf("Process %d", c.PID)
+	}
+	return fmt.Sprintf("Process %d (%s)", c.PID, c.Application)
+}
+
+// A Violation is a statement that broke a rule.
+type Violation struct {
+	Client
+	Rule       policy.Rule
+	Action     policy.Action
+	Rejectable bool
+	Requested  Lock
+	Held       *Lock // nil if the statement is at fault by itself and no row shows it
+	Fix        string
+}
+
+// Summary says what is wrong, without any value.
+func (v *Violation) Summary() string {
+	table := v.Requested.Table
+	switch {
+	case v.Rule == policy.LockUpgrade:
+		return fmt.Sprintf("a lock in %s is upgraded from %s to %s", table, v.Held.Mode, v.Requested.Mode)
+	case v.Rule == policy.UnorderedBulk:
+		return fmt.Sprintf("several rows of %s are locked in an order that the planner chooses", table)
+	case v.Rule == policy.AdvisoryOrder:
+		return "advisory locks are taken in falling key order"
+	case v.Held != nil && v.Held.Table != table:
+		return fmt.Sprintf("%s is locked after %s", table, v.Held.Table)
+	case v.Rule == policy.ForeignKeyOrder:
+		return fmt.Sprintf("a foreign key's lock and a stronger one take rows of %s out of key order", table)
+	}
+	return fmt.Sprintf("rows of %s are locked out of key order", table)
+}
+
+// Source says who found a deadlock.
+type Source string
+
+// The sources.
+const (
+	Postgres Source = "postgres"
+	Proxy    Source = "proxy"
+)
+
+// A Deadlock is a cycle, its victim first. Each party wants what the next one holds.
+type Deadlock struct {
+	At     time.Time `json:"at"`
+	Source Source    `json:"source"`
+	Victim uint32    `json:"victim"`
+	Cycle  []Party   `json:"cycle"`
+	Fix    string    `json:"fix"`
+}
+
+// A Party is one transaction of a deadlock.
+type Party struct {
+	Client
+	Holds Lock `json:"holds"`
+	Wants Lock `json:"wants"`
+	// Certain is false if Holds is a guess. Suspects are then the other statements that may have taken the lock.
+	Certain    bool   `json:"certain"`
+	Suspects   []Lock `json:"suspects,omitempty"`
+	Bypassed   bool   `json:"bypassed,omitempty"` // it did not come through the proxy
+	OutOfOrder bool   `json:"out_of_order,omitempty"`
+}
+
+// A DDLTimeout is an attempt at DDL that gave up waiting for a lock.
+type DDLTimeout struct {
+	Client
+	Statement Statement
+	Attempt   int
+	Blockers  []Blocker
+}
+
+// A Blocker is a session that another waits for.
+type Blocker struct {
+	Client
+	State          string  `json:"state"`
+	TransactionAge float64 `json:"transaction_age"` // in seconds
+	Holds          *Lock   `json:"holds,omitempty"` // if it came through the proxy
+}
+
+// A Transaction is a session that holds locks, waits for one, or both.
+type Transaction struct {
+	Client
+	State          string    `json:"state,omitempty"`
+	TransactionAge float64   `json:"transaction_age"` // in seconds
+	Proxied        bool      `json:"proxied"`
+	LockCount      int       `json:"lock_count"`
+	Locks          []Lock    `json:"locks"` // the latest few
+	Running        Statement `json:"running"`
+	BlockedBy      []Blocker `json:"blocked_by"`
+}
+
+var start = time.Now()
+
+// Now reads the monotonic clock on which ledgers keep time.
+func Now() time.Duration { return time.Since(start) }
+
+// Ago spells an age for people.
+func Ago(seconds float64) string {
+	age := time.Duration(seconds * float64(time.Second))
+	if age < time.Second {
+		return age.Round(time.Millisecond).String()
+	}
+	return age.Round(100 * time.Millisecond).String()
+}
+
+// Analysis says how much of a statement's locking is known.
+type Analysis uint8
+
+// The levels of Analysis.
+const (
+	Full Analysis = iota
+	Partial
+	None
+)
+
+func (a Analysis) String() string { return [...]string{"full", "partial", "none"}[a] }

@@ -1,0 +1,139 @@
+package event
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/sqltext"
+	"pglockorder/policy/lock"
+)
+
+// A Fingerprint identifies the statements of one shape. Its text is 16 hex digits.
+type Fingerprint uint64
+
+func (f Fingerprint) String() string { return fmt.Sprintf("%016x", uint64(f)) }
+
+// MarshalText gives the hex digits.
+func (f Fingerprint) MarshalText() ([]byte, error) { return []byte(f.String()), nil }
+
+// UnmarshalText reads the hex digits.
+func (f *Fingerprint) UnmarshalText(text []byte) error {
+	n, err := strconv.ParseUint(string(text), 16, 64)
+	*f = Fingerprint(n)
+	return err
+}
+
+// A Claim says what kind of lock is meant, without any value.
+type Claim struct {
+	Schema string      `json:"schema,omitempty"`
+	Name   string      `json:"name"`
+	Key    []Column    `json:"key,omitempty"`
+	Mode   lock.Mode   `json:"mode"`
+	Origin lock.Origin `json:"origin"`
+}
+
+// A Column is a column of a key.
+type Column struct {
+	Name       string `json:"name"`
+	Descending bool   `json:"descending,omitempty"`
+}
+
+// ClaimOf describes a claim. One that names no rows gets its table's key, which is the one to sort by.
+func ClaimOf(c *lock.Claim) Claim {
+	claim := Claim{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin}
+	key := c.Key
+	if key == nil {
+		key = c.Table.Key
+	}
+	if key != nil {
+		for _, column := range key.Columns {
+			claim.Key = append(claim.Key, Column(column))
+		}
+	}
+	return claim
+}
+
+// Table gives the table's name, with its schema unless that is public.
+func (c Claim) Table() string { return (&lock.Table{Schema: c.Schema, Name: c.Name}).String() }
+
+// A Statement is SQL as it may be shown.
+type Statement struct {
+	Text        string      `json:"statement,omitempty"`
+	Fingerprint Fingerprint `json:"fingerprint,omitempty"`
+	Number      int         `json:"number,omitempty"` // in its transaction
+	Age         float64     `json:"age,omitempty"`    // seconds since it was sent
+	Redacted    string      `json:"-"`                // Text without literals, whatever `values` says
+}
+
+// A Lock is a lock held or asked for, with its statement. Table is empty if only the statement is known.
+type Lock struct {
+	Table string            `json:"table,omitempty"`
+	Key   map[string]string `json:"key,omitempty"`
+	Mode  lock.Mode         `json:"mode,omitempty"`
+	Statement
+	Claim Claim `json:"-"`
+}
+
+// Subject names what is locked, as seats(id=10).
+func (l Lock) Subject() string {
+	switch {
+	case l.Table == "":
+		return "an unseen lock"
+	case l.Mode.OnTable():
+		return fmt.Sprintf("%s (%s)", l.Table, l.Mode)
+	case len(l.Key) == 0 && l.Claim.Origin == lock.Advisory:
+		return "an advisory lock"
+	case len(l.Key) == 0:
+		return "rows of " + l.Table
+	}
+	parts := make([]string, len(l.Claim.Key))
+	for i, column := range l.Claim.Key {
+		parts[i] = column.Name + "=" + l.Key[column.Name]
+	}
+	return l.Table + "(" + strings.Join(parts, ", ") + ")"
+}
+
+// maxKeyText bounds what is shown of one column of a key.
+const maxKeyText = 200
+
+// A View turns a connection's locks and SQL into what `values` lets logs and errors show.
+type View struct {
+	Values  config.Values
+	Dialect sqltext.Dialect
+}
+
+// Lock describes a lock on a row, which may be nil.
+func (v View) Lock(c Claim, row lock.Value, s Statement) Lock {
+	l := Lock{Table: c.Table(), Mode: c.Mode, Statement: s, Claim: c}
+	if values := keyvalue.Format(row); v.Values != config.NoValues && len(values) > 0 && len(values) == len(c.Key) {
+		l.Key = map[string]string{}
+		for i, value := range values {
+			l.Key[c.Key[i].Name] = Clip(value, maxKeyText)
+		}
+	}
+	return l
+}
+
+// Statement describes a statement of a ledger at a given time.
+func (v View) Statement(s *lock.Statement, now time.Duration) Statement {
+	shown := Statement{Fingerprint: Fingerprint(s.Fingerprint), Number: s.Number, Age: (now - s.At).Round(time.Microsecond).Seconds()}
+	if shown.Redacted = s.Shape; len(s.Text) > 0 {
+		shown.Redacted = strings.ToValidUTF8(sqltext.Redacted(s.Text, v.Dialect), "?")
+	}
+	if shown.Text = shown.Redacted; v.Values == config.AllValues && len(s.Text) > 0 {
+		shown.Text = Clip(string(s.Text), 2*sqltext.MaxShown)
+	}
+	return shown
+}
+
+// Clip cuts text to about limit bytes of valid UTF-8.
+func Clip(text string, limit int) string {
+	if len(text) > limit {
+		return strings.ToValidUTF8(text[:limit], "") + " ..."
+	}
+	return strings.ToValidUTF8(text, "?")
+}

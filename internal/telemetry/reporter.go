@@ -1,0 +1,125 @@
+package telemetry
+
+import (
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"pglockorder/internal/event"
+	"pglockorder/policy"
+)
+
+const (
+	// repeatEvery is how often one kind of violation, or one reason for refusing connections, is logged.
+	repeatEvery = 10 * time.Second
+	// maxKinds bounds the kinds that are remembered. Past it all are forgotten, and so logged once more.
+	maxKinds = 50_000
+	// maxTables bounds the values of the table label. Later tables count as "other".
+	maxTables = 2000
+)
+
+// A Reporter sends each event to the log and the metrics.
+type Reporter struct {
+	*Metrics
+	Log *zap.Logger
+
+	mu     sync.Mutex
+	kinds  map[kind]repeat
+	tables map[string]bool
+}
+
+type kind struct {
+	rule            policy.Rule
+	action          policy.Action
+	requested, held event.Fingerprint
+	refusal         Refusal
+}
+
+type repeat struct {
+	logged  time.Duration
+	skipped int
+}
+
+// NewReporter returns a reporter with metrics of its own.
+func NewReporter(log *Log, sources Sources) *Reporter {
+	return &Reporter{Metrics: newMetrics(sources, log), Log: log.Logger, kinds: map[kind]repeat{}, tables: map[string]bool{}}
+}
+
+// admit reports whether an event is to be logged, and how many of its kind were not since the last.
+func (r *Reporter) admit(k kind) (skipped int, ok bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	last, seen := r.kinds[k]
+	now := event.Now()
+	if seen && now-last.logged < repeatEvery {
+		r.kinds[k] = repeat{last.logged, last.skipped + 1}
+		return 0, false
+	}
+	if len(r.kinds) >= maxKinds {
+		clear(r.kinds)
+	}
+	r.kinds[k] = repeat{logged: now}
+	return last.skipped, true
+}
+
+func (r *Reporter) tableLabel(table string) string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.tables[table] && len(r.tables) >= maxTables {
+		return "other"
+	}
+	r.tables[table] = true
+	return strings.ToValidUTF8(table, "?")
+}
+
+// Who gives the log fields that name a connection.
+func Who(c event.Client, more ...zap.Field) []zap.Field {
+	return append([]zap.Field{
+		zap.Uint32("pid", c.PID), zap.String("database", c.Database), zap.String("role", c.Role), zap.String("application", c.Application),
+	}, more...)
+}
+
+// Violation counts a violation, and logs it unless its kind was logged lately.
+func (r *Reporter) Violation(v *event.Violation) {
+	r.violations.WithLabelValues(v.Rule.String(), r.tableLabel(v.Requested.Table), v.Action.String()).Inc()
+	k, held := kind{rule: v.Rule, action: v.Action, requested: v.Requested.Fingerprint}, zap.Skip()
+	if v.Held != nil {
+		k.held, held = v.Held.Fingerprint, zap.Reflect("held", v.Held)
+	}
+	if skipped, ok := r.admit(k); ok {
+		r.Log.Warn("lock order violation", Who(v.Client, zap.Stringer("rule", v.Rule), zap.Stringer("action", v.Action),
+			zap.Reflect("requested", v.Requested), held, zap.String("fix", v.Fix), zap.Int("skipped", skipped))...)
+	}
+}
+
+// Deadlock counts and logs a deadlock.
+func (r *Reporter) Deadlock(d *event.Deadlock) {
+	r.deadlocks.WithLabelValues(string(d.Source)).Inc()
+	r.Log.Warn("deadlock", zap.String("source", string(d.Source)), zap.Uint32("victim", d.Victim),
+		zap.Reflect("cycle", d.Cycle), zap.String("fix", d.Fix))
+}
+
+// DDLTimeout counts and logs an attempt at DDL that timed out.
+func (r *Reporter) DDLTimeout(t *event.DDLTimeout) {
+	r.ddlTimeouts.Inc()
+	r.Log.Warn("ddl lock timeout", Who(t.Client, zap.String("statement", t.Statement.Text), zap.Int("attempt", t.Attempt),
+		zap.Reflect("blockers", append([]event.Blocker{}, t.Blockers...)))...)
+}
+
+// UnboundedDDL logs DDL that runs with no lock_timeout, unless the same was logged lately.
+func (r *Reporter) UnboundedDDL(c event.Client, s event.Statement) {
+	if skipped, ok := r.admit(kind{requested: s.Fingerprint}); ok {
+		r.Log.Warn("ddl without timeout", Who(c, zap.String("statement", s.Text), zap.Int("skipped", skipped))...)
+	}
+}
+
+// Refused counts a connection that was turned away, and logs it unless its reason was logged lately.
+func (r *Reporter) Refused(reason Refusal, client, message string) {
+	r.refusals.WithLabelValues(string(reason)).Inc()
+	if skipped, ok := r.admit(kind{refusal: reason}); ok {
+		r.Log.Warn("connection refused", zap.String("reason", string(reason)), zap.String("client", client),
+			zap.String("error", message), zap.Int("skipped", skipped))
+	}
+}
