@@ -16,7 +16,7 @@ const (
 	Sync         = 'S'
 	Flush        = 'H'
 	FunctionCall = 'F'
-	Terminate = 'X'
+	Terminate    = 'X'
 	CopyData     = 'd'
 	CopyDone     = 'c'
 	CopyFail     = 'f'

@@ -1,0 +1,148 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"go.uber.org/zap"
+
+	"pglockorder/internal/relay"
+	"pglockorder/internal/telemetry"
+	"pglockorder/wire"
+)
+
+// spareArrivals is how many connections past the limit may be starting up, so that cancel requests still get through.
+const spareArrivals = 256
+
+func (s *Server) accept() {
+	for failing := false; ; {
+		conn, err := s.listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil && !failing {
+			s.log.Error("cannot accept connections; if files have run out, raise the limit to twice limits.connections", zap.Error(err))
+		}
+		if failing = err != nil; failing {
+			time.Sleep(20 * time.Millisecond)
+			continue
+		}
+		s.open.Go(func() { s.greet(conn) })
+	}
+}
+
+// greet takes a connection through its start-up, and hands it to the driver.
+func (s *Server) greet(conn net.Conn) {
+	e := s.epoch.Load()
+	client := relay.Leg{Socket: relay.NewSocket(conn)}
+	ctx, cancel := s.ctx, func() {}
+	if e.Limits.LoginTimeout > 0 {
+		ctx, cancel = context.WithTimeout(ctx, e.Limits.LoginTimeout)
+	}
+	defer cancel()
+	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	handedOver := false
+	defer func() {
+		if keep(); !handedOver {
+			_ = conn.Close() // the client learns of the end either way
+		}
+	}()
+
+	startup := s.readStartup(ctx, &client, e)
+	switch {
+	case startup == nil:
+		return
+	case startup.Cancel:
+		s.relayCancel(ctx, startup)
+		return
+	case e.TLS.Required && client.TLS == nil:
+		s.refuse(client, telemetry.Plaintext, fatal("28000", "pglockorder requires TLS").Set(wire.Hint, "Connect with sslmode=require or stricter."))
+		return
+	case !s.admit(e):
+		s.refuse(client, telemetry.TooMany, tooMany(e))
+		return
+	}
+	server, err := s.upstream.connect(ctx, e, startup.Packet)
+	if err == nil && !keep() {
+		err = errors.Join(ctx.Err(), server.Socket.Close())
+	}
+	if err != nil {
+		s.leave(nil)
+		s.refuse(client, telemetry.Unreachable, fatal("08006", "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
+		return
+	}
+	handedOver = true
+	deadline, _ := ctx.Deadline()
+	s.driver.Relay(client, server.Leg, s.newSession(startup, server, login{
+		address: conn.RemoteAddr().String(), local: isLocal(conn), deadline: deadline,
+		clientTLS: client.TLS != nil, serverTLS: server.TLS != nil,
+	}))
+}
+
+func fatal(code, message string) *wire.Report { return wire.NewReport("FATAL", code, message) }
+
+func tooMany(e *epoch) *wire.Report {
+	return fatal("53300", fmt.Sprintf("too many clients for pglockorder: limits.connections is %d", e.Limits.Connections))
+}
+
+func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *wire.Startup {
+	defer s.arriving.Add(-1)
+	if int(s.arriving.Add(1)) > e.Limits.Connections+spareArrivals {
+		s.refuse(*client, telemetry.TooMany, tooMany(e))
+		return nil
+	}
+	startup, err := wire.Accept(ctx, client.Socket, e.TLS.Certificate)
+	client.TLS = startup.TLS
+	address := client.Socket.RemoteAddr().String()
+	var refusal wire.Refusal
+	var network *net.OpError
+	switch {
+	case err == nil:
+		return startup
+	case errors.As(err, &refusal):
+		s.refuse(*client, telemetry.BadStartup, refusal.Report)
+	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+		s.reporter.Refused(telemetry.LoginTimeout, address, "no start-up packet within limits.login_timeout")
+	case errors.Is(err, io.EOF), errors.As(err, &network) && network.Op == "read":
+		// A health check that only connects.
+	default:
+		s.reporter.Refused(telemetry.BadStartup, address, err.Error())
+	}
+	return nil
+}
+
+func (s *Server) refuse(client relay.Leg, reason telemetry.Refusal, why *wire.Report) {
+	s.reporter.Refused(reason, client.Socket.RemoteAddr().String(), why.Get(wire.Message))
+	_, _ = client.Conn().Write(why.Append(nil, wire.ErrorResponse)) // the connection ends either way
+}
+
+func isLocal(conn net.Conn) bool {
+	remote, local := conn.RemoteAddr().(*net.TCPAddr), conn.LocalAddr().(*net.TCPAddr)
+	return remote.IP.IsLoopback() || remote.IP.Equal(local.IP)
+}
+
+func (s *Server) admit(e *epoch) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.clients >= e.Limits.Connections {
+		return false
+	}
+	s.clients++
+	s.open.Add(1)
+	return true
+}
+
+// leave undoes admit. The session is nil if there never was one.
+func (s *Server) leave(c *session) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.clients--
+	if delete(s.sessions, c); c != nil && s.byPID[c.PID] == c {
+		delete(s.byPID, c.PID)
+	}
+	s.open.Done()
+}

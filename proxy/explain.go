@@ -1,0 +1,136 @@
+package proxy
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"pglockorder/internal/advice"
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+	"pglockorder/wire"
+)
+
+const (
+	// askOthersFor bounds the wait for replicas and pg_stat_activity. With the work around it, an error is held under 100 ms.
+	askOthersFor = 80 * time.Millisecond
+	// keptDeadlocks is how many the admin pages show.
+	keptDeadlocks = 100
+)
+
+func isDeadlock(failure *wire.Report) bool {
+	return failure.Get(wire.Code) == codeDeadlock && failure.Get(wire.Routine) == "DeadLockReport"
+}
+
+// explain adds the cycle to PostgreSQL's 40P01. It blocks.
+func (s *session) explain(failure *wire.Report) {
+	edges := deadlock.ParseDetail(failure.Get(wire.Detail), failure.Get(wire.Where))
+	if edges == nil || edges[0].PID != s.PID {
+		return
+	}
+	var found *event.Deadlock
+	var bulks []deadlock.Bulk
+	s.unlocked(func() { found, bulks = deadlock.Explain(edges, s.server.witnesses(edges, s.db.Monitor), time.Now()) })
+	for _, bulk := range bulks {
+		if s.behaviour.Policy.Action(policy.UnorderedBulk) != policy.Off && !s.epoch.Ignore[uint64(bulk.Lock.Fingerprint)] {
+			s.report(&event.Violation{
+				Client: bulk.Client, Rule: policy.UnorderedBulk, Action: policy.Log, Requested: bulk.Lock,
+				Fix: advice.ForRule(policy.UnorderedBulk, bulk.Lock.Claim, event.Claim{}),
+			})
+		}
+	}
+	s.annotate(failure, found)
+}
+
+func (s *session) annotate(failure *wire.Report, found *event.Deadlock) *wire.Report {
+	s.server.recordDeadlock(found)
+	if s.epoch.Annotate {
+		failure.Extend(wire.Detail, "\n\n", s.encodable(deadlock.Render(found))).Extend(wire.Hint, " ", s.encodable(found.Fix))
+	}
+	return failure
+}
+
+func (s *Server) recordDeadlock(d *event.Deadlock) {
+	if s.reporter.Deadlock(d); s.auditor.Deadlock(d) {
+		s.reporter.VictimRetries.Inc()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.deadlocks = append(slices.Delete(s.deadlocks, 0, max(0, len(s.deadlocks)-keptDeadlocks+1)), d)
+}
+
+func (s *Server) dossier(pid uint32) *deadlock.Dossier {
+	if p := s.parties.Find(pid); p != nil {
+		return p.Dossier()
+	}
+	return nil
+}
+
+// witnesses gathers what is known of each party: here, else at a replica, else in pg_stat_activity.
+func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []deadlock.Witness {
+	witnesses := make([]deadlock.Witness, len(edges))
+	var strangers []uint32
+	// The victim comes last, since the others are free to move on.
+	for i, e := range slices.Backward(edges) {
+		if witnesses[i] = (deadlock.Witness{Dossier: s.dossier(e.PID), Client: event.Client{PID: e.PID}}); witnesses[i].Dossier == nil {
+			strangers = append(strangers, e.PID)
+		}
+	}
+	if len(strangers) == 0 {
+		return witnesses
+	}
+	ctx, cancel := context.WithTimeout(s.ctx, askOthersFor)
+	defer cancel()
+	e := s.epoch.Load()
+	var backends []catalog.Backend
+	var asking sync.WaitGroup
+	asking.Go(func() { backends, _ = monitor.Describe(ctx, strangers) }) // without it they stay nameless
+	dossiers := s.peers.Ask(ctx, e.Config, strangers)
+	if len(dossiers) < len(strangers) {
+		asking.Wait()
+	}
+	for i := range witnesses {
+		w := &witnesses[i]
+		if w.Dossier == nil {
+			w.Dossier = dossiers[w.Client.PID]
+		}
+		if w.Dossier != nil {
+			continue
+		}
+		if at := slices.IndexFunc(backends, func(b catalog.Backend) bool { return b.PID == w.Client.PID }); at >= 0 {
+			w.Client, w.Query = clientOf(backends[at]), queryOf(backends[at], e)
+		}
+	}
+	return witnesses
+}
+
+func clientOf(b catalog.Backend) event.Client {
+	return event.Client{PID: b.PID, Database: b.Database, Role: b.Role, Application: b.Application}
+}
+
+func queryOf(b catalog.Backend, e *epoch) event.Statement {
+	return event.View{Values: e.Values}.Statement(&lock.Statement{Text: []byte(b.Query)}, 0)
+}
+
+// blockers describes the sessions that one waits for, with the statements that took their locks.
+func (s *Server) blockers(pid uint32, backends []catalog.Backend) []event.Blocker {
+	waiter := s.dossier(pid)
+	blockers := make([]event.Blocker, len(backends))
+	for i, b := range backends {
+		blockers[i] = event.Blocker{Client: clientOf(b), State: b.State, TransactionAge: b.Age}
+		if b.Autovacuum {
+			blockers[i].Application = "autovacuum"
+		}
+		if holder := s.dossier(b.PID); holder != nil {
+			if blockers[i].Holds = deadlock.Holds(waiter, holder); b.State == "" {
+				// The server hides these from a role without pg_read_all_stats.
+				blockers[i].State, blockers[i].TransactionAge = holder.Activity()
+			}
+		}
+	}
+	return blockers
+}

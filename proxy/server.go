@@ -1,0 +1,279 @@
+// Package proxy is the server: it accepts connections, follows their locks, applies the policy,
+// explains deadlocks and keeps DDL under a timeout.
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"go.uber.org/zap"
+
+	"pglockorder/config"
+	"pglockorder/internal/admin"
+	"pglockorder/internal/audit"
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+	"pglockorder/internal/relay"
+	"pglockorder/internal/statement"
+	"pglockorder/internal/telemetry"
+)
+
+const (
+	tidyEvery = time.Second
+	saveEvery = 5 * time.Second
+)
+
+// A Server is a running proxy.
+type Server struct {
+	epoch    atomic.Pointer[epoch]
+	draining atomic.Bool
+	log      *telemetry.Log
+	reporter *telemetry.Reporter
+	auditor  *audit.Auditor
+	catalogs *catalog.Registry
+	plans    *statement.Cache
+	parties  *deadlock.Registry
+	upstream upstream
+	driver   relay.Driver
+	listener net.Listener
+	admin    *admin.Server
+	peers    *admin.Peers
+
+	ctx      context.Context // ends at the last step of Shutdown
+	stop     context.CancelFunc
+	workers  sync.WaitGroup
+	open     sync.WaitGroup // connections, from accept to close
+	arriving atomic.Int32   // those that have not sent their start-up packet
+
+	statePath    string
+	savedEdition uint64
+	saveFailing  bool
+
+	mu        sync.Mutex
+	clients   int
+	sessions  map[*session]bool
+	byPID     map[uint32]*session
+	databases map[string]*database
+	deadlocks []*event.Deadlock
+}
+
+// An epoch is one loaded config.
+type epoch struct {
+	*config.Config
+	edition uint32
+}
+
+// Start begins to serve, and writes the log to logTo. The caller must call Shutdown.
+func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
+	state, err := openState(cfg.State)
+	if err != nil {
+		return nil, err
+	}
+	s := newServer(cfg, state, logTo)
+	if err := s.listen(cfg); err != nil {
+		s.release()
+		return nil, err
+	}
+	// The first load shows a wrong DSN or order at once, rather than at the first client.
+	own := s.acquire(ownDatabase(cfg.Upstream))
+	own.Await(catalogPatience)
+	s.releaseDatabase(own)
+
+	s.open.Go(s.accept)
+	s.every(tidyEvery, s.tidy)
+	s.every(saveEvery, func() { _ = s.save() }) // it logs a failure
+	s.log.Info("listening", zap.String("listen", s.Addr()), zap.String("admin", s.AdminAddr()), zap.String("mode", string(cfg.Mode())))
+	return s, nil
+}
+
+func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server {
+	s := &Server{
+		log: telemetry.NewLog(logTo), plans: statement.NewCache(), parties: deadlock.NewRegistry(), peers: admin.NewPeers(),
+		statePath: cfg.State, sessions: map[*session]bool{}, byPID: map[uint32]*session{}, databases: map[string]*database{},
+	}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.epoch.Store(&epoch{cfg, 1})
+	s.upstream.cancels = make(chan struct{}, maxCancels)
+	s.catalogs = catalog.NewRegistry(func() *pgconn.Config { return s.epoch.Load().Upstream }, s.catalogLoaded)
+	s.auditor = audit.New(state, func() { s.reporter.AuditDrops.Inc() })
+	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
+		Statements: s.auditor.Statements, Parses: s.plans.Parses, Connections: s.connections, ServerDeadlocks: s.catalogs.Monitor.Deadlocks,
+	})
+	return s
+}
+
+func openState(path string) (*audit.State, error) {
+	if path == "" {
+		return audit.NewState(), nil
+	}
+	state, err := audit.Load(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		state = audit.NewState()
+		err = state.Save(path)
+	}
+	if err != nil {
+		return nil, &config.Error{Where: "state", Problem: err.Error()}
+	}
+	return state, nil
+}
+
+func (s *Server) listen(cfg *config.Config) (err error) {
+	if s.listener, err = net.Listen("tcp", cfg.Listen); err != nil {
+		return fmt.Errorf("%w; choose another address with --listen", err)
+	}
+	if cfg.Admin != config.AdminOff {
+		if s.admin, err = admin.Start(cfg.Admin, inspector{s}, s.reporter.Registry, s.auditor, s.log.Logger); err != nil {
+			return fmt.Errorf("%w; choose another address with --admin", err)
+		}
+	}
+	if cfg.Driver == config.Portable {
+		s.driver = relay.NewPortable()
+	} else if s.driver, err = relay.New(); err != nil {
+		s.driver = nil
+	}
+	return err
+}
+
+// Addr is the address that clients connect to.
+func (s *Server) Addr() string { return s.listener.Addr().String() }
+
+// AdminAddr is the address of the HTTP server, or "off".
+func (s *Server) AdminAddr() string {
+	if s.admin == nil {
+		return config.AdminOff
+	}
+	return s.admin.Addr()
+}
+
+// WriteState writes what the audit knows, as a state file holds it.
+func (s *Server) WriteState(w io.Writer) (err error) {
+	s.auditor.With(func(state *audit.State, _ uint64) { err = state.Write(w) })
+	return err
+}
+
+// Reload applies the config that load returns to every connection. If load fails, the old one stays.
+// It must not be called from two goroutines at once.
+func (s *Server) Reload(load func() (*config.Config, error)) error {
+	cfg, err := load()
+	old := s.epoch.Load()
+	if err == nil && old.AdminToken != "" && cfg.AdminToken == "" && cfg.Admin != old.Admin {
+		err = errors.New("admin_token_file cannot be removed while the old admin address is in use; restart instead")
+	}
+	if err != nil {
+		s.reporter.ReloadFailures.Inc()
+		s.log.Error("reload failed, keeping the old config", zap.Error(err))
+		return err
+	}
+	if cfg.Listen != old.Listen || cfg.Admin != old.Admin || cfg.State != old.State || cfg.Driver != old.Driver {
+		s.log.Warn("listen, admin, state and driver change only at a restart")
+	}
+	next := *cfg
+	next.Listen, next.Admin, next.State, next.Driver = old.Listen, old.Admin, old.State, old.Driver
+	s.epoch.Store(&epoch{&next, old.edition + 1})
+	for _, d := range s.allDatabases() {
+		s.applyOrder(d)
+	}
+	s.log.Info("config reloaded", zap.String("mode", string(cfg.Mode())))
+	return nil
+}
+
+// Shutdown stops accepting, closes each connection as it becomes idle, and drops the rest when ctx or
+// limits.shutdown_timeout ends. Its error is from saving the state.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.log.Info("shutting down", zap.Int("connections", s.connections()))
+	s.draining.Store(true)
+	_ = s.listener.Close() // accept sees it
+	for _, c := range s.allSessions() {
+		c.wake()
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.epoch.Load().Limits.ShutdownTimeout)
+	defer cancel()
+	go func() {
+		s.open.Wait()
+		cancel()
+	}()
+	<-ctx.Done()
+	if left := s.connections(); left > 0 {
+		s.log.Warn("dropping connections that did not become idle", zap.Int("connections", left))
+	}
+	s.stop()
+	s.driver.Close()
+	s.open.Wait()
+	s.workers.Wait()
+	err := s.save()
+	s.release()
+	return err
+}
+
+func (s *Server) release() {
+	if s.stop(); s.listener != nil {
+		_ = s.listener.Close() // it may be closed already
+	}
+	if s.admin != nil {
+		s.admin.Close()
+	}
+	s.peers.Close()
+	s.catalogs.Close()
+	s.plans.Close()
+	s.log.Close()
+}
+
+func (s *Server) every(period time.Duration, do func()) {
+	s.workers.Go(func() {
+		tick := time.NewTicker(period)
+		defer tick.Stop()
+		for {
+			select {
+			case <-s.ctx.Done():
+				return
+			case <-tick.C:
+				do()
+			}
+		}
+	})
+}
+
+func (s *Server) tidy() {
+	for _, c := range s.allSessions() {
+		c.tidy()
+	}
+	s.forgetDatabases()
+}
+
+func (s *Server) save() (err error) {
+	s.auditor.With(func(state *audit.State, edition uint64) {
+		if s.statePath == "" || edition == s.savedEdition {
+			return
+		}
+		if err = state.Save(s.statePath); err == nil {
+			s.savedEdition = edition
+		} else if !s.saveFailing {
+			s.log.Error("cannot save the state", zap.Error(err))
+		}
+		s.saveFailing = err != nil
+	})
+	return err
+}
+
+func (s *Server) allSessions() []*session {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.sessions))
+}
+
+func (s *Server) connections() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.clients
+}
