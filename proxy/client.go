@@ -133,7 +133,8 @@ func (s *session) noteUnexecuted() bool {
 
 func (s *session) execute(body []byte, size int) bool {
 	c := wire.Read(body)
-	p := s.findPortal(c.Text())
+	name := c.Text()
+	p := s.findPortal(name)
 	switch {
 	case p == nil || p.prepared == nil:
 		s.unread(&s.queue.Push(wire.Execute, false).Note, "a statement or portal that was not followed")
@@ -144,13 +145,13 @@ func (s *session) execute(body []byte, size int) bool {
 			step.txn, step.locks, step.plan, step.ref, step.formats = from.txn, from.locks, from.plan, from.ref, from.formats
 		}
 	default:
-		return s.executePortal(p, size)
+		return s.executePortal(name, p, size)
 	}
 	s.fromClient.Pass(&s.out.ToServer, size)
 	return true
 }
 
-func (s *session) executePortal(p *portal, size int) bool {
+func (s *session) executePortal(name []byte, p *portal, size int) bool {
 	if len(p.values) > largeMessage && !s.canBlock() {
 		return false
 	}
@@ -160,8 +161,8 @@ func (s *session) executePortal(p *portal, size int) bool {
 	}
 	p.prepared.plan = x.plan
 	if ddl := s.ddlOf(&x); ddl.Blocks && s.governsDDL() {
-		if used, governed := s.governExecute(p, x, ddl, size); governed {
-			return used
+		if how := s.governExecute(name, p.prepared, ddl, size); how != asUsual {
+			return how == taken
 		}
 	}
 	if x.command.Verb == sqltext.Other {

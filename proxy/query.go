@@ -16,7 +16,6 @@ const maxStatements = 100_000
 type survey struct {
 	statements  int
 	ddl         bool // some statement may need the DDL timeouts
-	locks       bool // one of them is LOCK
 	broken      bool // the server will run none of it
 	last        int  // where the last statement starts
 	lastControl int  // and the last that begins or ends a transaction; -1 if none does
@@ -42,7 +41,7 @@ func (s *session) query(body []byte, size int, whole bool) bool {
 		st.Scan(sql, found.last, s.View.Dialect)
 		return s.querySingle(sql, size)
 	case found.ddl && !found.broken && s.governsDDL():
-		return s.governScript(sql, found, size)
+		return s.governScript(sql, found, size) == taken
 	}
 	var changed *rewrite
 	for at := 0; at < len(sql) && changed == nil; {
@@ -81,9 +80,7 @@ func (s *session) survey(sql []byte) (found survey, ok bool) {
 		if !s.mayBlock && !s.resolve(&x) {
 			return found, false
 		}
-		if ddl := s.ddlOf(&x); ddl.Blocks {
-			found.ddl, found.locks = true, found.locks || ddl.Lock
-		}
+		found.ddl = found.ddl || s.ddlOf(&x).Blocks
 	}
 	return found, true
 }
@@ -96,8 +93,8 @@ func (s *session) querySingle(sql []byte, size int) bool {
 		return false
 	}
 	if ddl := s.ddlOf(&x); ddl.Blocks && s.governsDDL() && st.Flaw != sqltext.Unterminated {
-		if used, governed := s.governQuery(sql, x, ddl, size); governed {
-			return used
+		if how := s.governQuery(sql, ddl, size); how != asUsual {
+			return how == taken
 		}
 	}
 	s.sendQuery(s.submitStatement(&x, sql), size)

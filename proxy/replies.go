@@ -30,6 +30,10 @@ func (s *session) readServer() bool {
 			s.fromServer.PassAll(&s.out.ToClient, kind)
 			continue
 		case wire.NoticeResponse, wire.NotificationResponse:
+			if hidden && head.Kind == wire.Parse && kind == wire.NoticeResponse {
+				limit = maxMessage // the client's own Parse has had it
+				break
+			}
 			s.fromServer.Pass(&s.out.ToClient, size)
 			continue
 		default:
@@ -220,7 +224,7 @@ func (s *session) failed(body []byte, whole bool) {
 	}
 	s.out.ToClient = append(s.out.ToClient, rare.notices...)
 	if m := s.migration; m != nil && !failure.Fatal() {
-		m.failed(failure, rare.attempt, !whole)
+		m.noteFailure(failure, rare.attempt, !whole)
 	} else if whole {
 		s.out.ToClient = failure.Append(s.out.ToClient, wire.ErrorResponse)
 	}
@@ -231,7 +235,6 @@ func (s *session) ready(body []byte) bool {
 	if len(body) > 0 {
 		s.status = wire.Status(body[0])
 	}
-	hidden := false
 	if request := s.queue.Ready(s.drop); request != nil {
 		step := &request.Note
 		s.settle(step, lock.Outcome{Rows: -1, At: s.now})
@@ -239,11 +242,10 @@ func (s *session) ready(body []byte) bool {
 			s.reach(t)
 			s.finish(!t.failed)
 		}
-		hidden = request.Hidden
 		s.queue.Pop()
 	}
 	if s.queue.Len() == 0 && !s.queue.Unsynced() {
 		s.reconcile()
 	}
-	return !hidden
+	return s.migration == nil
 }

@@ -203,8 +203,9 @@ func (s *session) advance() (finished bool) {
 	if s.phase == loggingIn {
 		s.logIn()
 	}
-	if s.phase == following && s.readServer() && s.resumeMigration() {
+	for more := true; more && s.phase == following && s.readServer() && s.resumeMigration(); {
 		s.readClient()
+		more = !s.slow && s.migration.due()
 	}
 	if s.phase == passing {
 		s.fromServer.Pass(&s.out.ToClient, wire.Endless)

@@ -70,11 +70,12 @@ SELECT json_build_object(
   'Defaults', (SELECT json_agg(json_build_object('Role', role, 'Setting', setting) ORDER BY precedence, role, setting) FROM (
       SELECT 0 AS precedence, '' AS role, name || '=' ||
         CASE WHEN source IN ('user', 'database user', 'client') THEN boot_val ELSE reset_val END AS setting
-      FROM pg_settings WHERE name IN ('search_path', 'lock_timeout', 'default_transaction_isolation', 'session_replication_role')
+      FROM pg_settings WHERE name IN
+        ('search_path', 'lock_timeout', 'statement_timeout', 'default_transaction_isolation', 'session_replication_role')
       UNION ALL
       SELECT 1 + (s.setdatabase <> 0)::int + 2 * (s.setrole <> 0)::int,
         CASE WHEN s.setrole = 0 THEN '' ELSE pg_get_userbyid(s.setrole)::text END, setting
       FROM pg_db_role_setting s, unnest(s.setconfig) setting
       WHERE s.setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
       AND lower(split_part(setting, '=', 1)) IN
-        ('search_path', 'lock_timeout', 'default_transaction_isolation', 'session_replication_role', 'role')) d))
+        ('search_path', 'lock_timeout', 'statement_timeout', 'default_transaction_isolation', 'session_replication_role', 'role')) d))

@@ -1,0 +1,201 @@
+package proxy
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/sqltext"
+	"pglockorder/wire"
+)
+
+// largeTable is the size in bytes from which building an index blocks writes for long enough to mention.
+const largeTable = 2 << 20
+
+// A handling says what became of a message that holds DDL.
+type handling uint8
+
+const (
+	asUsual handling = iota // it is relayed like any other
+	later                   // it has to wait
+	taken                   // a migration has it
+)
+
+func (s *session) governsDDL() bool {
+	b := s.behaviour
+	return (b.Mode != config.Shadow || b.DDL.LockTimeout > 0 || b.DDL.StatementTimeout > 0) && !s.queue.Copying()
+}
+
+// settled reports whether nothing is in flight. If something is, it holds the client back until that changes.
+func (s *session) settled() bool {
+	if s.queue.Len() == 0 {
+		return true
+	}
+	s.out.ToServer = wire.Append[string](s.out.ToServer, wire.Flush)
+	s.emptying, s.stalled = true, true
+	return false
+}
+
+// doomed reports whether the server will refuse a statement before it locks anything. Wrapping it could change that.
+func (s *session) doomed(ddl sqltext.DDL) bool {
+	if t := s.sending; t != nil {
+		return t.failed || ddl.Commits && !ddl.Procedural
+	}
+	return ddl.Lock
+}
+
+// governQuery handles a Query of one statement.
+func (s *session) governQuery(sql []byte, ddl sqltext.DDL, size int) handling {
+	switch {
+	case !s.settled():
+		return later
+	case s.doomed(ddl):
+		return asUsual
+	case s.sending != nil:
+		return s.governScript(sql, survey{last: s.scratch.statement.Start, lastControl: -1}, size)
+	}
+	p := new(prepared).read(sql, s.View.Dialect)
+	s.migrate(size, func(m *migration) {
+		m.runAlone(p, func(x *execution, at *attempt) {
+			m.submit(x, wire.Statement).extra().attempt = at
+			m.sync(wire.Query, false)
+			m.out.ToServer = wire.Append(m.out.ToServer, wire.Query, p.text, []byte{0})
+			m.awaitReplies()
+		})
+		m.endQuery()
+	})
+	return taken
+}
+
+// governExecute handles an Execute. The proxy runs a copy of the statement, since a portal can run only once
+// and does not outlive a Sync.
+func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, size int) handling {
+	next, arrived := s.fromClient.After(size)
+	switch {
+	case !s.settled(), s.sending == nil && !arrived:
+		return later
+	case s.doomed(ddl):
+		return asUsual
+	}
+	p, portal := new(prepared).read(source.text, s.View.Dialect), string(name)
+	s.unexecuted = nil
+	if s.closePortal(name); portal == "" {
+		s.portal.prepared = nil
+	}
+	s.migrate(size, func(m *migration) {
+		m.sendHidden(wire.Close, "P", portal, "\x00")
+		if m.sending != nil || next != wire.Sync && !ddl.Commits {
+			m.runInTransaction(p)
+			m.deliver()
+			return
+		}
+		m.runAlone(p, func(x *execution, at *attempt) {
+			m.executeCopy(p, x, at)
+			m.sendSync()
+		})
+		if m.deliver(); m.failure != nil && next != wire.Sync {
+			// The client expects the server to skip the rest of the pipeline.
+			m.out.ToServer = appendFailure(m.out.ToServer, "pglockorder: an earlier statement failed")
+			m.queue.Push(wire.Execute, true)
+			m.sendFlush()
+		}
+	})
+	return taken
+}
+
+func (m *migration) executeCopy(p *prepared, x *execution, at *attempt) {
+	m.runNamed(string(p.text), func(portal string) {
+		step := m.submit(x, wire.Execute)
+		if step.extra().attempt = at; step.rejection() != nil {
+			m.out.ToServer = step.rejection().appendExecute(m.out.ToServer)
+		} else {
+			m.out.ToServer = wire.Append(m.out.ToServer, wire.Execute, portal)
+		}
+	})
+}
+
+// runAlone runs a statement that is a transaction by itself. It may be one that cannot share a transaction,
+// so the timeouts are set for the session.
+func (m *migration) runAlone(p *prepared, send func(*execution, *attempt)) {
+	for m.askTimeouts(m.sendSync); m.failure == nil; m.retry() {
+		x := m.resolveNow(&p.statement)
+		at := m.newAttempt(&x)
+		at.repeatable = !at.ddl.Procedural || !at.ddl.Commits
+		m.inject(at.apply(setForSession)...)
+		if m.sendSync(); m.failure == nil {
+			send(&x, at)
+		}
+		if m.restoreSession(at); m.failure == nil {
+			return
+		}
+	}
+}
+
+// runInTransaction runs an Execute that shares its transaction. After an error it leaves the server skipping to the client's Sync.
+func (m *migration) runInTransaction(p *prepared) {
+	first, inBlock := m.sending == nil, m.sending != nil && m.sending.explicit
+	how, saves := setInPipeline, inBlock && m.maySave()
+	if inBlock {
+		how = setInBlock
+	}
+	if m.askTimeouts(m.sendFlush); saves && m.failure == nil {
+		m.inject(savepointAside)
+	}
+	for m.failure == nil {
+		x := m.resolveNow(&p.statement)
+		at := m.newAttempt(&x)
+		at.repeatable = saves || first && len(m.portals) == 0
+		m.inject(at.apply(how)...)
+		m.executeCopy(p, &x, at)
+		if m.inject(at.restore(how)...); saves {
+			m.inject(releaseAside)
+		}
+		if m.sendFlush(); !m.retry() {
+			return
+		}
+		if m.sendSync(); saves {
+			m.inject(rollbackToAside)
+		}
+	}
+}
+
+// maySave reports whether the transaction can pause at a savepoint without holding anyone up.
+func (m *migration) maySave() bool {
+	t := m.sending
+	return m.limits.RetryFor > 0 && !t.failed && !t.unjudged && !t.locks.hides && !t.locks.Full() && !t.locks.HoldsUpOthers().Exists()
+}
+
+// suggestConcurrently tells the client of a plain CREATE INDEX on a large table.
+func (m *migration) suggestConcurrently(x *execution) {
+	if x.plan == nil || x.plan.IndexedTable == nil || m.behaviour.Mode == config.Shadow {
+		return
+	}
+	table := x.plan.IndexedTable
+	if slices.Contains(m.retries.mentioned, table.ID) {
+		return
+	}
+	m.retries.mentioned = append(m.retries.mentioned, table.ID)
+	var size int64
+	m.unlocked(func() {
+		ctx, cancel := context.WithTimeout(m.server.ctx, time.Second)
+		defer cancel()
+		size, _ = m.db.Monitor.Size(ctx, table.ID) // advice can be done without
+	})
+	if size >= largeTable {
+		message := fmt.Sprintf("CREATE INDEX blocks writes to %s (%d MB) until it is built; CREATE INDEX CONCURRENTLY does not", table, size>>20)
+		m.tell(wire.NewReport("NOTICE", "00000", m.encodable(message)).Set(wire.Hint, "Run CREATE INDEX CONCURRENTLY outside a transaction block."))
+	}
+}
+
+// governScript handles a Query whose statements share transactions.
+func (s *session) governScript(sql []byte, found survey, size int) handling {
+	if !s.settled() {
+		return later
+	}
+	sc := &script{sql: bytes.Clone(sql), survey: found}
+	s.migrate(size, sc.run)
+	return taken
+}

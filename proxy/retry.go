@@ -1,0 +1,163 @@
+package proxy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+	"pglockorder/internal/sqltext"
+	"pglockorder/policy/lock"
+	"pglockorder/wire"
+)
+
+const (
+	codeLockTimeout = "55P03"
+	codeCancelled   = "57014"
+
+	// The pause between attempts starts at the timeout, within these bounds, and grows to the longer.
+	shortestPause = 50 * time.Millisecond
+	longestPause  = 2 * time.Second
+	// evictionTime is how long autovacuum gets to leave, once a wait has reached deadlock_timeout.
+	evictionTime = 500 * time.Millisecond
+	// shownBlockers bounds the blockers that an error names. The log has all.
+	shownBlockers = 10
+)
+
+// An attempt is one run of a DDL statement under the timeouts.
+type attempt struct {
+	text       []byte
+	ddl        sqltext.DDL
+	limits     []limit
+	lockWait   time.Duration // the lock_timeout in force; 0 if none is
+	repeatable bool
+
+	// In a script.
+	start    int
+	saved    bool // a hidden savepoint comes before it
+	settings settings
+}
+
+// retries follows the attempts at one statement.
+type retries struct {
+	start     int
+	count     int
+	deadline  time.Time
+	pauses    *backoff.ExponentialBackOff
+	evict     bool     // only autovacuum was in the way
+	mentioned []uint32 // tables that a notice has been about
+}
+
+func (m *migration) newAttempt(x *execution) *attempt {
+	own := m.limits.LockTimeout
+	if m.retries.evict && own > 0 {
+		// Only a wait that reaches deadlock_timeout makes the server cancel autovacuum.
+		own = max(own, m.timeouts.deadlock+evictionTime)
+	}
+	m.retries.evict = false
+	at := &attempt{text: x.statement.Text, ddl: m.ddlOf(x), settings: m.settings}
+	at.limits, at.lockWait = m.tighten(own)
+	m.watch.expect(at.lockWait, at.ddl.Unbounded && own > 0)
+	m.suggestConcurrently(x)
+	return at
+}
+
+// timedOut reports whether the failure is DDL's lock timeout, which includes the watcher's cancel in its place.
+func (m *migration) timedOut() bool {
+	if m.failure == nil || m.delivered {
+		return false
+	}
+	if m.watch.overruled.Swap(false) && m.failure.Get(wire.Code) == codeCancelled && !m.cancelled.Load() {
+		m.failure.Set(wire.Code, codeLockTimeout).Set(wire.Message, "canceling statement due to lock timeout")
+	}
+	return m.attempt != nil && m.failure.Get(wire.Code) == codeLockTimeout && m.failure.Get(wire.Routine) == "ProcessInterrupts"
+}
+
+// retry reports a lock timeout, and pauses if the statement is to be tried again. It then clears the failure.
+func (m *migration) retry() bool {
+	if !m.timedOut() {
+		return false
+	}
+	at, r := m.attempt, &m.retries
+	if r.count == 0 || r.start != at.start {
+		r.start, r.count, r.deadline = at.start, 0, time.Now().Add(m.limits.RetryFor-at.lockWait)
+		r.pauses = backoff.NewExponentialBackOff()
+		r.pauses.InitialInterval, r.pauses.MaxInterval = min(max(at.lockWait, shortestPause), longestPause), longestPause
+	}
+	r.count++
+	backends := m.watch.take()
+	var blockers []event.Blocker
+	m.unlocked(func() { blockers = m.server.blockers(m.PID, backends) })
+	m.server.reporter.DDLTimeout(&event.DDLTimeout{
+		Client: m.Client, Statement: m.View.Statement(&lock.Statement{Text: at.text}, 0), Attempt: r.count, Blockers: blockers,
+	})
+	detail := m.encodable(m.describeBlockers(blockers))
+	left := time.Until(r.deadline)
+	if !at.repeatable || left <= 0 {
+		m.failure.Extend(wire.Detail, "\n", detail).Extend(wire.Hint, " ", m.giveUpHint(at, left))
+		return false
+	}
+
+	pause := min(r.pauses.NextBackOff(), left)
+	m.tell(wire.NewReport("NOTICE", codeLockTimeout, fmt.Sprintf("pglockorder: attempt %d got no lock within %s; retrying in %s",
+		r.count, at.lockWait, pause.Round(time.Millisecond))).Set(wire.Detail, detail))
+	if !m.pause(pause) {
+		m.failure = wire.NewReport("ERROR", codeCancelled, "canceling statement due to user request")
+		return false
+	}
+	m.server.reporter.DDLRetries.Inc()
+	r.evict, m.outcome = len(backends) > 0 && !slices.ContainsFunc(backends, stays), outcome{}
+	return true
+}
+
+// stays reports whether a blocker is anything but an autovacuum that the server cancels for a waiter.
+func stays(b catalog.Backend) bool {
+	return !b.Autovacuum || strings.Contains(b.Query, "to prevent wraparound")
+}
+
+// pause reports false if the client has cancelled or left.
+func (m *migration) pause(length time.Duration) bool {
+	interrupted := func() bool { return m.cancelled.Load() || m.clientClosed }
+	end := time.Now().Add(length)
+	defer time.AfterFunc(length, m.wake).Stop()
+	m.await(func() bool { return interrupted() || !time.Now().Before(end) })
+	return !interrupted()
+}
+
+func (m *migration) giveUpHint(at *attempt, left time.Duration) string {
+	switch {
+	case m.limits.RetryFor == 0:
+		return "Try again once the blockers have ended, or set ddl.retry_for to have pglockorder keep trying."
+	case left > 0 && !at.repeatable:
+		return "pglockorder did not retry, since it cannot pause this transaction without holding up others, or cannot undo the attempt. " +
+			"Try again, or give the statement a transaction of its own."
+	}
+	return fmt.Sprintf("pglockorder gave up after %d attempts in %s. Try again once the blockers have ended.", m.retries.count, m.limits.RetryFor)
+}
+
+func (m *migration) describeBlockers(blockers []event.Blocker) string {
+	if len(blockers) == 0 {
+		return "pglockorder could not see who held the lock."
+	}
+	var text strings.Builder
+	text.WriteString("Blocked by:")
+	for _, b := range blockers[:min(len(blockers), shownBlockers)] {
+		if text.WriteString("\n" + b.Title()); b.State != "" {
+			fmt.Fprintf(&text, ", %s, transaction open for %s", b.State, event.Ago(b.TransactionAge))
+		}
+		if b.Holds != nil {
+			held := deadlock.Withhold(*b.Holds, m.Trusts(b.Client))
+			held.Key = nil
+			text.WriteString("\n  holds  " + deadlock.Since(held))
+		}
+	}
+	if more := len(blockers) - shownBlockers; more > 0 {
+		fmt.Fprintf(&text, "\nand %d more: see pglockorder's log.", more)
+	}
+	return text.String()
+}

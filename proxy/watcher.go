@@ -1,0 +1,90 @@
+package proxy
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"pglockorder/internal/catalog"
+	"pglockorder/wire"
+)
+
+const (
+	// Looks at the server start soon, for short timeouts, and then slow down to a few per timeout.
+	firstLook    = 10 * time.Millisecond
+	slowestLook  = 500 * time.Millisecond
+	looksPerWait = 4
+	lookTimeout  = 2 * time.Second
+)
+
+// A watcher asks who blocks a session while its DDL runs. Once the timeout has fired, the server no longer knows.
+type watcher struct {
+	done     chan struct{}
+	interval atomic.Int64
+	// patience, if not 0, is how long a statement that may lift its own lock_timeout can wait before it is cancelled.
+	patience  atomic.Int64
+	overruled atomic.Bool
+	latest    atomic.Pointer[[]catalog.Backend]
+}
+
+func (s *session) watchBlockers() *watcher {
+	w := &watcher{done: make(chan struct{})}
+	w.interval.Store(int64(slowestLook))
+	s.server.workers.Go(func() { w.run(s) })
+	return w
+}
+
+func (w *watcher) stop() { close(w.done) }
+
+// expect notes a statement that will wait for so long.
+func (w *watcher) expect(lockWait time.Duration, enforce bool) {
+	if lockWait > 0 {
+		w.interval.Store(min(w.interval.Load(), int64(max(firstLook, lockWait/looksPerWait))))
+	}
+	if enforce {
+		w.patience.Store(int64(lockWait))
+	}
+}
+
+// take returns the blockers last seen, and forgets them.
+func (w *watcher) take() []catalog.Backend {
+	if backends := w.latest.Swap(nil); backends != nil {
+		return *backends
+	}
+	return nil
+}
+
+// run uses only what never changes in s.
+func (w *watcher) run(s *session) {
+	free := time.Now() // when the session was last seen not to queue traffic
+	for pause := firstLook; ; pause = min(2*pause, time.Duration(w.interval.Load())) {
+		select {
+		case <-w.done:
+			return
+		case <-time.After(pause):
+		}
+		ctx, cancel := context.WithTimeout(s.server.ctx, lookTimeout)
+		patience := time.Duration(w.patience.Load())
+		if !w.look(ctx, s, patience > 0) {
+			free = time.Now()
+		} else if time.Since(free) > patience {
+			w.overruled.Store(true)
+			s.server.upstream.cancel(ctx, s.server.epoch.Load().Upstream, []host{s.host}, wire.CancelRequest(s.key))
+			free = time.Now()
+		}
+		cancel()
+	}
+}
+
+// look samples the blockers and, if asked to, reports whether traffic queues behind the session. It does without answers that fail.
+func (w *watcher) look(ctx context.Context, s *session, askQueue bool) (queues bool) {
+	monitor := s.server.catalogs.Monitor
+	backends, _ := monitor.Blockers(ctx, s.PID)
+	if len(backends) == 0 {
+		return false
+	}
+	if w.latest.Store(&backends); askQueue {
+		queues, _ = monitor.QueuesTraffic(ctx, s.PID)
+	}
+	return queues
+}
