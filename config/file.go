@@ -18,7 +18,8 @@ import (
 
 const maxFileSize = 4 << 20
 
-func readLimited(path string) ([]byte, error) {
+// ReadFile reads a file that people write by hand, and refuses one that is too large to be that.
+func ReadFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -32,7 +33,7 @@ func readLimited(path string) ([]byte, error) {
 }
 
 func (c *Config) readFile(path string) error {
-	data, err := readLimited(path)
+	data, err := ReadFile(path)
 	if err != nil {
 		return &Error{"--config", err.Error()}
 	}
@@ -159,7 +160,7 @@ func (c *Config) addIgnored(value string) error {
 
 // ReadToken reads an admin token from its file.
 func ReadToken(path string) (string, error) {
-	data, err := readLimited(path)
+	data, err := ReadFile(path)
 	if err != nil {
 		return "", err
 	}

@@ -1,10 +1,12 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"net/url"
 	"strconv"
 	"strings"
 	"time"
@@ -26,22 +28,22 @@ type Flags struct {
 }
 
 // Load reads the file that f names, if any, and applies f over it. A mistake is an *Error.
-func Load(f Flags) (*Config, error) { return LoadWithDefaults(f, Flags{}) }
+func Load(f Flags) (*Config, error) { return LoadWithFallback(f, "") }
 
-// LoadWithDefaults is Load with other defaults than the usual ones.
-func LoadWithDefaults(f, defaults Flags) (*Config, error) {
+// LoadWithFallback is Load with a DSN to use if neither f nor the file has one.
+func LoadWithFallback(f Flags, upstream string) (*Config, error) {
 	c := &Config{
 		Listen: "127.0.0.1:6433", Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true,
 		Limits: Limits{Connections: 10_000, LoginTimeout: time.Minute, ShutdownTimeout: 25 * time.Second},
 		base:   layer{mode: Shadow},
 	}
-	if err := c.apply(defaults); err != nil {
-		return nil, err
-	}
 	if f.Config != "" {
 		if err := c.readFile(f.Config); err != nil {
 			return nil, err
 		}
+	}
+	if c.Upstream == nil {
+		f.Upstream = cmp.Or(f.Upstream, upstream)
 	}
 	if err := c.apply(f); err != nil {
 		return nil, err
@@ -49,7 +51,7 @@ func LoadWithDefaults(f, defaults Flags) (*Config, error) {
 	if c.Upstream == nil {
 		return nil, &Error{"upstream", "not set; pass --upstream postgres://USER@HOST:5432/DATABASE, or set it in the config file"}
 	}
-	if c.Admin != AdminOff && c.AdminToken == "" && !onLoopback(c.Admin) {
+	if c.Admin != AdminOff && c.AdminToken == "" && !OnLoopback(c.Admin) {
 		return nil, &Error{"admin", c.Admin + " is not a loopback address, and the admin pages show SQL; set admin_token_file"}
 	}
 	return c, nil
@@ -108,8 +110,9 @@ func (c *Config) setAdmin(value string) error {
 
 func (l *layer) setMode(value string) error { return oneOf(&l.mode, Shadow, Guard, Enforce)(value) }
 
-func onLoopback(addr string) bool {
-	host, _, _ := net.SplitHostPort(addr)
+// OnLoopback reports whether an address, with or without a port, is this machine's alone.
+func OnLoopback(addr string) bool {
+	host := (&url.URL{Host: addr}).Hostname()
 	ip, err := netip.ParseAddr(host)
 	return host == "localhost" || err == nil && ip.IsLoopback()
 }

@@ -108,6 +108,7 @@ func (s *session) savepoint(name uint64, step *step) {
 		t.unjudged = true
 		return
 	}
+	t.nested = t.nested || name != ownSavepoint
 	if name != ownSavepoint && len(t.savepoints)+1 == s.epoch.SavepointDepth {
 		s.enterScope(t, &scope{})
 	}

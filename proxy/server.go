@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"maps"
 	"net"
 	"slices"
@@ -76,9 +75,9 @@ type epoch struct {
 
 // Start begins to serve, and writes the log to logTo. The caller must call Shutdown.
 func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
-	state, err := openState(cfg.State)
+	state, err := audit.Open(cfg.State)
 	if err != nil {
-		return nil, err
+		return nil, &config.Error{Where: "state", Problem: err.Error()}
 	}
 	s := newServer(cfg, state, logTo)
 	if err := s.listen(cfg); err != nil {
@@ -111,21 +110,6 @@ func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server 
 		Statements: s.auditor.Statements, Parses: s.plans.Parses, Connections: s.connections, ServerDeadlocks: s.catalogs.Monitor.Deadlocks,
 	})
 	return s
-}
-
-func openState(path string) (*audit.State, error) {
-	if path == "" {
-		return audit.NewState(), nil
-	}
-	state, err := audit.Load(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		state = audit.NewState()
-		err = state.Save(path)
-	}
-	if err != nil {
-		return nil, &config.Error{Where: "state", Problem: err.Error()}
-	}
-	return state, nil
 }
 
 func (s *Server) listen(cfg *config.Config) (err error) {

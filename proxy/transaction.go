@@ -34,11 +34,11 @@ type transaction struct {
 	own   scope
 	next  *transaction
 
-	explicit, failed, finished bool
-	unjudged                   bool // something unread may have released locks
-	surprised                  bool // an error or unread SQL may have left requests that refer to it
-	deferring, fixedSnapshot   bool
-	changesCatalog, idled      bool
+	explicit, failed, finished    bool
+	unjudged                      bool // something unread may have released locks
+	surprised                     bool // an error or unread SQL may have left requests that refer to it
+	deferring, fixedSnapshot      bool
+	changesCatalog, idled, nested bool
 
 	savepoints  []savepoint
 	before      *overrides // the lasting settings at its start
@@ -125,6 +125,9 @@ func (s *session) finish(committed bool) {
 	if s.wraps(t) && !committed {
 		t.own.recorder.Reset() // it was a test's wrapper, in which each statement stood alone
 	}
+	if t.nested && !committed && !t.failed {
+		s.server.auditor.Wrapper()
+	}
 	s.audit(&t.own)
 	for _, v := range t.ifCommitted {
 		if committed {
@@ -172,7 +175,7 @@ func recycle(t *transaction) {
 	t.own.Reset()
 	t.own.recorder.Reset()
 	t.own.Ended, t.own.statements, t.own.rejectable, t.own.hides = 0, 0, false, false
-	t.explicit, t.failed, t.finished, t.unjudged, t.deferring, t.changesCatalog, t.idled = false, false, false, false, false, false, false
+	t.explicit, t.failed, t.finished, t.unjudged, t.deferring, t.changesCatalog, t.idled, t.nested = false, false, false, false, false, false, false, false
 	if t.savepoints, t.ifCommitted = t.savepoints[:0], nil; cap(t.savepoints) > 8 {
 		t.savepoints = nil
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
@@ -77,6 +78,22 @@ func Load(path string) (*State, error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return state, nil
+}
+
+// Open is Load for a file that will be saved. It creates one that is missing, so that a bad path shows at once.
+// An empty path gives an empty state.
+func Open(path string) (*State, error) {
+	if path == "" {
+		return NewState(), nil
+	}
+	state, err := Load(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		state = NewState()
+		if err = state.Save(path); err != nil {
+			err = fmt.Errorf("cannot create %s: %w", path, err)
+		}
+	}
+	return state, err
 }
 
 // Write encodes the state, one edge at a time so that a large one needs little extra memory.

@@ -119,6 +119,11 @@ func (s *State) Report() *Report {
 	return r
 }
 
+// Errors returns the findings that fail `check`.
+func (r *Report) Errors() []Finding {
+	return slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != Error })
+}
+
 func (f Finding) urgency() int {
 	switch {
 	case f.Kind == PotentialDeadlock:

@@ -83,3 +83,10 @@ func (a *Auditor) UnboundedDDL(c event.Client, asked event.Lock) {
 		Fix: "Set ddl.lock_timeout in pglockorder's config, or run SET lock_timeout = '2s' before the migration.",
 	}, asked)
 }
+
+// Wrapper notes a transaction that used savepoints and was then rolled back, with no error to call for it.
+func (a *Auditor) Wrapper() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.batch.Wrappers++
+}

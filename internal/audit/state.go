@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"pglockorder/internal/event"
+	"pglockorder/internal/statement"
 	"pglockorder/policy/lock"
 )
 
@@ -35,6 +36,7 @@ type State struct {
 	Version      int                        `json:"version"`
 	Coverage     Coverage                   `json:"coverage"`
 	Dropped      int64                      `json:"dropped"`
+	Wrappers     int64                      `json:"wrappers"` // transactions that look like a test suite's
 	Applications map[string]*Traffic        `json:"applications"`
 	Observations map[string]*Observation    `json:"observations"` // by finding id
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
@@ -196,6 +198,11 @@ func (s *State) addGap(id event.Fingerprint, g Gap) {
 	s.Gaps[id] = &g
 }
 
+// Uncatalogued reports whether statements ran while their database's catalog could not be read.
+func (s *State) Uncatalogued() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(s.Gaps)), func(g *Gap) bool { return g.Reason == string(statement.NoCatalog) })
+}
+
 func (s *State) addTraffic(application string, t Traffic) {
 	if s.Applications[application] == nil && len(s.Applications) >= maxApplications {
 		application = otherApplications
@@ -210,7 +217,7 @@ func (s *State) addTraffic(application string, t Traffic) {
 // Merge adds what other knows, and shares no memory with it that either may change.
 func (s *State) Merge(other *State) {
 	s.Coverage = Coverage{s.Coverage.Full + other.Coverage.Full, s.Coverage.Partial + other.Coverage.Partial, s.Coverage.None + other.Coverage.None}
-	s.Dropped += other.Dropped
+	s.Dropped, s.Wrappers = s.Dropped+other.Dropped, s.Wrappers+other.Wrappers
 	for name, t := range other.Applications {
 		s.addTraffic(name, *t)
 	}

@@ -32,6 +32,11 @@ func (t *Table) Before(other *Table) bool {
 	return t.Rank > 0 && t.Rank < other.Rank && t.Edition == other.Edition
 }
 
+// HasLinguisticKey reports whether the row order of t is checked, but cannot be trusted enough to reject.
+func (t *Table) HasLinguisticKey() bool {
+	return t.Key != nil && t.Key.Order == Linguistic && !t.AnyOrder
+}
+
 // String gives the name, with its schema unless that is public.
 func (t *Table) String() string {
 	if t.Schema == "" || t.Schema == "public" {

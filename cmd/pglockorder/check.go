@@ -1,0 +1,41 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"os"
+
+	"pglockorder/config"
+	"pglockorder/internal/check"
+)
+
+type checkCommand struct {
+	config.Flags
+	Baseline                 string   `placeholder:"FILE" help:"Errors that are accepted."`
+	UpdateBaseline           bool     `help:"Accept the present errors, by writing them to the baseline."`
+	SavepointsAsTransactions bool     `help:"For suites that wrap each test in a transaction: treat outermost savepoints as transactions."`
+	SavepointDepth           uint8    `placeholder:"N" help:"The same for savepoints N deep. Django's TestCase needs 2."`
+	Command                  []string `arg:"" help:"The suite, after --."`
+}
+
+func (checkCommand) Help() string {
+	return "The command gets PGHOST, PGPORT and DATABASE_URL that lead through the proxy. Without --upstream, DATABASE_URL names the server.\n\n" +
+		"  pglockorder check --baseline deadlocks.json -- make test"
+}
+
+func (c *checkCommand) Run(ctx context.Context) error {
+	if c.UpdateBaseline && c.Baseline == "" {
+		return &config.Error{Where: "--update-baseline", Problem: "name the file with --baseline"}
+	}
+	// The config file may be production's, whose addresses and state are not for a test run.
+	c.Listen, c.Admin = cmp.Or(c.Listen, "127.0.0.1:0"), cmp.Or(c.Admin, config.AdminOff)
+	cfg, err := config.LoadWithFallback(c.Flags, os.Getenv("DATABASE_URL"))
+	if err != nil {
+		return err
+	}
+	if cfg.State, cfg.SavepointDepth = "", int(c.SavepointDepth); c.SavepointsAsTransactions {
+		cfg.SavepointDepth = max(cfg.SavepointDepth, 1)
+	}
+	suite := check.Suite{Config: cfg, Command: c.Command, Baseline: c.Baseline, UpdateBaseline: c.UpdateBaseline, State: c.State}
+	return suite.Run(ctx)
+}

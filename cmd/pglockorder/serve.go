@@ -1,0 +1,46 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+
+	"pglockorder/config"
+	"pglockorder/proxy"
+)
+
+type serveCommand struct{ config.Flags }
+
+func (serveCommand) Help() string {
+	return "SIGHUP reloads the config. SIGTERM closes each connection as it becomes idle, and exits.\n\n" +
+		"  pglockorder serve --upstream postgres://watcher@db.internal/shop --state audit.json"
+}
+
+func (c *serveCommand) Run(ctx context.Context) error {
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	// A log reader that goes away must not take the proxy with it.
+	signal.Ignore(syscall.SIGPIPE)
+
+	load := func() (*config.Config, error) { return config.Load(c.Flags) }
+	cfg, err := load()
+	if err != nil {
+		return err
+	}
+	// The event loops leave one processor to the rest of the program, so this gives them one per core.
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 1)
+	server, err := proxy.Start(cfg, os.Stderr)
+	if err != nil {
+		return err
+	}
+	for {
+		select {
+		case <-hangups:
+			_ = server.Reload(load) // it logs a failure
+		case <-ctx.Done():
+			return server.Shutdown(context.Background())
+		}
+	}
+}

@@ -1,0 +1,176 @@
+// Package admin serves metrics, health, JSON and the page over HTTP, and asks other replicas' servers.
+package admin
+
+import (
+	"bytes"
+	"context"
+	"crypto/subtle"
+	"encoding/json"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.uber.org/zap"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+	"pglockorder/internal/report"
+)
+
+const (
+	requestTimeout = time.Minute
+	// askServerFor bounds the wait for pg_stat_activity, so that the page also loads while the server is down.
+	askServerFor = 2 * time.Second
+	// maxAnswers bounds the answers that are built and sent at once, since each may copy the whole audit.
+	maxAnswers = 2
+)
+
+// A Proxy is what the pages show.
+type Proxy interface {
+	Config() *config.Config
+	Ready() bool
+	Dossier(pid uint32) *deadlock.Dossier
+	Deadlocks() []*event.Deadlock
+	Transactions(ctx context.Context) ([]*event.Transaction, error)
+}
+
+// A Server is the running HTTP server.
+type Server struct {
+	proxy    Proxy
+	auditor  *audit.Auditor
+	listener net.Listener
+	http     *http.Server
+	serving  sync.WaitGroup
+	turns    chan struct{}
+}
+
+// Start begins to serve. The caller must call Close.
+func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *audit.Auditor, log *zap.Logger) (*Server, error) {
+	listener, err := net.Listen("tcp", addr)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{proxy: proxy, auditor: auditor, listener: listener, turns: make(chan struct{}, maxAnswers)}
+	routes := http.NewServeMux()
+	routes.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	routes.HandleFunc("GET /healthz", probe(func() bool { return true }))
+	routes.HandleFunc("GET /readyz", probe(proxy.Ready))
+	routes.Handle("GET "+partiesPath, s.guard(s.parties))
+	routes.Handle("GET /{$}", s.answer("text/html; charset=utf-8", s.page))
+	routes.Handle("GET /api/findings", s.answer(jsonType, s.findings))
+	routes.Handle("GET /api/deadlocks", s.answer(jsonType, s.deadlocks))
+	routes.Handle("GET /api/transactions", s.answer(jsonType, s.transactions))
+	routes.Handle("GET "+StatePath, s.answer(jsonType, s.state))
+	s.http = &http.Server{
+		Handler: routes, ErrorLog: zap.NewStdLog(log), MaxHeaderBytes: 64 << 10,
+		ReadTimeout: 10 * time.Second, WriteTimeout: requestTimeout, IdleTimeout: 2 * requestTimeout,
+	}
+	s.serving.Go(func() { _ = s.http.Serve(listener) }) // it ends with Close
+	return s, nil
+}
+
+// Addr is the bound address.
+func (s *Server) Addr() string { return s.listener.Addr().String() }
+
+// Close ends the server and its connections.
+func (s *Server) Close() {
+	_ = s.http.Close() // nothing is left to do about a failure
+	s.serving.Wait()
+}
+
+func probe(ok func() bool) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		if !ok() {
+			http.Error(w, "shutting down", http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = io.WriteString(w, "ok\n") // the caller may have left
+	}
+}
+
+// guard admits requests that bear the token, as a bearer token or as a browser's password.
+func (s *Server) guard(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		token := s.proxy.Config().AdminToken
+		_, given, basic := r.BasicAuth()
+		if scheme, rest, _ := strings.Cut(r.Header.Get("Authorization"), " "); !basic && strings.EqualFold(scheme, "Bearer") {
+			given = rest
+		}
+		switch {
+		case token == "" && !config.OnLoopback(r.Host):
+			// A web page can point a name of its own at 127.0.0.1, and so read from it.
+			http.Error(w, "without admin_token_file, use the address 127.0.0.1 or localhost", http.StatusForbidden)
+		case token != "" && subtle.ConstantTimeCompare([]byte(given), []byte(token)) != 1:
+			w.Header().Set("WWW-Authenticate", `Basic realm="pglockorder"`)
+			http.Error(w, "give the token in admin_token_file, as a bearer token or as the password", http.StatusUnauthorized)
+		default:
+			w.Header().Set("Cache-Control", "no-store")
+			w.Header().Set("X-Content-Type-Options", "nosniff")
+			next(w, r)
+		}
+	}
+}
+
+const jsonType = "application/json"
+
+// answer builds a whole body before sending it, so that a slow reader holds no lock.
+func (s *Server) answer(contentType string, write func(context.Context, io.Writer) error) http.HandlerFunc {
+	return s.guard(func(w http.ResponseWriter, r *http.Request) {
+		select {
+		case s.turns <- struct{}{}:
+			defer func() { <-s.turns }()
+		case <-r.Context().Done():
+			return
+		}
+		ctx, cancel := context.WithTimeout(r.Context(), askServerFor)
+		defer cancel()
+		var body bytes.Buffer
+		if err := write(ctx, &body); err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+			return
+		}
+		w.Header().Set("Content-Type", contentType)
+		_, _ = body.WriteTo(w) // the caller may have left
+	})
+}
+
+func (s *Server) report() (r *audit.Report) {
+	s.auditor.With(func(state *audit.State, _ uint64) { r = state.Report() })
+	return r
+}
+
+func (s *Server) activity(ctx context.Context) (a report.Activity) {
+	var err error
+	if a.Transactions, err = s.proxy.Transactions(ctx); err != nil {
+		a.Error = err.Error()
+	}
+	a.Transactions = append([]*event.Transaction{}, a.Transactions...)
+	return a
+}
+
+func (s *Server) page(ctx context.Context, w io.Writer) error {
+	live := &report.Live{Mode: s.proxy.Config().Mode(), Activity: s.activity(ctx), Deadlocks: s.proxy.Deadlocks()}
+	return report.HTML(w, s.report(), live)
+}
+
+func (s *Server) findings(_ context.Context, w io.Writer) error { return report.JSON(w, s.report()) }
+
+func (s *Server) deadlocks(_ context.Context, w io.Writer) error {
+	return json.NewEncoder(w).Encode(map[string][]*event.Deadlock{"deadlocks": s.proxy.Deadlocks()})
+}
+
+func (s *Server) transactions(ctx context.Context, w io.Writer) error {
+	return json.NewEncoder(w).Encode(s.activity(ctx))
+}
+
+func (s *Server) state(_ context.Context, w io.Writer) (err error) {
+	s.auditor.With(func(state *audit.State, _ uint64) { err = state.Write(w) })
+	return err
+}

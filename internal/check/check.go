@@ -1,0 +1,160 @@
+// Package check runs a test suite through a proxy, and judges what the audit saw of it.
+package check
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/url"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit"
+	"pglockorder/internal/report"
+	"pglockorder/proxy"
+)
+
+const (
+	// stragglers is how long connections that outlive the command get to finish.
+	stragglers = 2 * time.Second
+	// stopTime is how long an interrupted command gets before it is killed.
+	stopTime = 10 * time.Second
+)
+
+// A Suite is a command to run, and what to compare its findings with.
+type Suite struct {
+	Config         *config.Config
+	Command        []string
+	Baseline       string // a file, or empty
+	UpdateBaseline bool
+	State          string // a file that the run is added to, or empty. What it held before is not judged.
+}
+
+// Run prints the report, and returns why the check fails.
+func (s *Suite) Run(ctx context.Context) error {
+	baseline, err := s.loadBaseline()
+	if err != nil {
+		return err
+	}
+	kept, err := audit.Open(s.State)
+	if err != nil {
+		return &config.Error{Where: "--state", Problem: err.Error()}
+	}
+	seen, commandErr, err := s.observe(ctx)
+	if err != nil {
+		return err
+	}
+	if kept.Merge(seen); s.State != "" {
+		if err := kept.Save(s.State); err != nil {
+			return err
+		}
+	}
+	r := seen.Report()
+	fmt.Print("\npglockorder check: ")
+	if err := report.Text(os.Stdout, r); err != nil {
+		return err
+	}
+	if seen.Wrappers > 0 && s.Config.SavepointDepth == 0 {
+		fmt.Printf("\nHint: %s used savepoints and then rolled back, as when a suite wraps each test in a transaction. That makes all of a test's\n"+
+			"locks seem held at once. If so, pass --savepoints-as-transactions (Rails), or --savepoint-depth 2 (Django's TestCase).\n",
+			report.Count(seen.Wrappers, "transaction"))
+	}
+	switch {
+	case commandErr != nil:
+		return fmt.Errorf("the command failed: %w", commandErr)
+	case r.Coverage.Total() == 0:
+		return errors.New("no SQL came through the proxy; have the suite use PGHOST and PGPORT or DATABASE_URL, or pass its fixed address as --listen")
+	case seen.Uncatalogued():
+		return errors.New("the catalog could not be read, so locks went unseen; check the credentials in upstream with pglockorder doctor")
+	}
+	return s.judge(r.Errors(), baseline)
+}
+
+func (s *Suite) loadBaseline() (*report.Baseline, error) {
+	if s.Baseline == "" {
+		return report.NewBaseline(nil), nil
+	}
+	baseline, err := report.LoadBaseline(s.Baseline)
+	switch missing := errors.Is(err, fs.ErrNotExist); {
+	case missing && s.UpdateBaseline:
+		return nil, nil
+	case missing:
+		err = fmt.Errorf("%w; create it with --update-baseline", err)
+	case err == nil:
+		return baseline, nil
+	}
+	return nil, &config.Error{Where: "--baseline", Problem: err.Error()}
+}
+
+func (s *Suite) judge(found []audit.Finding, baseline *report.Baseline) error {
+	if s.UpdateBaseline {
+		if err := report.NewBaseline(found).Save(s.Baseline); err != nil {
+			return err
+		}
+		fmt.Printf("\n%s now accepts %s.\n", s.Baseline, report.Count(len(found), "error"))
+		return nil
+	}
+	fresh := baseline.Unaccepted(found)
+	if accepted := len(found) - len(fresh); accepted > 0 {
+		fmt.Printf("\n%s accepts %s.\n", s.Baseline, report.Count(accepted, "error"))
+	}
+	if len(fresh) == 0 {
+		return nil
+	}
+	var list strings.Builder
+	for _, f := range fresh {
+		fmt.Fprintf(&list, "\n  %s [%s]: %s", f.Kind, f.ID, audit.OneLine(f.Summary))
+	}
+	return fmt.Errorf("%s to fix, or to accept with --baseline FILE --update-baseline:%s", report.Count(len(fresh), "new error"), list.String())
+}
+
+func (s *Suite) observe(ctx context.Context) (seen *audit.State, commandErr, err error) {
+	server, err := proxy.Start(s.Config, os.Stderr)
+	if err != nil {
+		return nil, nil, err
+	}
+	command := exec.CommandContext(ctx, s.Command[0], s.Command[1:]...)
+	command.Stdin, command.Stdout, command.Stderr, command.Env = os.Stdin, os.Stdout, os.Stderr, environment(s.Config, server.Addr())
+	command.Cancel, command.WaitDelay = func() error { return command.Process.Signal(syscall.SIGTERM) }, stopTime
+	commandErr = command.Run()
+
+	grace, cancel := context.WithTimeout(context.Background(), stragglers)
+	defer cancel()
+	var state bytes.Buffer
+	if err := errors.Join(server.Shutdown(grace), server.WriteState(&state)); err != nil {
+		return nil, nil, err
+	}
+	seen, err = audit.Read(&state)
+	return seen, commandErr, err
+}
+
+// environment leads the command to the proxy. Of entries with one name, the last counts.
+func environment(cfg *config.Config, address string) []string {
+	host, port, _ := net.SplitHostPort(address) // it is a bound address
+	if net.ParseIP(host).IsUnspecified() {
+		host = "127.0.0.1"
+	}
+	sslMode, upstream := "disable", cfg.Upstream
+	if cfg.TLS.Required {
+		sslMode = "require"
+	}
+	dsn := url.URL{Scheme: "postgres", User: url.User(upstream.User), Host: net.JoinHostPort(host, port), Path: "/" + upstream.Database, RawQuery: "sslmode=" + sslMode}
+	defaults := []string{"PGUSER=" + upstream.User}
+	if upstream.Database != "" {
+		defaults = append(defaults, "PGDATABASE="+upstream.Database)
+	}
+	if upstream.Password != "" {
+		dsn.User, defaults = url.UserPassword(upstream.User, upstream.Password), append(defaults, "PGPASSWORD="+upstream.Password)
+	}
+	// libpq would prefer PGHOSTADDR to PGHOST.
+	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "PGHOSTADDR=") })
+	return slices.Concat(defaults, inherited, []string{"PGHOST=" + host, "PGPORT=" + port, "PGSSLMODE=" + sslMode, "DATABASE_URL=" + dsn.String()})
+}

@@ -1,0 +1,176 @@
+// Package doctor checks a config against its database, and the server's settings that bear on deadlocks.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit"
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/report"
+	"pglockorder/internal/statement"
+)
+
+const (
+	timeLimit = 30 * time.Second
+	// shownNames bounds the names that one line lists.
+	shownNames = 10
+)
+
+type grade string
+
+const (
+	passed grade = "ok"
+	warned grade = "warn"
+	failed grade = "FAIL"
+)
+
+type examination struct {
+	out      io.Writer
+	failures int
+}
+
+// Run prints a line for each check, with a remedy where one is needed. Only failures, not warnings, give an error.
+func Run(ctx context.Context, cfg *config.Config, out io.Writer) error {
+	ctx, cancel := context.WithTimeout(ctx, timeLimit)
+	defer cancel()
+	e := &examination{out: out}
+	if err := e.examine(ctx, cfg); err != nil {
+		e.say(failed, "connection", err.Error(), "Check the host, port, database, sslmode and credentials in upstream, and that pg_hba.conf admits this machine.")
+	}
+	if e.failures > 0 {
+		return fmt.Errorf("%s failed", report.Count(e.failures, "check"))
+	}
+	return nil
+}
+
+func (e *examination) examine(ctx context.Context, cfg *config.Config) error {
+	conn, err := catalog.Connect(ctx, cfg.Upstream, "")
+	if err != nil {
+		return err
+	}
+	defer catalog.Close(conn)
+	if err := e.server(ctx, conn); err != nil {
+		return err
+	}
+	snapshot, err := catalog.Load(ctx, conn, nil)
+	if err != nil {
+		return err
+	}
+	e.tables(statement.NewSchema(snapshot, cfg.Order, 1, &statement.Turns{}), len(cfg.Order))
+	return nil
+}
+
+func (e *examination) say(g grade, topic, finding, remedy string) {
+	fmt.Fprintf(e.out, "%-4s  %s: %s\n", g, topic, audit.OneLine(finding))
+	if g != passed && remedy != "" {
+		fmt.Fprintf(e.out, "      Remedy: %s\n", remedy)
+	}
+	if g == failed {
+		e.failures++
+	}
+}
+
+// expect warns unless something holds.
+func (e *examination) expect(holds bool, topic, finding, remedy string) {
+	g := warned
+	if holds {
+		g = passed
+	}
+	e.say(g, topic, finding, remedy)
+}
+
+// expectNone warns of the names in a list, if there are any.
+func (e *examination) expectNone(names []string, topic, what, remedy string) {
+	finding := "no " + what
+	if len(names) > 0 {
+		finding = what + ": " + strings.Join(names[:min(len(names), shownNames)], ", ")
+	}
+	if more := len(names) - shownNames; more > 0 {
+		finding += fmt.Sprintf(" and %d more", more)
+	}
+	e.expect(len(names) == 0, topic, finding, remedy)
+}
+
+const serverSQL = `SELECT json_build_object(
+	'Version', current_setting('server_version_num')::int / 10000, 'Database', current_database(), 'PID', pg_backend_pid(),
+	'SeesAll', pg_has_role('pg_read_all_stats', 'usage'),
+	'Closed', ARRAY(SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate AND NOT has_database_privilege(oid, 'connect') ORDER BY 1),
+	'LogsWaits', current_setting('log_lock_waits'), 'Prefix', current_setting('log_line_prefix'),
+	'DeadlockMillis', (SELECT setting::int FROM pg_settings WHERE name = 'deadlock_timeout'),
+	'Invalid', ARRAY(SELECT indexrelid::regclass::text FROM pg_index WHERE NOT indisvalid ORDER BY 1))`
+
+type serverFacts struct {
+	Version, DeadlockMillis     int
+	PID                         uint32
+	Database, LogsWaits, Prefix string
+	SeesAll                     bool
+	Closed, Invalid             []string
+}
+
+const oldestVersion, newestVersion = 14, 18
+
+func (e *examination) server(ctx context.Context, conn *pgconn.PgConn) error {
+	f, err := catalog.Query[serverFacts](ctx, conn, serverSQL)
+	if err != nil {
+		return err
+	}
+	e.expect(f.Version >= oldestVersion && f.Version <= newestVersion, "connection", fmt.Sprintf("PostgreSQL %d, database %s", f.Version, f.Database),
+		fmt.Sprintf("Versions %d to %d are supported. Keep to shadow mode on this one.", oldestVersion, newestVersion))
+	if f.PID == conn.PID() {
+		e.say(passed, "pooler", "none between the proxy and PostgreSQL", "")
+	} else {
+		e.say(failed, "pooler", "upstream is a pooler, which hides the process ids that deadlocks are explained by",
+			"Point upstream at PostgreSQL itself, and put the pooler in front of pglockorder.")
+	}
+	sight := map[bool]string{true: "can", false: "cannot"}[f.SeesAll]
+	e.expect(f.SeesAll, "privileges", "the role "+sight+" see what other roles' sessions are doing",
+		"GRANT pg_read_all_stats TO the role in upstream, so that blockers that bypass the proxy are described in full.")
+	e.expectNone(f.Closed, "privileges", "databases whose catalog the role cannot read",
+		"GRANT CONNECT ON DATABASE to the role in upstream, for each that clients reach through the proxy.")
+	e.expect(f.LogsWaits == "on", "log_lock_waits", f.LogsWaits,
+		"ALTER SYSTEM SET log_lock_waits = on; SELECT pg_reload_conf(); The server's log then shows long waits that never become deadlocks.")
+	timeout := time.Duration(f.DeadlockMillis) * time.Millisecond
+	e.expect(timeout >= 100*time.Millisecond && timeout <= 2*time.Second, "deadlock_timeout", timeout.String(),
+		"ALTER SYSTEM SET deadlock_timeout = '1s'; SELECT pg_reload_conf(); Longer, and each deadlock stalls traffic that long; much shorter, and ordinary waits pay for the check.")
+	e.expect(strings.Contains(f.Prefix, "%p") && strings.Contains(f.Prefix, "%a"), "log_line_prefix", fmt.Sprintf("%q", f.Prefix),
+		"ALTER SYSTEM SET log_line_prefix = '%m [%p] %q%u@%d %a '; SELECT pg_reload_conf(); The process id and application tie the server's log to the proxy's.")
+	e.expectNone(f.Invalid, "indexes", "invalid indexes",
+		"Unless one is being built now, a CONCURRENTLY command was interrupted. Run REINDEX INDEX CONCURRENTLY on it, or drop it.")
+	return nil
+}
+
+func (e *examination) tables(schema *statement.Schema, listed int) {
+	for _, problem := range schema.Problems {
+		finding, remedy, _ := strings.Cut(problem, "; ")
+		e.say(failed, "order", finding, audit.OneLine(remedy)+".")
+	}
+	if listed == 0 {
+		e.say(warned, "order", "none is configured, so enforce rejects nothing", "Run in shadow mode with --state FILE, then pglockorder suggest FILE.")
+	} else if len(schema.Problems) == 0 {
+		e.say(passed, "order", "every entry fits the catalog", "")
+	}
+	var linguistic, hiding []string
+	for _, r := range schema.Snapshot.Relations {
+		t := schema.Table(r.OID)
+		if t.HasLinguisticKey() && r.Root == r.OID && (t.Rank > 0 || listed == 0) {
+			linguistic = append(linguistic, fmt.Sprintf("%s (%s)", t, t.Key))
+		}
+		for _, trigger := range r.Triggers {
+			hiding = append(hiding, trigger.Name+" on "+t.String())
+		}
+		if r.Rules && !r.System {
+			hiding = append(hiding, "a rule on "+t.String())
+		}
+	}
+	e.expectNone(linguistic, "collations", "text keys whose collation is not bytewise",
+		`Their row order is only logged. Sort them by bytes, in code and with ORDER BY ... COLLATE "C", and then set the table's key in order.`)
+	e.expectNone(hiding, "triggers", "triggers or rules that may hide locks",
+		"The proxy cannot see what they lock. If one writes to another table, list that table right after its own, or lock its rows explicitly first.")
+}

@@ -1,0 +1,128 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+
+	"pglockorder/internal/audit"
+	"pglockorder/internal/event"
+)
+
+// The graph's measures, in pixels.
+const (
+	rowHeight  = 26
+	labelLeft  = 150 // arcs against the order have the room before it
+	labelWidth = 230
+	arcRoom    = 330 // and those with the order the room after
+	// maxArcs bounds the arcs that are in no cycle, the rarest being left out.
+	maxArcs  = 1500
+	maxLabel = 28 // bytes
+)
+
+// A graph lists tables in the order that the least traffic breaks, so that names never overlap however many there are.
+// Arcs on the right run down, with that order; those on the left run against it.
+type graph struct {
+	Width, Height, Left, LabelWidth int
+	Nodes                           []node
+	LeftOut                         int
+}
+
+type node struct {
+	Name, Label string
+	Y           int
+	Offending   bool
+	Arcs        []arc
+}
+
+type arc struct {
+	Path, Title string
+	Offending   bool
+}
+
+func drawGraph(arrows []audit.Arrow) *graph {
+	order := audit.Order(arrows)
+	if len(order) == 0 {
+		return nil
+	}
+	g := &graph{Width: labelLeft + labelWidth + arcRoom, Height: rowHeight * len(order), Left: labelLeft, LabelWidth: labelWidth}
+	place := map[string]int{}
+	for i, name := range order {
+		place[name] = i
+		g.Nodes = append(g.Nodes, node{Name: name, Label: event.Clip(name, maxLabel), Y: i * rowHeight})
+	}
+	drawn := 0
+	for _, a := range slices.SortedStableFunc(slices.Values(arrows), func(a, b audit.Arrow) int { return cmp.Compare(b.Count, a.Count) }) {
+		from, to := &g.Nodes[place[a.From]], &g.Nodes[place[a.To]]
+		switch {
+		case a.Offending:
+			from.Offending, to.Offending = true, true
+		case from == to:
+			continue
+		case drawn >= maxArcs:
+			g.LeftOut++
+			continue
+		default:
+			drawn++
+		}
+		from.Arcs = append(from.Arcs, arc{arcPath(from.Y, to.Y), fmt.Sprintf("%s, then %s: %s", a.From, a.To, Count(a.Count, "time")), a.Offending})
+	}
+	return g
+}
+
+func arcPath(from, to int) string {
+	x, room := labelLeft+labelWidth, float64(arcRoom)
+	if to <= from {
+		x, room = labelLeft, -labelLeft
+	}
+	// Longer arcs reach further out, but never past the edge. They leave below the middle of a label and arrive above it.
+	rows := math.Abs(float64(to-from)) / rowHeight
+	reach := x + int(1.25*room*(rows+2)/(rows+9))
+	from, to = from+rowHeight/2+4, to+rowHeight/2-4
+	return fmt.Sprintf("M%d %d C%d %d %d %d %d %d", x, from, reach, from, reach, to, x, to)
+}
+
+// A seat is one party's place in the picture of a cycle, with the arrow to the party that it waits for.
+type seat struct {
+	event.Party
+	X, Y  int
+	Arrow string
+}
+
+// drawRing places the parties on a circle around the origin.
+func drawRing(d *event.Deadlock) []seat {
+	const radius, gap = 70.0, 0.52 // the angle that an arrow leaves free around a party
+	at := func(angle float64) (int, int) {
+		return int(math.Round(-radius * math.Cos(angle))), int(math.Round(-radius * math.Sin(angle)))
+	}
+	step := 2 * math.Pi / float64(len(d.Cycle))
+	seats := make([]seat, len(d.Cycle))
+	for i, p := range d.Cycle {
+		angle, free := step*float64(i), min(gap, step/2.2)
+		x1, y1 := at(angle + free)
+		x2, y2 := at(angle + step - free)
+		seats[i] = seat{Party: p, Arrow: fmt.Sprintf("M%d %d A%g %g 0 0 1 %d %d", x1, y1, radius, radius, x2, y2)}
+		seats[i].X, seats[i].Y = at(angle)
+	}
+	return seats
+}
+
+// A timeline says where, in percent of the time up to the deadlock, a party took its lock and began to wait.
+type timeline struct {
+	event.Party
+	Took, Asked int
+}
+
+func drawTimelines(d *event.Deadlock) []timeline {
+	const usable = 96 // the rest keeps the last wait visible
+	span := 1e-6
+	for _, p := range d.Cycle {
+		span = max(span, p.Holds.Age, p.Wants.Age)
+	}
+	lines := make([]timeline, len(d.Cycle))
+	for i, p := range d.Cycle {
+		lines[i] = timeline{p, int(usable * (1 - p.Holds.Age/span)), int(usable * (1 - p.Wants.Age/span))}
+	}
+	return lines
+}

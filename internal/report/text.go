@@ -1,0 +1,158 @@
+// Package report presents what the audit has found: as text, JSON or a page, and against a baseline.
+package report
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"pglockorder/internal/audit"
+)
+
+const (
+	// pageWidth is what the columns of an interleaving share, unless that leaves each less than narrowestColumn.
+	pageWidth       = 116
+	narrowestColumn = 28
+)
+
+// JSON writes the report as /api/findings gives it.
+func JSON(w io.Writer, r *audit.Report) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(r)
+}
+
+// Text writes the report for a terminal.
+func Text(w io.Writer, r *audit.Report) error {
+	var out strings.Builder
+	errors := len(r.Errors())
+	fmt.Fprintf(&out, "%s, %s.\n", Count(errors, "error"), Count(len(r.Findings)-errors, "advisory finding"))
+	if r.Incomplete {
+		out.WriteString(incomplete + "\n")
+	}
+	for _, f := range r.Findings {
+		out.WriteString("\n" + Finding(f))
+	}
+	table := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
+	if len(r.Applications) > 0 {
+		fmt.Fprint(table, "\nApplication\tTransactions\tEnforce would reject\n")
+	}
+	for _, a := range r.Applications {
+		fmt.Fprintf(table, "%s\t%d\t%d (%s)\n", applications(a.Name), a.Transactions, a.Rejectable, share(a.Rejectable, a.Transactions))
+	}
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	fmt.Fprintf(&out, "\nCoverage: %s.\n", coverage(r.Coverage))
+	for _, g := range r.Gaps {
+		fmt.Fprintf(&out, "  %d x %s: %s\n", g.Count, audit.OneLine(g.Reason), audit.OneLine(g.Statement))
+	}
+	_, err := io.WriteString(w, out.String())
+	return err
+}
+
+const incomplete = "The audit reached one of its limits, so there may be more."
+
+// Finding words one finding.
+func Finding(f audit.Finding) string {
+	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), seen(f.Tally)}
+	for i, line := range lines {
+		lines[i] = audit.OneLine(line)
+	}
+	shown := map[string]bool{}
+	if len(f.Interleaving) > 0 {
+		lines = append(lines, sideBySide(f.Interleaving)...)
+	}
+	for _, c := range f.Interleaving {
+		shown[c.Takes.Statement], shown[c.WaitsFor.Statement] = true, true
+	}
+	for _, statement := range f.Statements {
+		if !shown[statement] {
+			lines = append(lines, "> "+audit.OneLine(statement))
+		}
+	}
+	return strings.Join(append(lines, "Fix: "+audit.OneLine(f.Fix)), "\n  ") + "\n"
+}
+
+// sideBySide lays out the transactions of a cycle, with time running down.
+func sideBySide(columns []audit.Column) (lines []string) {
+	width := max(narrowestColumn, pageWidth/len(columns)-len(" | "))
+	row := func(cell func(i int, c audit.Column) []string) {
+		cells, height := make([][]string, len(columns)), 0
+		for i, c := range columns {
+			for _, paragraph := range cell(i, c) {
+				cells[i] = append(cells[i], wrap(paragraph, width)...)
+			}
+			height = max(height, len(cells[i]))
+		}
+		for n := range height {
+			parts := make([]string, len(columns))
+			for i, cell := range cells {
+				parts[i] = fmt.Sprintf("%-*s", width, append(cell, make([]string, height)...)[n])
+			}
+			lines = append(lines, strings.TrimRight(strings.Join(parts, " | "), " "))
+		}
+	}
+	rule := func(int, audit.Column) []string { return []string{strings.Repeat("-", width)} }
+	row(func(i int, c audit.Column) []string {
+		return []string{fmt.Sprintf("Transaction %d: %s", i+1, applications(c.Applications...))}
+	})
+	row(rule)
+	row(func(_ int, c audit.Column) []string { return []string{"1. takes " + c.Takes.Lock, c.Takes.Statement} })
+	row(rule)
+	row(func(_ int, c audit.Column) []string {
+		return []string{"2. waits for " + c.WaitsFor.Lock, c.WaitsFor.Statement}
+	})
+	return lines
+}
+
+// wrap breaks text at spaces. A word longer than width stays whole, so that a call site can be copied.
+func wrap(text string, width int) []string {
+	var lines []string
+	for word := range strings.FieldsSeq(audit.OneLine(text)) {
+		if last := len(lines) - 1; last >= 0 && len(lines[last])+len(word) < width {
+			lines[last] += " " + word
+		} else {
+			lines = append(lines, word)
+		}
+	}
+	return lines
+}
+
+// Count spells a number with its noun.
+func Count[N int | int64](n N, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+func applications(names ...string) string {
+	shown := make([]string, len(names))
+	for i, name := range names {
+		shown[i] = cmp.Or(audit.OneLine(name), "(unnamed)")
+	}
+	return strings.Join(shown, ", ")
+}
+
+func seen(t audit.Tally) string {
+	return fmt.Sprintf("Seen %s, first %s, last %s, from %s.",
+		Count(t.Count, "time"), t.First.Format(time.RFC3339), t.Last.Format(time.RFC3339), applications(t.Applications...))
+}
+
+// share never rounds to none or all.
+func share(part, whole int64) string {
+	percent := 100 * float64(part) / float64(max(whole, 1))
+	if part > 0 && part < whole {
+		percent = min(max(percent, 0.1), 99.9)
+	}
+	return fmt.Sprintf("%.1f%%", percent)
+}
+
+func coverage(c audit.Coverage) string {
+	return fmt.Sprintf("%s of %s fully analysed, %d in part, %d not at all", share(c.Full, c.Total()), Count(c.Total(), "statement"), c.Partial, c.None)
+}
