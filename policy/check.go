@@ -47,7 +47,7 @@ func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	}
 	switch {
 	case r.Origin == lock.Cascade:
-		if later := tx.ListedAfter(r.Table); later.Exists() && later.Statement < tx.Statements()-1 && !tx.DeletedFrom(r.Table) {
+		if later := tx.ListedAfter(r.Table, tx.Statements()-1); later.Exists() && !tx.DeletedFrom(r.Table) {
 			c.report(ForeignKeyOrder, nil, later, tx)
 		}
 	case r.Origin == lock.ForeignKey:
@@ -82,7 +82,7 @@ func (c *check) checkTableLock() bool {
 
 func (c *check) checkTableOrder(row lock.Value) {
 	for _, in := range [...]*lock.Ledger{c.Transaction, c.Session} {
-		if later := in.ListedAfter(c.request.Table); later.Exists() {
+		if later := in.ListedAfter(c.request.Table, in.Statements()); later.Exists() {
 			if c.request.Mode.OnTable() || !c.Transaction.MayHoldByAnotherName(c.request) {
 				c.report(TableOrder, row, later, in)
 			}

@@ -50,6 +50,7 @@ type Lock struct {
 type Claim struct {
 	event.Claim
 	Place
+	Part      uint16    `json:"part"`
 	TableMode lock.Mode `json:"table_mode"`
 	Bulk      bool      `json:"bulk,omitempty"` // several rows, in an order that the planner chooses
 }
@@ -114,7 +115,7 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 		}
 		if claims[held.Claim] == nil {
 			claims[held.Claim] = &Claim{
-				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, TableMode: held.TableMode(),
+				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
 				Bulk: held.Ordered() && held.Sequence == lock.Unordered && !held.Single && !held.Mode.OnTable() && !held.Table.IsAdvisory(),
 			}
 		}

@@ -42,25 +42,23 @@ func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, 
 		if likely := dossier(i).waiting(); len(likely) > 0 {
 			waiting[i] = likely[0]
 		}
-		if dossier(i+1) != nil {
-			if m := e.bestMatch(dossier(i), dossier(i+1), anyTransaction); m.quality == sameThing {
-				waiting[i] = m.waitingFrom
-			}
+		if m := e.matches(dossier(i), dossier(i+1), anyTransaction)[0]; m.quality == sameThing {
+			waiting[i] = m.waitingFrom
 		}
 		if waiting[i] >= 0 && dossier(i).Statements[waiting[i]].Transaction != session {
 			transaction[i] = dossier(i).Statements[waiting[i]].Transaction
 		}
 	}
 
+	candidates := make([][]match, n)
+	for i, e := range edges {
+		candidates[i] = e.matches(dossier(i), dossier(i+1), transaction[(i+1)%n])
+	}
 	members := make([]member, n)
 	var bulks []Bulk
-	for i, e := range edges {
-		next := (i + 1) % n
+	for i, m := range agree(edges, dossier, candidates) {
+		e, next := edges[i], (i+1)%n
 		waiter, holder := dossier(i), dossier(next)
-		var m match
-		if waiter != nil && holder != nil {
-			m = e.bestMatch(waiter, holder, transaction[next])
-		}
 		want := Lock{Statement: waiting[i]}
 		if m.quality != unexplained {
 			want = waiter.Locks[m.want]
@@ -149,13 +147,9 @@ func Holds(waiter, holder *Dossier) *event.Lock {
 			running = s.Transaction
 		}
 	}
-	var held []Lock
-	if waiter != nil {
-		if m := (Edge{}).bestMatch(waiter, holder, running); m.quality != unexplained {
-			held = holder.Locks[m.hold:]
-		}
-	}
-	if held == nil {
+	m := Edge{}.matches(waiter, holder, running)[0]
+	held := holder.Locks[m.hold:]
+	if m.quality == unexplained {
 		held = Edge{}.suspects(holder, running, false)
 	}
 	if len(held) == 0 {

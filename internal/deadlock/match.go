@@ -15,7 +15,10 @@ const (
 	// maxFinished bounds the finished statements that are tried as the one that waited.
 	maxFinished = 16
 	// maxLoose bounds the holder's locks that are tried against a request without comparing keys.
-	maxLoose       = 256
+	maxLoose = 256
+	// maxMatches bounds the explanations kept for one edge, and maxTries the work of combining them.
+	maxMatches     = 8
+	maxTries       = 10_000
 	anyTransaction = -1
 )
 
@@ -93,8 +96,13 @@ func (e Edge) judge(want, hold Lock) quality {
 	return unexplained
 }
 
-// bestMatch finds why waiter waits for holder, looking only at one of the holder's transactions, or at all.
-func (e Edge) bestMatch(waiter, holder *Dossier, transaction int) (best match) {
+// matches lists why waiter may wait for holder, the likeliest first, looking only at one of the holder's transactions, or at all.
+// It ends with the match that explains nothing.
+func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
+	best := []match{{}}
+	if waiter == nil || holder == nil {
+		return best
+	}
 	byName := map[lockName][]int{}
 	for i, l := range holder.Locks {
 		if s := holder.Statements[l.Statement]; transaction == anyTransaction || s.Transaction == transaction || s.Transaction == session {
@@ -137,12 +145,53 @@ func (e Edge) bestMatch(waiter, holder *Dossier, transaction int) (best match) {
 			// A holder usually took its lock in a finished statement, and early; a waiter asks late.
 			settled := score((taken.Done != 0 && !hold.Deferred) != (e.kind == tupleWait))
 			m.rank = [...]int{int(m.quality), likelihood[from], 2*score(!hold.Doubtful) + settled, w - h}
-			if best.quality == unexplained || slices.Compare(m.rank[:], best.rank[:]) > 0 {
-				best = m
+			at := slices.IndexFunc(best, func(other match) bool { return slices.Compare(m.rank[:], other.rank[:]) > 0 })
+			if best = slices.Insert(best, at, m); len(best) > maxMatches+1 {
+				best = slices.Delete(best, maxMatches, maxMatches+1)
 			}
 		}
 	}
 	return best
+}
+
+// canHoldWhileWanting reports whether a party can have the lock that one match needs of it while it waits as another says.
+// The edge is the one that waits for the party.
+func (d *Dossier) canHoldWhileWanting(e Edge, holding, wanting match) bool {
+	if holding.quality == unexplained || wanting.quality == unexplained || e.kind == tupleWait || e.kind == tableWait {
+		return true
+	}
+	h, w := holding.hold, wanting.want
+	want := d.Locks[w]
+	alone := func(i int) bool {
+		return i < 0 || i >= len(d.Locks) || d.Locks[i].Part != want.Part || d.Locks[i].Statement != want.Statement
+	}
+	// A statement that waits for its one row of a table has taken nothing that it lists later.
+	return h < w || want.Deferred || d.Locks[h].Statement == want.Statement && (want.Digest == 0 || !alone(w-1) || !alone(w+1))
+}
+
+// agree picks a match for each edge so that every party can be at both of its locks at once, keeping to the likeliest.
+func agree(edges []Edge, dossier func(int) *Dossier, candidates [][]match) []match {
+	n, budget := len(edges), maxTries
+	picked := make([]match, n)
+	fits := func(i int) bool { return dossier(i+1).canHoldWhileWanting(edges[i], picked[i], picked[(i+1)%n]) }
+	var pick func(i int) bool
+	pick = func(i int) bool {
+		if i == n {
+			return fits(n - 1)
+		}
+		for _, picked[i] = range candidates[i][:max(1, len(candidates[i])-1)] {
+			if budget--; budget > 0 && (i == 0 || fits(i-1)) && pick(i+1) {
+				return true
+			}
+		}
+		return false
+	}
+	if !pick(0) {
+		for i := range picked {
+			picked[i] = candidates[i][0]
+		}
+	}
+	return picked
 }
 
 func score(b bool) int {

@@ -53,13 +53,18 @@ func (l *Ledger) Highest(t *Table, k *Key, class Class) Lock {
 	return l.lockAt(l.top(&l.groups[g], class))
 }
 
-// ListedAfter returns a lock in the last-listed table that comes after t.
-func (l *Ledger) ListedAfter(t *Table) Lock {
+// ListedAfter returns a lock in the last-listed table that comes after t, of those that the first so many statements took.
+func (l *Ledger) ListedAfter(t *Table, statements int) Lock {
 	found := int32(none)
 	for i := range l.groups {
-		if g := &l.groups[i]; t.Before(g.table) {
-			if top := l.top(g, strongest); top != none {
-				found, t = top, g.table
+		g := &l.groups[i]
+		if !t.Before(g.table) || l.top(g, strongest) == none {
+			continue
+		}
+		for at := g.top[strongest]; at != none; at = l.peaks[at].below {
+			if e := &l.entries[l.peaks[at].entry]; e.state.Counts() && int(l.claims[e.claim].statement) < statements {
+				found, t = l.peaks[at].entry, g.table
+				break
 			}
 		}
 	}
