@@ -21,7 +21,7 @@ demo: build
 
 test:
 	$(POSTGRES) && go test -race -count=1 -timeout 30m ./... && \
-	PGLOCKORDER_DRIVER=portable go test -race -count=1 -timeout 30m ./test
+	PGLOCKORDER_DRIVER=portable go test -race -count=1 -timeout 30m ./proxy ./test ./test/operations
 
 test-clients:
 	$(POSTGRES) && test/clients/run

@@ -35,11 +35,11 @@ func (s *session) readClient() {
 }
 
 func (s *session) mustWait(kind byte) bool {
-	if s.queue.Copying() || kind == wire.CopyData {
+	if s.queue.Copying() {
 		return false
 	}
 	s.emptying = s.emptying && s.queue.Len() > 0
-	return s.emptying || s.queue.Len() >= maxRequests || s.migration != nil && kind != wire.CopyDone && kind != wire.CopyFail
+	return s.emptying || s.migration != nil || s.queue.Len() >= maxRequests && kind != wire.CopyData
 }
 
 // clientMessage reports whether it has used the message.
@@ -138,6 +138,8 @@ func (s *session) execute(body []byte, size int) bool {
 	switch {
 	case p == nil || p.prepared == nil:
 		s.unread(&s.queue.Push(wire.Execute, false).Note, "a statement or portal that was not followed")
+	case len(p.prepared.statement.Shape) == 0:
+		s.queue.Push(wire.Execute, false) // an empty statement begins no transaction
 	case p.started.txn != nil:
 		// A suspended portal goes on locking rows as it returns them.
 		step := &s.queue.Push(wire.Execute, false).Note

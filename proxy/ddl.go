@@ -96,14 +96,25 @@ func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, 
 			m.executeCopy(p, x, at)
 			m.sendSync()
 		})
-		if m.deliver(); m.failure != nil && next != wire.Sync {
-			// The client expects the server to skip the rest of the pipeline.
-			m.out.ToServer = appendFailure(m.out.ToServer, "pglockorder: an earlier statement failed")
-			m.queue.Push(wire.Execute, true)
-			m.sendFlush()
+		if m.deliver(); next != wire.Sync {
+			m.rejoinPipeline()
 		}
 	})
 	return taken
+}
+
+// rejoinPipeline undoes the proxy's Syncs, as far as the rest of the client's pipeline can tell.
+func (m *migration) rejoinPipeline() {
+	if m.failure != nil {
+		m.out.ToServer = appendFailure(m.out.ToServer, "pglockorder: an earlier statement failed")
+		m.queue.Push(wire.Execute, true)
+		m.sendFlush()
+		return
+	}
+	m.transaction()
+	m.inject(aside{sql: "SHOW lock_timeout"})
+	m.sendFlush()
+	m.deliver()
 }
 
 func (m *migration) executeCopy(p *prepared, x *execution, at *attempt) {

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"iter"
+	"time"
 
 	"pglockorder/config"
 	"pglockorder/internal/sqltext"
@@ -30,9 +31,9 @@ type migration struct {
 	withheld []byte   // a CommandComplete that waits for a hidden COMMIT
 	outcome
 
-	timeouts timeouts
-	retries  retries
-	watch    *watcher
+	deadlockTimeout time.Duration
+	retries         retries
+	watch           *watcher
 }
 
 // An outcome is the first error of the requests sent since it was cleared.

@@ -235,7 +235,8 @@ func (s *session) ready(body []byte) bool {
 	if len(body) > 0 {
 		s.status = wire.Status(body[0])
 	}
-	if request := s.queue.Ready(s.drop); request != nil {
+	request := s.queue.Ready(s.drop)
+	if request != nil {
 		step := &request.Note
 		s.settle(step, lock.Outcome{Rows: -1, At: s.now})
 		if t := step.txn; s.status == wire.Idle && t != nil && !t.finished {
@@ -247,5 +248,5 @@ func (s *session) ready(body []byte) bool {
 	if s.queue.Len() == 0 && !s.queue.Unsynced() {
 		s.reconcile()
 	}
-	return s.migration == nil
+	return s.migration == nil || request == nil
 }

@@ -57,7 +57,7 @@ func (m *migration) newAttempt(x *execution) *attempt {
 	own := m.limits.LockTimeout
 	if m.retries.evict && own > 0 {
 		// Only a wait that reaches deadlock_timeout makes the server cancel autovacuum.
-		own = max(own, m.timeouts.deadlock+evictionTime)
+		own = max(own, m.deadlockTimeout+evictionTime)
 	}
 	m.retries.evict = false
 	at := &attempt{text: x.statement.Text, ddl: m.ddlOf(x), settings: m.settings}

@@ -3,15 +3,9 @@ package proxy
 import (
 	"fmt"
 	"time"
-)
 
-// timeouts is what the server said of the session's timeouts when a migration began.
-type timeouts struct {
-	known    bool
-	shown    [variables]time.Duration
-	followed [variables]string // what the session had worked out by then
-	deadlock time.Duration
-}
+	"pglockorder/internal/sqltext"
+)
 
 // A limit is a timeout that the proxy tightens for one statement.
 type limit struct {
@@ -28,18 +22,15 @@ func (m *migration) askTimeouts(send func()) {
 	if send(); len(m.values) < 3 {
 		return
 	}
-	m.timeouts = timeouts{known: true, deadlock: parseTimeout(m.values[2])}
+	m.deadlockTimeout = parseTimeout(m.values[2])
 	for i, v := range []variable{lockTimeout, statementTimeout} {
-		m.timeouts.shown[v], m.timeouts.followed[v] = parseTimeout(m.values[i]), m.value(v)
+		if parseTimeout(m.values[i]) != m.clientTimeout(v) {
+			m.set(sqltext.Setting{Name: variableNames[v], Value: m.values[i], Local: m.sending != nil})
+		}
 	}
 }
 
-func (m *migration) clientTimeout(v variable) time.Duration {
-	if m.timeouts.known && m.value(v) == m.timeouts.followed[v] {
-		return m.timeouts.shown[v]
-	}
-	return parseTimeout(m.value(v))
-}
+func (m *migration) clientTimeout(v variable) time.Duration { return parseTimeout(m.value(v)) }
 
 // tighten lists the timeouts that the client has left looser than the proxy's, and gives the lock_timeout that will apply.
 func (m *migration) tighten(ownLockTimeout time.Duration) (limits []limit, lockWait time.Duration) {

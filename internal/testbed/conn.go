@@ -16,10 +16,11 @@ import (
 // SQL without arguments goes as a Query, and with them as an unnamed statement.
 type Conn struct {
 	*pgconn.PgConn
-	t       testing.TB
-	running sync.WaitGroup
-	ctx     context.Context
-	abort   context.CancelFunc
+	t        testing.TB
+	running  sync.WaitGroup
+	ctx      context.Context
+	abort    context.CancelFunc
+	hijacked bool
 
 	mu      sync.Mutex
 	notices []*pgconn.Notice
@@ -60,7 +61,9 @@ func (c *Conn) Close() {
 	c.abort()
 	c.running.Wait()
 	_ = c.PgConn.Close(context.Background()) // the socket is closed either way
-	<-c.CleanupDone()
+	if !c.hijacked {
+		<-c.CleanupDone()
+	}
 }
 
 // Process is the server's process id, as text.

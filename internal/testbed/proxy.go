@@ -25,12 +25,13 @@ import (
 // driverVariable picks the driver of every proxy that the tests start.
 const driverVariable = "PGLOCKORDER_DRIVER"
 
-// A Proxy is a running proxy in front of a test's database: in this process, or else in Process.
+// A Proxy is a running proxy in front of a test's database: InProcess, or else a Process.
 type Proxy struct {
 	Endpoint
 	Admin, ConfigFile string
 	Token             string // sent with admin requests
 	Log               *Log
+	InProcess         *proxy.Server
 	Process           *exec.Cmd
 
 	t      testing.TB
@@ -47,7 +48,7 @@ func (db *Database) Proxy(t testing.TB, yaml string) *Proxy {
 	Must(t, err)
 	server, err := proxy.Start(cfg, p.Log)
 	Must(t, err)
-	p.Addr, p.Admin = server.Addr(), server.AdminAddr()
+	p.InProcess, p.Addr, p.Admin = server, server.Addr(), server.AdminAddr()
 	p.reload = func() { _ = server.Reload(load) } // the log says how it went
 	p.stopWith(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
