@@ -88,7 +88,11 @@ func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, 
 	s.migrate(size, func(m *migration) {
 		m.sendHidden(wire.Close, "P", portal, "\x00")
 		if m.sending != nil || next != wire.Sync && !ddl.Commits {
-			m.runInTransaction(p)
+			if m.runInTransaction(p); m.hasSavepoint() {
+				m.sendSync()
+				m.failPastSavepoint()
+				m.sendFlush()
+			}
 			m.deliver()
 			return
 		}
@@ -106,8 +110,7 @@ func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, 
 // rejoinPipeline undoes the proxy's Syncs, as far as the rest of the client's pipeline can tell.
 func (m *migration) rejoinPipeline() {
 	if m.failure != nil {
-		m.out.ToServer = appendFailure(m.out.ToServer, "pglockorder: an earlier statement failed")
-		m.queue.Push(wire.Execute, true)
+		m.failAgain()
 		m.sendFlush()
 		return
 	}

@@ -172,6 +172,23 @@ func (m *migration) follow(a aside, step *step) {
 	}
 }
 
+// failAgain makes the server fail, after the proxy has had to clear the failure that the client is about to get.
+func (m *migration) failAgain() {
+	m.out.ToServer = appendFailure(m.out.ToServer, "pglockorder: an earlier statement failed")
+	m.queue.Push(wire.Execute, true)
+}
+
+func (m *migration) hasSavepoint() bool {
+	t := m.running
+	return t != nil && t.findSavepoint(ownSavepoint) < len(t.savepoints)
+}
+
+// failPastSavepoint extends a failure to what came before the hidden savepoint, whose locks an error would have freed.
+func (m *migration) failPastSavepoint() {
+	m.inject(rollbackToAside, releaseAside)
+	m.failAgain()
+}
+
 // deliver gives the client the error that was kept back, if there is one.
 func (m *migration) deliver() {
 	if m.failure != nil && !m.delivered {

@@ -104,6 +104,9 @@ func (sc *script) conclude() {
 		sc.sendSync()
 	}
 	switch {
+	case !wrapped && sc.hasSavepoint():
+		sc.failPastSavepoint()
+		sc.sendSync()
 	case !wrapped:
 	case sc.failure == nil:
 		sc.out.ToClient = append(sc.out.ToClient, sc.withheld...)

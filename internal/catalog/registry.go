@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -40,10 +41,10 @@ type Database struct {
 	snapshot atomic.Pointer[Snapshot]
 	pending  atomic.Bool
 
-	clients       int
-	used, started time.Time
-	failed        bool
-	running, next chan struct{} // closed when the present load, and the one queued behind it, end
+	clients        int
+	used, started  time.Time
+	failed, absent bool          // the last load failed; because the database did not exist
+	running, next  chan struct{} // closed when the present load, and the one queued behind it, end
 }
 
 // NewRegistry starts a registry. It calls loaded after each load, before anyone waiting for it goes on.
@@ -103,7 +104,12 @@ func (r *Registry) Acquire(name string) *Database {
 		d = &Database{Name: name, Monitor: r.monitor(name), registry: r}
 		r.databases[name] = d
 	}
-	if d.clients++; d.clients == 1 && d.running == nil && (d.failed || time.Since(d.started) > refreshEvery) {
+	if d.clients++; d.absent {
+		// A client has logged in, so it exists now, and the next load is worth waiting for.
+		d.failed, d.absent = false, false
+		d.pending.Store(true)
+		d.refresh()
+	} else if d.clients == 1 && d.running == nil && (d.failed || time.Since(d.started) > refreshEvery) {
 		d.refresh()
 	}
 	return d
@@ -184,6 +190,8 @@ func (d *Database) run() {
 		r.mu.Lock()
 		done := d.running
 		d.running, d.next, d.failed = d.next, nil, err != nil
+		refusal, refused := errors.AsType[*pgconn.PgError](err)
+		d.absent = refused && refusal.Code == "3D000"
 		if more = d.running != nil; more {
 			d.started = time.Now()
 		}
