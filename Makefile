@@ -21,7 +21,8 @@ demo: build
 
 test:
 	$(POSTGRES) && go test -race -count=1 -timeout 30m ./... && \
-	PGLOCKORDER_DRIVER=portable go test -race -count=1 -timeout 30m ./proxy ./test ./test/operations
+	PGLOCKORDER_DRIVER=portable go test -race -count=1 -timeout 30m ./proxy ./test ./test/operations && \
+	go test -count=1 -run Allocat ./proxy
 
 test-clients:
 	$(POSTGRES) && test/clients/run
@@ -36,8 +37,9 @@ lint:
 fuzz:
 	$(POSTGRES) && scripts/fuzz $(or $(FUZZTIME),30s)
 
-bench: build
-	$(POSTGRES) && scripts/bench $(ARGS)
+bench:
+	scripts/need pgbouncer
+	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./proxy
 
 dist:
 	scripts/dist $(VERSION)

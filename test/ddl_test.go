@@ -2,6 +2,7 @@ package test
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
@@ -48,10 +49,11 @@ var ways = map[string]way{
 		return c.ExecParams(context.Background(), sql, nil, nil, nil, nil).Read().Err
 	}),
 	"prepared": oneByOne(func(c *testbed.Conn, sql string) error {
-		if _, err := c.Prepare(context.Background(), sql, sql, nil); err != nil {
+		name := rand.Text()
+		if _, err := c.Prepare(context.Background(), name, sql, nil); err != nil {
 			return err
 		}
-		return c.ExecPrepared(context.Background(), sql, nil, nil, nil).Read().Err
+		return c.ExecPrepared(context.Background(), name, nil, nil, nil).Read().Err
 	}),
 	"one query": func(c *testbed.Conn, sqls ...string) error {
 		return c.Exec(context.Background(), strings.Join(sqls, ";\n")).Close()

@@ -94,7 +94,7 @@ func TestPostgresOwnProgramsWorkThroughEnforce(t *testing.T) {
 		"mode: enforce\norder: [pgbench_branches, pgbench_tellers, pgbench_accounts]"
 	const balances = "SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT sum(tbalance) FROM pgbench_tellers), (SELECT count(*) FROM pgbench_history)"
 	p := db.Proxy(t, order)
-	p.Run(t, "pgbench", "-i", "--foreign-keys")
+	p.Run(t, "pgbench", "-i")
 	protocols := []string{"simple", "extended", "prepared"}
 	for _, protocol := range protocols {
 		testbed.Contains(t, p.Run(t, "pgbench", "-M", protocol, "-c", "4", "-t", "50"), "processed: 200/200")

@@ -216,8 +216,9 @@ func TestRowsThatTheLedgerHoldsAreLocked(t *testing.T) {
 	db := testbed.NewDatabase(t, world)
 	p := db.Proxy(t, "")
 	c, probed := p.Connect(t), 0
+	db.Admin.Must("SET lock_timeout = '10ms'") // SKIP LOCKED still waits for a later version of a row
 	for _, sqls := range examples(anyTransaction(anySpelling)) {
-		db.Admin.Must(resetWorld)
+		c.Must(resetWorld)
 		for n, sql := range sqls {
 			c.Must(sql)
 			var open struct{ Transactions []event.Transaction }
@@ -226,8 +227,9 @@ func TestRowsThatTheLedgerHoldsAreLocked(t *testing.T) {
 			for _, tx := range open.Transactions {
 				for _, held := range tx.Locks {
 					if probe := probeFor(held); probe != "" && tx.PID == c.PID() {
-						if probed++; db.Admin.Value(probe) != "" {
-							t.Fatalf("after %s, %s (%s) is not locked", strings.Join(sqls[:n+1], "; "), held.Subject(), held.Mode)
+						probed++
+						if rows, err := db.Admin.Send(probe); len(rows) > 0 || err != nil && !strings.Contains(err.Error(), "55P03") {
+							t.Fatalf("after %s, %s (%s) is not locked: %v", strings.Join(sqls[:n+1], "; "), held.Subject(), held.Mode, err)
 						}
 					}
 				}

@@ -218,3 +218,10 @@ func (p *Proxy) Report() (r audit.Report) {
 	Must(p.t, json.Unmarshal([]byte(body), &r))
 	return r
 }
+
+// Scrape returns the metrics of any admin address.
+func Scrape(t testing.TB, admin string) string {
+	t.Helper()
+	_, body := (&Proxy{Admin: admin, t: t}).Get("/metrics")
+	return body
+}
