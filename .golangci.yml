@@ -15,6 +15,11 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    errcheck:
+      # They fail the test themselves, and return the error only for a closer look.
+      exclude-functions:
+        - (*pglockorder/internal/testbed.Conn).Fails
+        - (*pglockorder/internal/testbed.Pending).Fails
     misspell:
       ignore-rules: [analyses]
   exclusions:

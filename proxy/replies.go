@@ -18,7 +18,7 @@ func (s *session) readServer() bool {
 		}
 		head := s.queue.Head()
 		hidden := head != nil && head.Hidden
-		limit := 0 // up to which the message is read
+		var limit int // up to which the message is read
 		switch kind {
 		case wire.DataRow:
 			if hidden || head != nil && head.Note.learns() {
