@@ -1,0 +1,1 @@
+CREATE INDEX CONCURRENTLY seats_by_price ON seats (price_id);

@@ -1,0 +1,4 @@
+SET lock_timeout = 0;
+CREATE TABLE prices (id bigserial PRIMARY KEY, cents int);
+ALTER TABLE seats ADD COLUMN price_id bigint REFERENCES prices;
+CREATE INDEX seats_by_price ON seats (price_id);
