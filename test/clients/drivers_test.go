@@ -41,7 +41,9 @@ func python(file string) func(*testing.T) []string {
 
 func node(*testing.T) []string { return []string{"node", "programs/pg_client.js"} }
 
-func ruby(t *testing.T) []string { return []string{installed(t, "RUBY"), "programs/activerecord_client.rb"} }
+func ruby(t *testing.T) []string {
+	return []string{installed(t, "RUBY"), "programs/activerecord_client.rb"}
+}
 
 const (
 	// The way "typed" books tickets, and sends each part of their key as the language's own type.

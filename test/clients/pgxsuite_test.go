@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -22,6 +23,9 @@ const dialsElsewhere = "^(TestConnectFailsWithResolveFailureAndFailedConnectionA
 
 // The other packages of pgx never connect.
 var pgxPackages = []string{".", "./pgconn", "./pgproto3", "./pgtype", "./pgtype/zeronull", "./pgxpool", "./stdlib", "./tracelog"}
+
+// tempDir matches the random part of a temporary folder, which some subtests have in their names.
+var tempDir = regexp.MustCompile(`(/Test\D+)\d+/\d{3}/`)
 
 // An outcome is "pass", "fail" or "skip", with what the test printed.
 type outcome struct{ action, output string }
@@ -38,9 +42,9 @@ func TestPgxSuite(t *testing.T) {
 	})
 	db := testbed.NewDatabaseOn(t, server, "")
 	db.Run(t, "psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", filepath.Join(dir, "testsetup/postgresql_setup.sql"))
-	proxy := db.Serve(t, "mode: shadow")
+	proxy := db.Proxy(t, "mode: shadow")
 
-	direct, proxied := runPgxSuite(t, dir, db.Endpoint, "."), runPgxSuite(t, dir, proxy.Endpoint, ".")
+	direct, proxied := runPgxSuite(t, dir, db.Endpoint), runPgxSuite(t, dir, proxy.Endpoint)
 	names := maps.Clone(direct)
 	maps.Copy(names, proxied)
 	counts := map[string]int{}
@@ -60,11 +64,11 @@ func TestPgxSuite(t *testing.T) {
 	}
 }
 
-func runPgxSuite(t *testing.T, dir string, at testbed.Endpoint, only string) map[string]outcome {
+func runPgxSuite(t *testing.T, dir string, at testbed.Endpoint) map[string]outcome {
 	goTool, err := exec.LookPath("go")
 	testbed.Must(t, err)
 	// The packages share one database, so they take turns.
-	suite := at.Program(t, goTool, append([]string{"test", "-json", "-count=1", "-p=1", "-vet=off", "-run", only, "-skip", dialsElsewhere}, pgxPackages...)...)
+	suite := at.Program(t, goTool, append([]string{"test", "-json", "-count=1", "-p=1", "-vet=off", "-parallel=8", "-skip", dialsElsewhere}, pgxPackages...)...)
 	host, port, _ := strings.Cut(at.Addr, ":")
 	login := func(variable, user, password string) string {
 		return fmt.Sprintf("PGX_TEST_%s=host=%s port=%s dbname=%s user=%s password=%s", variable, host, port, at.Name, user, password)
@@ -83,7 +87,7 @@ func runPgxSuite(t *testing.T, dir string, at testbed.Endpoint, only string) map
 		if e.Action == "build-fail" {
 			t.Fatalf("the suite does not build:\n%.4000s", events)
 		}
-		name := filepath.Base(e.Package) + "." + e.Test
+		name := filepath.Base(e.Package) + "." + tempDir.ReplaceAllString(e.Test, "$1")
 		o := outcomes[name]
 		if o.output += e.Output; e.Action == "pass" || e.Action == "fail" || e.Action == "skip" {
 			o.action = e.Action
