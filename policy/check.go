@@ -31,7 +31,7 @@ func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledge
 		found.Holder = in.Statement(held.Statement)
 	}
 	byValue := rule == RowOrder || rule == ForeignKeyOrder && row != nil
-	c.add(c.verdict, found, byValue && c.request.Key.Order == lock.Linguistic)
+	c.add(c.verdict, found, byValue && (c.request.Key.Order == lock.Linguistic || in != nil && c.mayHold(c.request.Mode)))
 }
 
 // Check judges a request before it is sent and adds what it finds to v. It reports whether the
@@ -48,7 +48,9 @@ func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	switch {
 	case r.Origin == lock.Cascade:
 		if later := tx.ListedAfter(r.Table, tx.Statements()-1); later.Exists() && !tx.DeletedFrom(r.Table) {
-			c.report(ForeignKeyOrder, nil, later, tx)
+			if _, lockedFirst, _ := tx.Searched(r); !lockedFirst {
+				c.report(ForeignKeyOrder, nil, later, tx)
+			}
 		}
 	case r.Origin == lock.ForeignKey:
 		c.checkPins()
@@ -124,7 +126,7 @@ func (c *check) freshRows() (f fresh) {
 		if holding.Enough {
 			continue
 		}
-		if holding.Shared.Exists() && !holding.Exclusive {
+		if holding.Shared.Exists() && !holding.Exclusive && !c.mayHold(lock.ForNoKeyUpdate) {
 			c.report(LockUpgrade, row, holding.Shared, in)
 		}
 		if f.count++; f.count == 1 || row.Before(f.lowest) {
@@ -137,6 +139,17 @@ func (c *check) freshRows() (f fresh) {
 		}
 	}
 	return f
+}
+
+// mayHold reports whether the request's rows may be among those locked in a mode, or made, without their keys being seen.
+func (c *check) mayHold(mode lock.Mode) bool {
+	if c.request.Table.IsAdvisory() {
+		return false
+	}
+	r := *c.request
+	r.Mode = mode
+	_, searched, _ := c.Transaction.Searched(&r)
+	return searched || c.Transaction.MayHoldByAnotherName(&r)
 }
 
 func (c *check) checkRows() (watch bool) {
@@ -162,7 +175,7 @@ func (c *check) checkRows() (watch bool) {
 	}
 	if r.Sequence == lock.Unordered && !r.Single && !r.Table.IsAdvisory() {
 		strict := c.actions[UnorderedBulk] == Reject && r.Table.Rank > 0
-		if rows.count > 1 || !r.Named && strict {
+		if rows.count > 1 && (strict || !prelocked) || !r.Named && strict {
 			c.report(UnorderedBulk, nil, lock.Lock{}, nil)
 			return false
 		}

@@ -120,12 +120,15 @@ func (e *environment) set(to sqltext.Setting) {
 			if o.values[v] = &to.Value; to.Reset {
 				o.values[v] = nil
 			}
+			if v == sessionUser {
+				o.values[currentRole] = nil
+			}
 		})
 	}
 }
 
 func (e *environment) followTemporary(plan *statement.Plan) {
-	e.change(false, func(o *overrides) {
+	e.change(plan.UntilCommit, func(o *overrides) {
 		o.temporary = slices.DeleteFunc(slices.Clone(o.temporary), func(name string) bool {
 			return name == plan.CreatesTemporary || slices.Contains(plan.DropsTemporary, name)
 		})
@@ -194,6 +197,8 @@ func (s *session) parameterStatus(body []byte) {
 	case "application_name":
 		s.Application = value
 		s.configure(s.epoch)
+	case "search_path":
+		s.correctPath(value)
 	case "TimeZone":
 		s.values.Zone = zoneNamed(value)
 	case "standard_conforming_strings":
@@ -203,6 +208,17 @@ func (s *session) parameterStatus(body []byte) {
 	case "client_encoding":
 		s.values.ASCIIOnly = value != "UTF8"
 		s.unsafeEncoding = slices.Contains([]string{"SJIS", "SHIFT_JIS_2004", "BIG5", "GBK", "GB18030", "UHC", "JOHAB"}, value)
+	}
+}
+
+// correctPath takes PostgreSQL 18's word for the search_path, which also shows what functions did to it.
+// With more statements in flight, the report may be behind what has been followed.
+func (s *session) correctPath(reported string) {
+	switch {
+	case s.begun == 0:
+		s.asked[searchPath], s.path = cmp.Or(reported, `""`), nil
+	case s.queue.Len() <= 1 && !slices.Equal(sqltext.Names(reported, ','), sqltext.Names(s.value(searchPath), ',')):
+		s.set(sqltext.Setting{Name: "search_path", Value: reported, Local: s.sending != nil && s.sending.explicit})
 	}
 }
 

@@ -86,7 +86,9 @@ func (s *session) violation(found *policy.Violation, asking event.Statement) *ev
 		}
 		v.Held = new(s.View.Lock(held, found.Held.Value, holder))
 	}
-	v.Fix = advice.ForRule(v.Rule, v.Requested.Claim, held)
+	if v.Fix = advice.ForRule(v.Rule, v.Requested.Claim, held); v.Rule == policy.TableOrder && v.Held.Statement == asking {
+		v.Fix = advice.ForOneStatement(v.Requested.Claim, held)
+	}
 	return v
 }
 

@@ -20,11 +20,38 @@ func ForRule(rule policy.Rule, wants, held event.Claim) string {
 		return earlier(wants, held)
 	case rule == policy.ForeignKeyOrder && wants.Origin == lock.Cascade:
 		return fmt.Sprintf("The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.",
-			wants.Table(), held.Table(), lockFirst(wants, wants.Mode))
+			wants.Table(), held.Table(), lockWhere("1", wants, "...", wants.Mode))
 	case rule == policy.ForeignKeyOrder:
 		return parents(wants, held)
+	case rule == policy.UnorderedBulk:
+		return bulk(wants)
 	}
 	return inKeyOrder(wants, held)
+}
+
+// ForOneStatement gives the fix for a statement that by itself locks two tables out of order.
+func ForOneStatement(wants, held event.Claim) string {
+	first := lockFirst(wants, wants.Mode)
+	if wants.Origin == lock.Select && held.Origin == lock.Select {
+		return fmt.Sprintf("Lock %s before %s: name it first in the OF list of the locking clause, or begin with %s.", wants.Table(), held.Table(), first)
+	}
+	return fmt.Sprintf("Lock %s before %s: split the statement in two, or change the order of its parts.", wants.Table(), held.Table())
+}
+
+// bulk gives a fix that works whatever the statement's condition is.
+func bulk(wants event.Claim) string {
+	switch wants.Origin {
+	case lock.Select:
+		return fmt.Sprintf("Lock the rows in key order: put ORDER BY %s before %s.", sortKey(wants), wants.Mode)
+	case lock.Upsert:
+		return inKeyOrder(wants, event.Claim{}) + " Before a MERGE, run " + lockFirst(wants, wants.Mode) + "."
+	}
+	columns, row := keyColumns(wants)
+	if columns == "" {
+		columns, row = "ctid", "ctid"
+	}
+	return fmt.Sprintf("Lock the rows in key order, by moving the condition into a subquery: WHERE %s IN (%s).",
+		row, lockWhere(columns, wants, "...", wants.Mode))
 }
 
 // ForCrossing gives the fix for a transaction of a cycle that held one lock and asked for another.
@@ -107,19 +134,27 @@ func migration(wants, held event.Claim) string {
 		held.Table(), wants.Table())
 }
 
-func lockFirst(c event.Claim, mode lock.Mode) string {
+// keyColumns spells the key's columns as a list, and as one value.
+func keyColumns(c event.Claim) (list, row string) {
 	names := make([]string, len(c.Key))
 	for i, column := range c.Key {
 		names[i] = sqltext.Identifier(column.Name)
 	}
-	filter := strings.Join(names, ", ") + " IN (...)"
-	switch {
-	case len(names) == 0:
-		filter = "..."
-	case len(names) > 1:
-		filter = "(" + strings.Join(names, ", ") + ") IN (...)"
+	if list = strings.Join(names, ", "); len(names) > 1 {
+		return list, "(" + list + ")"
 	}
-	return fmt.Sprintf("SELECT 1 FROM %s WHERE %s ORDER BY %s %s", relation(c), filter, sortKey(c), mode)
+	return list, list
+}
+
+func lockFirst(c event.Claim, mode lock.Mode) string {
+	if _, row := keyColumns(c); row != "" {
+		return lockWhere("1", c, row+" IN (...)", mode)
+	}
+	return lockWhere("1", c, "...", mode)
+}
+
+func lockWhere(columns string, c event.Claim, filter string, mode lock.Mode) string {
+	return fmt.Sprintf("SELECT %s FROM %s WHERE %s ORDER BY %s %s", columns, relation(c), filter, sortKey(c), mode)
 }
 
 func sortKey(c event.Claim) string {

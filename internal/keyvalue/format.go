@@ -12,82 +12,116 @@ import (
 	"time"
 )
 
-// Format spells each column of an encoded key as PostgreSQL would.
+// Format spells each column of an encoded key as PostgreSQL would. It returns nil for bytes that are no key.
 func Format(key []byte) []string {
 	var columns []string
-	for key = slices.Clone(key); len(key) > 0; {
-		descending := key[0] >= 0x80
+	for d := (decoder{rest: slices.Clone(key)}); len(d.rest) > 0; {
+		descending := d.rest[0] >= 0x80
 		if descending {
-			Invert(key)
+			Invert(d.rest)
 		}
-		var text string
-		if text, key = formatColumn(key); descending {
-			Invert(key)
+		if columns = append(columns, d.column(true)); d.bad || len(columns) > maxColumns {
+			return nil
 		}
-		columns = append(columns, text)
+		if descending {
+			Invert(d.rest)
+		}
 	}
 	return columns
 }
+
+// Limits that no real key reaches.
+const (
+	maxColumns  = 1600
+	maxExponent = 1 << 18
+	maxSpelled  = 4 << 20 // bytes of one array
+)
 
 // Int returns the value of an encoded integer column.
 func Int(encoded []byte) int64 { return takeInt(encoded[1:]) }
 
 func takeInt(data []byte) int64 { return int64(binary.BigEndian.Uint64(data) ^ 1<<63) }
 
-func takeText(data []byte) (text, rest []byte) {
-	for {
-		before, after, _ := bytes.Cut(data, []byte{0})
-		if text = append(text, before...); after[0] == 0 {
-			return text, after[1:]
-		}
-		text, data = append(text, 0), after[1:]
-	}
+// A decoder reads encoded columns. Once they turn out to be malformed, it reads zeros.
+type decoder struct {
+	rest []byte
+	bad  bool
 }
 
-func formatColumn(key []byte) (string, []byte) {
-	kind, data := Kind(key[0]), key[1:]
-	switch kind {
-	case Integer:
-		return strconv.FormatInt(takeInt(data), 10), data[8:]
-	case Numeric:
-		return formatNumeric(data)
-	case Enum:
-		data = data[8:]
-		fallthrough
-	case Text:
-		text, rest := takeText(data)
-		return string(text), rest
-	case Bytes:
-		raw, rest := takeText(data)
-		return `\x` + hex.EncodeToString(raw), rest
-	case UUID:
-		return fmt.Sprintf("%x-%x-%x-%x-%x", data[:4], data[4:6], data[6:8], data[8:10], data[10:16]), data[16:]
-	case Boolean:
-		return strconv.FormatBool(data[0] == 1), data[1:]
-	case array:
+func (d *decoder) take(size int) []byte {
+	if d.bad = d.bad || size > len(d.rest); d.bad {
+		return make([]byte, size)
+	}
+	taken := d.rest[:size]
+	d.rest = d.rest[size:]
+	return taken
+}
+
+// until takes the bytes up to a terminator, and drops that.
+func (d *decoder) until(terminator byte) []byte {
+	before, after, found := bytes.Cut(d.rest, []byte{terminator})
+	d.rest, d.bad = after, d.bad || !found
+	return before
+}
+
+func (d *decoder) text() []byte {
+	text := slices.Clone(d.until(0))
+	for d.take(1)[0] != 0 {
+		text = append(append(text, 0), d.until(0)...)
+	}
+	return text
+}
+
+func (d *decoder) column(outermost bool) string {
+	switch kind := Kind(d.take(1)[0]); {
+	case kind == Integer:
+		return strconv.FormatInt(takeInt(d.take(8)), 10)
+	case kind == Numeric:
+		return d.numeric()
+	case kind == Enum:
+		d.take(8)
+		return string(d.text())
+	case kind == Text:
+		return string(d.text())
+	case kind == Bytes:
+		return `\x` + hex.EncodeToString(d.text())
+	case kind == UUID:
+		return fmt.Sprintf("%x-%x-%x-%x-%x", d.take(4), d.take(2), d.take(2), d.take(2), d.take(6))
+	case kind == Boolean:
+		return strconv.FormatBool(d.take(1)[0] == 1)
+	case kind == Date || kind == Timestamp || kind == Instant:
+		return formatMoment(kind, takeInt(d.take(8)))
+	case kind == array && outermost:
 		var items []string
-		for data[0] != 0 {
-			var item string
-			item, data = formatColumn(data)
-			items = append(items, item)
+		for size := 0; !d.bad && !bytes.HasPrefix(d.rest, []byte{0}); {
+			items = append(items, d.column(false))
+			size += len(items[len(items)-1])
+			d.bad = d.bad || size > maxSpelled
 		}
-		return "{" + strings.Join(items, ",") + "}", data[1:]
+		d.take(1)
+		return "{" + strings.Join(items, ",") + "}"
 	}
-	return formatMoment(kind, takeInt(data)), data[8:]
+	d.bad = true
+	return ""
 }
 
-func formatNumeric(data []byte) (string, []byte) {
-	if data[0] == signZero {
-		return "0", data[1:]
+func (d *decoder) numeric() string {
+	sign, mask := d.take(1)[0], byte(0)
+	if sign == signZero {
+		return "0"
 	}
-	d := decimal{negative: data[0] == signNegative}
-	body := slices.Clone(data[1:])
-	if d.negative {
+	if sign == signNegative {
+		mask = 0xff
+	}
+	body := slices.Concat(d.take(8), d.until(mask))
+	if sign == signNegative {
 		Invert(body)
 	}
-	d.exponent = int(takeInt(body))
-	d.digits, _, _ = bytes.Cut(body[8:], []byte{0})
-	return string(d.format(nil)), data[1+8+len(d.digits)+1:]
+	exponent := takeInt(body)
+	if d.bad = d.bad || exponent < -maxExponent || exponent > maxExponent; d.bad {
+		return ""
+	}
+	return string(decimal{negative: sign == signNegative, digits: body[8:], exponent: int(exponent)}.format(nil))
 }
 
 func formatMoment(kind Kind, n int64) string {
@@ -134,7 +168,7 @@ func columnSize(key []byte) int {
 	case Boolean:
 		return 1 + 1
 	case Enum:
-		return 9 + bytes.Index(key[9:], end) + len(end)
+		return 9 + bytes.Index(key[min(9, len(key)):], end) + len(end)
 	case Text, Bytes:
 		return bytes.Index(key, end) + len(end)
 	}

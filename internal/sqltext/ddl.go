@@ -40,11 +40,11 @@ func (w words) ddl() DDL {
 		weak := w.has("in access share mode", "in row share mode", "in row exclusive mode", "in share update exclusive mode", "nowait")
 		return DDL{Blocks: !weak, Lock: true}
 	case "vacuum":
-		return DDL{Blocks: w.has("full"), Commits: true}
+		return DDL{Blocks: w.enables("full"), Commits: true}
 	case "cluster":
 		return DDL{Blocks: true, Commits: len(w) == 0 || string(w) == "verbose "}
 	case "reindex":
-		return DDL{Blocks: !w.has("concurrently"), Commits: w.has("schema", "database", "system")}
+		return DDL{Blocks: !w.enables("concurrently"), Commits: w.has("schema", "database", "system")}
 	case "refresh":
 		return DDL{Blocks: !w.take("materialized view concurrently")}
 	}

@@ -1,6 +1,9 @@
 package sqltext
 
-import "strconv"
+import (
+	"bytes"
+	"strconv"
+)
 
 // MaxShown bounds the text kept of one statement, apart from a few hundred bytes of trailing comments.
 const MaxShown = 4096
@@ -15,11 +18,12 @@ func Redact(out, sql []byte, d Dialect) []byte {
 			next = max(next, parameterNumber(sql[start:stop])+1)
 		}
 	}
-	limit, cut, previous := len(out)+MaxShown, false, 0
+	limit, cut, previous, tested := len(out)+MaxShown, false, 0, false
 	for kind, start, stop := d.next(sql, 0); kind != end; kind, start, stop = d.next(sql, stop) {
 		gap, token := sql[previous:start], sql[start:stop]
 		previous = stop
-		secret := kind == broken || kind >= Number && kind < Parameter
+		secret := kind == broken || kind >= Number && kind < Parameter || !tested && isWord(token, "true", "false")
+		tested = isWord(token, "is", "not")
 		if secret {
 			token = nil
 		}
@@ -38,6 +42,10 @@ func Redact(out, sql []byte, d Dialect) []byte {
 		}
 	}
 	return out
+}
+
+func isWord(token []byte, a, b string) bool {
+	return bytes.EqualFold(token, []byte(a)) || bytes.EqualFold(token, []byte(b))
 }
 
 // Redacted is Redact for text that is about to be shown.

@@ -67,6 +67,7 @@ type frame struct {
 	kind    frameKind
 	rows    bool // a VALUES list is being read at this level
 	ordinal bool // numbers after commas are column positions
+	between bool // the next AND belongs to a BETWEEN
 
 	// The last two list items, as offsets into the shape and the slots.
 	item, itemSlot         int32
@@ -94,6 +95,7 @@ const (
 	afterBy
 	afterIs
 	afterBegin
+	afterOption // an option whose value decides what the statement does, as in (ANALYZE false)
 )
 
 // Scan reads the statement that starts at offset from in sql and returns where the next one starts.
@@ -139,7 +141,7 @@ func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
 		case punctuation:
 			last = s.punctuation(sql[start], last)
 		case operator:
-			signed := sql[start] == '-' && stop == start+1 && class[at(sql, stop)]&isDigit != 0
+			signed := sql[start] == '-' && stop == start+1 && startsNumber(sql, stop)
 			if signed && (last == afterOpen || last == afterOperator) {
 				i = number(sql, stop)
 				s.End = i
@@ -150,7 +152,7 @@ func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
 			s.token(sql[start:stop])
 			last = afterOperator
 		default:
-			if kind == quotedName || kind == Number && (last == afterBy || last == afterOpen && top.ordinal) {
+			if kind == quotedName || kind == Number && (last == afterBy || last == afterOption || last == afterOpen && top.ordinal) {
 				s.token(sql[start:stop])
 			} else {
 				s.value(kind, start, stop)
@@ -225,6 +227,8 @@ func (s *Statement) keyword(text []byte, last after) (after, Kind) {
 		return afterIs, end
 	case "begin":
 		return afterBegin, end
+	case "analyze", "analyse", "full", "concurrently":
+		return afterOption, end
 	case "by":
 		top.ordinal = true
 		return afterBy, end
@@ -237,6 +241,13 @@ func (s *Statement) keyword(text []byte, last after) (after, Kind) {
 		top.spine += 2
 	case "or":
 		top.endRun()
+	case "between":
+		top.between = true
+	case "and":
+		if !top.between {
+			top.endRun()
+		}
+		top.between = false
 	case "case":
 		s.push(caseBlock)
 	case "when":
@@ -262,7 +273,7 @@ func (s *Statement) keyword(text []byte, last after) (after, Kind) {
 			literal = Default
 		}
 	}
-	if last == afterIs {
+	if last == afterIs || last == afterOption {
 		literal = end
 	}
 	return afterOther, literal
@@ -277,7 +288,10 @@ func (s *Statement) push(kind frameKind) {
 func (s *Statement) pop() {
 	n := len(s.frames) - 1
 	inner, outer := &s.frames[n], &s.frames[n-1]
-	inner.endRun()
+	if inner.endRun(); inner.kind == caseBlock {
+		// A CASE has no joins or set operations of its own, so this one was a column label.
+		outer.spine, inner.spine = outer.spine+inner.spine, 0
+	}
 	outer.child = max(outer.child, inner.deepest+inner.spine)
 	s.frames = s.frames[:n]
 }

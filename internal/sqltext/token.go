@@ -89,7 +89,7 @@ func (d Dialect) next(sql []byte, i int) (kind Kind, start, stop int) {
 		if kind = word; stop == i+1 {
 			kind, stop = d.prefixed(sql, i)
 		}
-	case class[c]&isDigit != 0 || c == '.' && class[at(sql, i+1)]&isDigit != 0:
+	case startsNumber(sql, i):
 		kind, stop = Number, number(sql, i)
 	case class[c]&isOperator != 0:
 		kind, stop = operatorOrComment(sql, i)
@@ -191,6 +191,10 @@ func name(sql []byte, i int) (Kind, int) {
 		}
 	}
 	return broken, len(sql)
+}
+
+func startsNumber(sql []byte, i int) bool {
+	return class[at(sql, i)]&isDigit != 0 || at(sql, i) == '.' && class[at(sql, i+1)]&isDigit != 0
 }
 
 func number(sql []byte, i int) int {

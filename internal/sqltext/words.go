@@ -48,6 +48,11 @@ func (w words) has(phrases ...string) bool {
 	return false
 }
 
+// enables reports whether an option is given, and not turned off.
+func (w words) enables(option string) bool {
+	return w.has(option) && !w.has(option+" false", option+" off", option+" 0")
+}
+
 // bare strips a name's quotes, leaving doubled ones as they are.
 func bare(name []byte) []byte {
 	if len(name) >= 2 && name[0] == '"' {

@@ -77,6 +77,9 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 	case surely && t.Origin <= lock.Upsert:
 		r.Mode = lock.ForUpdate
 	}
+	if t.sortedBy != nil && !b.rises(t.sortedBy) {
+		r.Sequence = lock.Unordered
+	}
 	first := len(b.rows)
 	if t.expression != nil {
 		r.Named = b.spell(t.expression)
@@ -104,6 +107,17 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 		b.filter(t, r)
 	}
 	return !r.Named || len(r.Rows) > 0
+}
+
+// rises reports whether sources are integers in rising order.
+func (b *Binder) rises(sources []source) bool {
+	first := len(b.spans)
+	ok := b.read(column{sources, keyvalue.Type{Kind: keyvalue.Integer}})
+	for i := first + 1; ok && i < len(b.spans); i++ {
+		ok = bytes.Compare(b.bytes(b.spans[i-1]), b.bytes(b.spans[i])) < 0
+	}
+	b.spans = b.spans[:first]
+	return ok
 }
 
 // read appends the values of a column to spans.

@@ -77,8 +77,8 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
 	k, s := advisoryKeys[len(args)], &scan{}
 	q := &query{sort: sc.sort}
-	if sc.facts != nil {
-		q.facts.inherit(sc.facts)
+	if sc.rows != nil {
+		q.facts.inherit(&sc.rows.facts)
 		t.Exact = t.Exact && len(sc.items) == 0
 	}
 	for i, arg := range args {
@@ -87,6 +87,8 @@ func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
 	if q.facts.nameBy(t, k, s, k.columns) {
 		if len(sc.sort) > 0 {
 			t.Sequence = q.direction(s, k.columns, k.lock)
+		} else if sc.rows == nil || !sc.rows.listed() {
+			t.Sequence = lock.Unordered
 		}
 		return
 	}

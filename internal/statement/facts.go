@@ -36,7 +36,7 @@ func (f *facts) find(c columnRef) columnRef {
 }
 
 func (f *facts) unite(a, b columnRef) {
-	if a, b = f.find(a), f.find(b); a != b {
+	if a, b = f.find(a), f.find(b); a != b && len(f.equal) < maxFacts {
 		if f.equal == nil {
 			f.equal = map[columnRef]columnRef{}
 		}
@@ -48,12 +48,17 @@ func (f *facts) inherit(from *facts) {
 	for a, b := range from.equal {
 		f.unite(a, b)
 	}
-	f.factors, f.truths = append(f.factors, from.factors...), append(f.truths, from.truths...)
-	f.inexact = f.inexact || from.inexact
+	f.add(from.factors...)
+	f.truths, f.inexact = append(f.truths, from.truths...), f.inexact || from.inexact
+}
+
+func (f *facts) add(factors ...*factor) {
+	room := min(len(factors), maxFacts-len(f.factors))
+	f.factors, f.inexact = append(f.factors, factors[:room]...), f.inexact || room < len(factors)
 }
 
 func (f *facts) fix(c columnRef, s source) {
-	f.factors = append(f.factors, &factor{columns: []columnRef{c}, values: [][]source{{s}}, scalar: true})
+	f.add(&factor{columns: []columnRef{c}, values: [][]source{{s}}, scalar: true})
 }
 
 // equate records a = b.
@@ -123,6 +128,10 @@ func (p *planner) condition(node *pg.Node, sc *scope, f *facts) {
 			p.semiJoin(link.Testexpr, link, inner, f)
 			return
 		}
+	case *pg.Node_CurrentOfExpr:
+		if s := sc.items[0].rowID; s != nil {
+			f.fix(columnRef{s, rowID}, computed)
+		}
 	case *pg.Node_AConst:
 		f.truths = append(f.truths, [2]source{p.slot(n.AConst.Location).source, computed})
 		return
@@ -186,7 +195,7 @@ func (f *facts) list(terms []term, values [][]source) {
 			f.inexact = true
 		}
 	}
-	f.factors = append(f.factors, list)
+	f.add(list)
 }
 
 func (p *planner) semiJoin(left *pg.Node, link *pg.SubLink, sc *scope, f *facts) {
@@ -214,8 +223,9 @@ func (p *planner) alternatives(branches []*pg.Node, sc *scope, f *facts) {
 		p.condition(branch, sc, &read[i])
 	}
 	list := &factor{}
-	for _, first := range read[0].factors {
-		if len(first.columns) != 1 {
+	const maxColumns = 32
+	for n, first := range read[0].factors {
+		if len(first.columns) != 1 || n >= maxColumns {
 			continue
 		}
 		var values []source
@@ -231,12 +241,12 @@ func (p *planner) alternatives(branches []*pg.Node, sc *scope, f *facts) {
 		case scalar:
 			list.columns, list.values = append(list.columns, first.columns[0]), append(list.values, values)
 		default:
-			f.factors = append(f.factors, &factor{columns: first.columns, values: [][]source{values}})
+			f.add(&factor{columns: first.columns, values: [][]source{values}})
 			f.inexact = true
 		}
 	}
 	for i := range read {
 		f.inexact = f.inexact || read[i].inexact || len(read[i].truths) > 0 || len(read[i].factors) != len(list.columns)
 	}
-	f.factors = append(f.factors, list)
+	f.add(list)
 }

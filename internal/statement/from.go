@@ -22,6 +22,11 @@ func (p *planner) from(list []*pg.Node, sc *scope, q *query) {
 
 func (p *planner) fromItem(node *pg.Node, sc *scope, q *query) {
 	it := &item{open: true}
+	if p.scans++; p.scans > maxScans {
+		p.miss(TooComplex)
+		q.open, q.reshaped, q.facts.inexact = true, true, true
+		return
+	}
 	var alias *pg.Alias
 	switch n := node.GetNode().(type) {
 	case *pg.Node_JoinExpr:
@@ -78,9 +83,10 @@ func (q *query) addValues(values [][]source, prefix string) []output {
 	outputs := make([]output, len(values))
 	for i := range values {
 		s.values.columns = append(s.values.columns, columnRef{s, i})
-		outputs[i] = output{prefix + strconv.Itoa(i+1), term{kind: columnTerm, column: columnRef{s, i}}}
+		outputs[i] = output{name: prefix + strconv.Itoa(i+1), term: term{kind: columnTerm, column: columnRef{s, i}}}
 	}
-	q.all, q.facts.factors = append(q.all, s), append(q.facts.factors, s.values)
+	q.all = append(q.all, s)
+	q.facts.add(s.values)
 	return outputs
 }
 
@@ -99,14 +105,29 @@ func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 		return p.relationItem(p.relation(name), name, q)
 	}
 	it := &item{open: true}
-	if c.planned {
-		q.all = append(q.all, &scan{}) // read a second time, its rows are independent of the first's
-	} else {
+	if !c.planned {
 		it = q.include(p.cte(c))
-		it.rename(names(c.Aliascolnames))
+	} else if q.all = append(q.all, &scan{}); c.query != nil {
+		it.outputs, it.open = readAgain(c.query.outputs), c.query.open
 	}
+	it.rename(names(c.Aliascolnames))
 	it.alias, it.scans = name.Relname, nil
 	return it
+}
+
+// readAgain gives the columns of a CTE for a second reader, whose rows are independent of the first's but just as locked.
+func readAgain(first []output) []output {
+	outputs, copies := make([]output, len(first)), map[*scan]*scan{}
+	for i, o := range first {
+		outputs[i] = output{name: o.name, term: unknownColumn()}
+		if s := o.column.scan; o.kind == columnTerm && s.table != nil {
+			if copies[s] == nil {
+				copies[s] = new(*s)
+			}
+			outputs[i].column = columnRef{copies[s], o.column.index}
+		}
+	}
+	return outputs
 }
 
 func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
@@ -134,7 +155,7 @@ func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
 		if t != t.root {
 			i = t.root.column(c.Name)
 		}
-		it.outputs = append(it.outputs, output{c.Name, term{kind: columnTerm, column: columnRef{s, i}}})
+		it.outputs = append(it.outputs, output{name: c.Name, term: term{kind: columnTerm, column: columnRef{s, i}}})
 	}
 	return it
 }
@@ -191,7 +212,8 @@ func (p *planner) function(f *pg.RangeFunction, sc *scope, q *query) *item {
 		it.outputs[0].name = f.Alias.Aliasname
 	}
 	if f.Ordinality {
-		it.outputs = append(it.outputs, output{name: "ordinality"})
+		position := columnRef{it.outputs[0].column.scan, rowID}
+		it.outputs = append(it.outputs, output{name: "ordinality", term: term{kind: columnTerm, column: position}})
 	}
 	return it
 }
@@ -216,7 +238,7 @@ func (p *planner) join(j *pg.JoinExpr, sc *scope, q *query) {
 			}
 		}
 	}
-	for _, name := range shared {
+	for _, name := range shared[:min(len(shared), maxFacts)] {
 		into.equate(left.lookup([]string{name}), right.lookup([]string{name}))
 	}
 	q.facts.inexact = true

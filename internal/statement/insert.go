@@ -59,8 +59,8 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 	if into != nil {
 		s := newRow(into, it, in.Cols, rows.outputs, &rows.facts)
 		var claimed *lock.Key
-		if conflict != nil {
-			into.locked = p.upsert(conflict, s, rows)
+		if conflict != nil && !generatesArbiter(in, it) {
+			into.locked = p.upsert(conflict, it, s, rows)
 		}
 		if into.locked != nil {
 			claimed = into.locked.Key
@@ -92,7 +92,8 @@ func (q *query) listed() bool {
 }
 
 // arbiter finds the key on which an upsert's rows meet others'. Without a target, only a configured key counts.
-func arbiter(infer *pg.InferClause, t *table) (k *key, checked bool) {
+func arbiter(infer *pg.InferClause, it *item) (k *key, checked bool) {
+	t := it.scans[0].table
 	if infer == nil {
 		if t.keyIsSet {
 			return t.keys[0], true
@@ -104,20 +105,45 @@ func arbiter(infer *pg.InferClause, t *table) (k *key, checked bool) {
 	}
 	var columns []string
 	for _, element := range infer.IndexElems {
-		columns = append(columns, element.GetIndexElem().Name)
+		// A view may call the column something else.
+		c, known := columnOf(it, element.GetIndexElem().Name)
+		if !known || c == rowID {
+			return nil, true
+		}
+		columns = append(columns, t.Columns[c].Name)
 	}
 	return t.keyOn(columns), true
 }
 
-func (p *planner) upsert(conflict *pg.OnConflictClause, s *scan, rows *query) *target {
-	k, checked := arbiter(conflict.Infer, s.table)
+// generatesArbiter reports whether an upsert leaves its conflict key, a one-column primary key, to a default.
+// ORMs save new rows like that, and it makes a plain INSERT.
+func generatesArbiter(in *pg.InsertStmt, it *item) bool {
+	t := it.scans[0].table
+	k, _ := arbiter(in.OnConflictClause.Infer, it)
+	return k != nil && len(k.columns) == 1 && len(t.Keys) > 0 && t.Keys[0].Primary && slices.Contains(k.indexes, t.Keys[0].Name) &&
+		len(in.Cols) > 0 && !slices.ContainsFunc(in.Cols, func(c *pg.Node) bool {
+		given, known := columnOf(it, c.GetResTarget().Name)
+		return !known || given == k.columns[0]
+	})
+}
+
+// counter returns the column of q's one list of values by which alone it is sorted, rising; or nil.
+func (q *query) counter() *columnRef {
+	if len(q.sort) == 1 && !q.sort[0].descending && len(q.all) == 1 && q.all[0].values != nil && q.sort[0].column.scan == q.all[0] {
+		return &q.sort[0].column
+	}
+	return nil
+}
+
+func (p *planner) upsert(conflict *pg.OnConflictClause, it *item, s *scan, rows *query) *target {
+	k, checked := arbiter(conflict.Infer, it)
 	if !checked {
 		return nil
 	}
 	t := p.claim(s.table, lock.ForNoKeyUpdate, lock.Upsert)
 	t.Single, t.limit = rows.oneRow, rows.limit
 	if len(rows.all) == 1 && rows.all[0].table != nil {
-		t.Single = rows.single(rows.all[0], nil)
+		t.Single = rows.single(rows.all[0])
 	}
 	// The configured key is the order that all code must keep, so it names the rows where it can.
 	for _, candidate := range []*key{s.table.configuredKey(), k} {
@@ -128,12 +154,17 @@ func (p *planner) upsert(conflict *pg.OnConflictClause, s *scan, rows *query) *t
 	switch {
 	case rows.sort == nil && len(rows.all) <= 1 && !rows.reshaped && (rows.oneRow || len(rows.all) == 1 && rows.all[0].values != nil):
 		t.Sequence = lock.Listed
-	case k != nil:
+	case k != nil && !rows.open:
 		if t.Sequence = rows.direction(s, k.columns, k.lock); t.Sequence == lock.Unordered && t.Key == nil {
 			t.Sequence = rows.sequence(s, nil)
 		}
 	case rows.sort != nil:
-		t.Sequence = lock.Sorted // by an expression index's key, for all that can be told
+		t.Sequence = lock.Sorted // by an expression index's key, or by unknown columns, for all that can be told
+	}
+	if by := rows.counter(); by != nil && t.Sequence == lock.Unordered {
+		if t.Sequence = lock.Listed; by.index != rowID {
+			t.sortedBy = by.scan.values.values[by.index]
+		}
 	}
 	if k != nil {
 		t.Key = k.lock

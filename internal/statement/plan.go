@@ -31,6 +31,7 @@ type Plan struct {
 
 	Executes          string      // the statement that EXECUTE runs
 	CreatesTemporary  string      // a temporary table
+	UntilCommit       bool        // it is dropped when the transaction ends
 	DropsTemporary    []string    // likewise
 	IndexedTable      *lock.Table // of a plain CREATE INDEX
 	TakesRows, Learns bool        // it locks rows; its result rows say which
@@ -97,6 +98,7 @@ type target struct {
 	lists      int
 	filter     []equality
 	limit      source
+	sortedBy   []source    // the rows come as listed only if these integers rise
 	truths     [][2]source // constant conditions: the two are equal, or the first is true
 	changes    []change
 	onChange   bool // it is taken only if a change is visible

@@ -16,6 +16,9 @@ import (
 const (
 	maxTargets = 1024
 	maxViews   = 100
+	maxScans   = 256
+	maxFacts   = 512  // equalities, and lists of values, of one query
+	maxOutputs = 1664 // PostgreSQL's own limit
 )
 
 // A planner builds one plan from one syntax tree.
@@ -26,6 +29,7 @@ type planner struct {
 	slotAt map[int32]int // nil inside a view, whose literals are not the statement's
 	reads  []*target
 	views  int
+	scans  int
 }
 
 func parse(st *sqltext.Statement) (*pg.Node, map[int32]int) {

@@ -10,7 +10,7 @@ import (
 func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin) *target {
 	t := p.claim(s.table, mode, origin)
 	t.Plain, t.limit, t.truths = s.plain, q.limit, q.facts.truths
-	t.Single = q.single(s, nil)
+	t.Single = q.firstRow || q.single(s)
 	t.Exact = !q.facts.inexact && !q.limited && len(q.all) == 1
 
 	named := q.name(t, s)
@@ -72,29 +72,40 @@ func (f *facts) nameBy(t *target, k *key, s *scan, columns []int) bool {
 }
 
 // single reports whether a scan gives at most one row: a unique key is fixed, directly or by joins to single rows.
-func (q *query) single(s *scan, visiting []*scan) bool {
-	const maxJoins = 3
-	if s.table == nil || slices.Contains(visiting, s) || len(visiting) > maxJoins {
-		return false
+func (q *query) single(s *scan) bool {
+	if q.singles == nil {
+		q.singles = q.facts.singles()
 	}
-	visiting = append(visiting, s)
-	varies := func(c int) bool {
-		ref := columnRef{s, c}
-		if q.facts.fixed(ref) {
-			return false
+	return q.singles[s]
+}
+
+func (f *facts) singles() map[*scan]bool {
+	columns, settled := map[*scan][]columnRef{}, map[columnRef]bool{}
+	for a, b := range f.equal {
+		columns[a.scan], columns[b.scan] = append(columns[a.scan], a), append(columns[b.scan], b)
+	}
+	for _, factor := range f.factors {
+		if factor.scalar {
+			c := factor.columns[0]
+			columns[c.scan], settled[f.find(c)] = append(columns[c.scan], c), true
 		}
-		for a, b := range q.facts.equal {
-			for _, other := range []columnRef{a, b} {
-				if q.facts.find(other) == q.facts.find(ref) && q.single(other.scan, visiting) {
-					return false
-				}
+	}
+	singles := map[*scan]bool{}
+	for before := -1; len(singles) > before; {
+		before = len(singles)
+		for s, mentioned := range columns {
+			varies := func(c int) bool { return !settled[f.find(columnRef{s, c})] }
+			identifies := func(k *key) bool { return len(k.indexes) > 0 && !k.partial && !slices.ContainsFunc(k.columns, varies) }
+			if s.table == nil || singles[s] || varies(rowID) && !slices.ContainsFunc(s.table.keys, identifies) {
+				continue
+			}
+			singles[s] = true
+			for _, c := range mentioned {
+				settled[f.find(c)] = true
 			}
 		}
-		return true
 	}
-	return !varies(rowID) || slices.ContainsFunc(s.table.keys, func(k *key) bool {
-		return len(k.indexes) > 0 && !k.partial && !slices.ContainsFunc(k.columns, varies)
-	})
+	return singles
 }
 
 // twin finds another scan of the same table to which s is joined row for row.

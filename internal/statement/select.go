@@ -21,6 +21,8 @@ type query struct {
 	limit   source
 	// limited: some matching rows may be left out. reshaped: result rows are not the scans' rows.
 	limited, reshaped, oneRow bool
+	firstRow                  bool           // it stops after one row
+	singles                   map[*scan]bool // see single
 }
 
 type sortTerm struct {
@@ -44,6 +46,7 @@ type cte struct {
 	*pg.CommonTableExpr
 	scope   *scope
 	planned bool
+	query   *query // nil while it is being planned
 }
 
 // query plans a SELECT or a statement that writes rows. It returns nil for anything else.
@@ -77,7 +80,9 @@ func (p *planner) query(node *pg.Node, outer *scope) *query {
 	}
 	first := len(p.plan.targets)
 	q := plan(&scope{parent: visible, conditional: outer.conditional})
-	q.locks = slices.Clone(p.plan.targets[first:])
+	if q.locks = slices.Clone(p.plan.targets[first:]); q.reshaped {
+		q.unproven() // count(*) gives a row even if none was locked
+	}
 	// Writes that nothing reads run after the main statement, last first. Unread SELECTs never run.
 	for _, c := range slices.Backward(defined) {
 		if !c.planned && c.Ctequery.GetSelectStmt() == nil {
@@ -89,7 +94,8 @@ func (p *planner) query(node *pg.Node, outer *scope) *query {
 
 func (p *planner) cte(c *cte) *query {
 	c.planned = true
-	return p.query(c.Ctequery, &scope{parent: c.scope, conditional: true})
+	c.query = p.query(c.Ctequery, &scope{parent: c.scope, conditional: true})
+	return c.query
 }
 
 func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
@@ -100,7 +106,6 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 			p.query(&pg.Node{Node: &pg.Node_SelectStmt{SelectStmt: side}}, &scope{parent: sc, conditional: true}).unproven()
 		}
 		q.open, q.reshaped = true, true
-		return q
 	case len(s.ValuesLists) > 0:
 		var rows [][]*pg.Node
 		for _, row := range s.ValuesLists {
@@ -113,13 +118,15 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 		p.condition(s.WhereClause, sc, &q.facts)
 		q.oneRow = len(s.FromClause) == 0
 		// A call in the list runs for each row, after sorting. Its keys may come from the facts.
-		sc.facts, sc.sort = &q.facts, p.sortTerms(s.SortClause, nil, sc)
+		if sc.rows, sc.sort = q, q.sort; s.SortClause != nil {
+			sc.sort = p.sortTerms(s.SortClause, nil, sc)
+		}
 		sc.conditional = sc.conditional || s.WhereClause != nil || s.LimitCount != nil
 		p.outputs(s.TargetList, sc, q)
-		sc.facts = nil
+		sc.rows, sc.sort = nil, nil
 	}
 	if s.IntoClause != nil {
-		p.creates(s.IntoClause.Rel)
+		p.creates(s.IntoClause.Rel, s.IntoClause.OnCommit)
 	}
 	if len(s.DistinctClause)+len(s.GroupClause) > 0 || s.HavingClause != nil {
 		q.reshaped, q.sort = true, nil
@@ -133,6 +140,8 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 			q.limit = computed
 		}
 		q.limited = q.limited || q.limit.slot == noSlot
+		// FETCH FIRST ROW ONLY has a count that stands nowhere in the text.
+		q.firstRow = s.LimitCount.GetAConst().GetLocation() < 0 && s.LimitOption != pg.LimitOption_LIMIT_OPTION_WITH_TIES
 		for _, scan := range q.all {
 			scan.limit = q.limit
 		}
@@ -142,28 +151,39 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 }
 
 func (p *planner) sortTerms(clause []*pg.Node, outputs []output, sc *scope) []sortTerm {
+	const maxTerms = 32 // the columns of an index
 	var terms []sortTerm
-	for _, node := range clause {
+	for _, node := range clause[:min(len(clause), maxTerms)] {
 		by := node.GetSortBy()
-		key := by.Node
-		if collated := key.GetCollateClause(); collated != nil && slices.Contains([]string{"C", "POSIX", "ucs_basic"}, lastName(collated.Collname)) {
-			key = collated.Arg
+		for _, key := range rowItems(by.Node) {
+			t := sortTerm{descending: by.SortbyDir == pg.SortByDir_SORTBY_DESC}
+			if by.SortbyDir != pg.SortByDir_SORTBY_USING && len(terms) < maxTerms {
+				t.term = sortKey(key, outputs, sc)
+			}
+			terms = append(terms, t)
 		}
-		t := sortTerm{descending: by.SortbyDir == pg.SortByDir_SORTBY_DESC}
-		fields := names(key.GetColumnRef().GetFields())
-		named := slices.IndexFunc(outputs, func(o output) bool { return len(fields) == 1 && o.name == fields[0] })
-		switch position := int(key.GetAConst().GetIval().GetIval()); {
-		case by.SortbyDir == pg.SortByDir_SORTBY_USING:
-		case position >= 1 && position <= len(outputs):
-			t.term = outputs[position-1].term
-		case named >= 0:
-			t.term = outputs[named].term
-		case len(fields) > 0:
-			t.term = sc.lookup(fields)
-		}
-		terms = append(terms, t)
 	}
 	return terms
+}
+
+func sortKey(key *pg.Node, outputs []output, sc *scope) term {
+	if collated := key.GetCollateClause(); collated != nil && slices.Contains([]string{"C", "POSIX", "ucs_basic"}, lastName(collated.Collname)) {
+		key = collated.Arg
+	}
+	fields := names(key.GetColumnRef().GetFields())
+	at := int(key.GetAConst().GetIval().GetIval()) - 1
+	if at < 0 {
+		at = slices.IndexFunc(outputs, func(o output) bool {
+			return len(fields) == 1 && o.name == fields[0] || len(fields) == 0 && sameExpression(o.node, key)
+		})
+	}
+	switch {
+	case at >= 0 && at < len(outputs):
+		return outputs[at].term
+	case len(fields) > 0:
+		return sc.lookup(fields)
+	}
+	return term{}
 }
 
 // outputs reads a select list or RETURNING.
@@ -171,6 +191,10 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 	var spread [][]source
 	var spreadAt []int
 	for _, node := range list {
+		if len(q.outputs) > maxOutputs {
+			q.open = true
+			break
+		}
 		res := node.GetResTarget()
 		fields := res.Val.GetColumnRef().GetFields()
 		if n := len(fields); n > 0 && fields[n-1].GetAStar() != nil {
@@ -181,7 +205,7 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 			}
 			continue
 		}
-		o := output{name: res.Name}
+		o := output{name: res.Name, node: res.Val}
 		value := res.Val
 		if cast := value.GetTypeCast(); cast != nil {
 			value = cast.Arg
@@ -196,8 +220,8 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 				array = &pg.Node{Node: &pg.Node_TypeCast{TypeCast: &pg.TypeCast{Arg: array, TypeName: cast.TypeName}}}
 			}
 			spread, spreadAt = append(spread, p.elements(array, sc)), append(spreadAt, len(q.outputs))
-		} else {
-			o.term = p.term(res.Val, sc)
+		} else if o.term = p.term(res.Val, sc); o.kind == opaqueTerm && o.try == nil {
+			o.term = unknownColumn()
 		}
 		if call != nil && returnsSet(call) {
 			q.oneRow = false
@@ -210,6 +234,9 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 		for i, o := range q.addValues(spread, "") {
 			q.outputs[spreadAt[i]].term = o.term
 		}
+	}
+	if len(q.outputs) > maxOutputs {
+		q.outputs, q.open = slices.Clone(q.outputs[:maxOutputs]), true
 	}
 }
 

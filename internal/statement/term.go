@@ -19,7 +19,7 @@ type scan struct {
 	assigned []int  // columns whose values in RETURNING are new
 }
 
-// rowID is the pseudo-column ctid.
+// rowID is the pseudo-column ctid, or the position in a list of values.
 const rowID = -1
 
 type columnRef struct {
@@ -43,9 +43,15 @@ type term struct {
 	try    *target // the try-lock that it is the answer of
 }
 
+// unknownColumn stands for a value of which nothing is known but that it equals itself.
+func unknownColumn() term {
+	return term{kind: columnTerm, column: columnRef{scan: &scan{limit: computed}}}
+}
+
 type output struct {
 	name string
 	term
+	node *pg.Node // the expression, if it is in a select list
 }
 
 // An item is something in FROM, under the name that the statement calls it by.
@@ -55,6 +61,17 @@ type item struct {
 	open    bool    // it has columns that are not known
 	scans   []*scan // those that FOR UPDATE reaches
 	rowID   *scan
+	assumed map[string]term // the columns of an open item that have been asked for
+}
+
+func (it *item) assume(name string) term {
+	if it.assumed == nil {
+		it.assumed = map[string]term{}
+	}
+	if it.assumed[name].kind == opaqueTerm {
+		it.assumed[name] = unknownColumn()
+	}
+	return it.assumed[name]
 }
 
 type scope struct {
@@ -63,8 +80,9 @@ type scope struct {
 	ctes   []*cte
 	// conditional is set where an expression may be evaluated any number of times, or never.
 	conditional bool
-	facts       *facts
-	sort        []sortTerm
+	// In a select list, rows is the query that it is evaluated for, and sort the order of its rows.
+	rows *query
+	sort []sortTerm
 }
 
 func (sc *scope) lookup(fields []string) term {
@@ -73,7 +91,7 @@ func (sc *scope) lookup(fields []string) term {
 		alias = fields[len(fields)-2]
 	}
 	for ; sc != nil; sc = sc.parent {
-		unsure := false
+		var unsure []*item
 		for _, it := range sc.items {
 			if alias != "" && it.alias != alias {
 				continue
@@ -84,9 +102,14 @@ func (sc *scope) lookup(fields []string) term {
 			if name == "ctid" && it.rowID != nil {
 				return term{kind: columnTerm, column: columnRef{it.rowID, rowID}}
 			}
-			unsure = unsure || it.open || alias != ""
+			if it.open || alias != "" {
+				unsure = append(unsure, it)
+			}
 		}
-		if unsure {
+		if len(unsure) == 1 && name != "" {
+			return unsure[0].assume(name)
+		}
+		if len(unsure) > 0 {
 			break
 		}
 	}
@@ -138,7 +161,7 @@ func (t term) cast(kind keyvalue.Kind) term {
 	case t.kind == constantTerm:
 		t.source = t.source.cast(kind)
 	case t.kind != columnTerm:
-	case s.values != nil:
+	case s.values != nil && t.column.index != rowID:
 		sources := s.values.values[t.column.index]
 		for i := range sources {
 			sources[i] = sources[i].cast(kind)
@@ -203,6 +226,22 @@ func (p *planner) sources(nodes []*pg.Node, sc *scope) []source {
 		}
 	}
 	return sources
+}
+
+// sameExpression reports whether two expressions are spelled alike, but for their constants.
+func sameExpression(a, b *pg.Node) bool {
+	spell := func(node *pg.Node) (tokens []string) {
+		walk(node, func(m proto.Message) bool {
+			token := string(m.ProtoReflect().Descriptor().Name())
+			if name, ok := m.(*pg.String); ok {
+				token = name.Sval
+			}
+			tokens = append(tokens, token)
+			return token != "A_Const"
+		})
+		return tokens
+	}
+	return a != nil && slices.Equal(spell(a), spell(b))
 }
 
 // rowItems gives the members of a row constructor, or else the expression itself.

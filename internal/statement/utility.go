@@ -22,7 +22,7 @@ func (p *planner) utility(node *pg.Node) {
 		}
 	case *pg.Node_CreateTableAsStmt:
 		p.indirect(n.CreateTableAsStmt.Query)
-		p.creates(n.CreateTableAsStmt.Into.Rel)
+		p.creates(n.CreateTableAsStmt.Into.Rel, n.CreateTableAsStmt.Into.OnCommit)
 	case *pg.Node_DeclareCursorStmt:
 		// Its rows are locked as they are fetched, which may be never.
 		if p.indirect(n.DeclareCursorStmt.Query); len(p.plan.targets) > 0 {
@@ -34,21 +34,29 @@ func (p *planner) utility(node *pg.Node) {
 	case *pg.Node_DoStmt, *pg.Node_CallStmt:
 		p.miss(HiddenLocks)
 	case *pg.Node_LockStmt:
-		for _, name := range n.LockStmt.Relations {
-			if t := p.relation(name.GetRangeVar()); t != nil {
-				mode := lock.AccessShare + lock.Mode(n.LockStmt.Mode-1)
-				p.add(p.tableLock(t, mode, lock.LockTable)).NoWait = n.LockStmt.Nowait
-			}
-		}
+		p.lockTables(n.LockStmt)
 	default:
 		p.ddl(node)
 	}
 }
 
+func (p *planner) lockTables(l *pg.LockStmt) {
+	for _, name := range l.Relations {
+		// A view is locked with every table that it reads.
+		p.reads = nil
+		p.named(name.GetRangeVar(), nil, &query{})
+		for _, read := range p.reads {
+			p.add(p.tableLock(p.schema.byOID[read.Table.ID], lock.AccessShare+lock.Mode(l.Mode-1), lock.LockTable)).NoWait = l.Nowait
+		}
+	}
+	p.reads = nil
+}
+
 func analyses(e *pg.ExplainStmt) bool {
 	return slices.ContainsFunc(e.Options, func(option *pg.Node) bool {
-		value := option.GetDefElem().Arg.GetString_().GetSval()
-		return option.GetDefElem().Defname == "analyze" && value != "false" && value != "off"
+		value := option.GetDefElem().Arg
+		on := value == nil || value.GetInteger().GetIval() == 1 || slices.Contains([]string{"true", "on"}, value.GetString_().GetSval())
+		return option.GetDefElem().Defname == "analyze" && on
 	})
 }
 
@@ -66,9 +74,9 @@ func (p *planner) copy(c *pg.CopyStmt) {
 	}
 }
 
-func (p *planner) creates(name *pg.RangeVar) {
+func (p *planner) creates(name *pg.RangeVar, onCommit pg.OnCommitAction) {
 	if name.Relpersistence == "t" || name.Schemaname == "pg_temp" {
-		p.plan.CreatesTemporary = name.Relname
+		p.plan.CreatesTemporary, p.plan.UntilCommit = name.Relname, onCommit == pg.OnCommitAction_ONCOMMIT_DROP
 	} else {
 		p.plan.DDL.Changes = true
 	}
@@ -110,7 +118,7 @@ func (p *planner) ddl(node *pg.Node) {
 			p.plan.IndexedTable = t.lock
 		}
 	case *pg.Node_CreateStmt:
-		p.creates(n.CreateStmt.Relation)
+		p.creates(n.CreateStmt.Relation, n.CreateStmt.Oncommit)
 		for _, parent := range n.CreateStmt.InhRelations {
 			p.lockNamed(parent.GetRangeVar(), weakIf(n.CreateStmt.Partbound == nil, lock.AccessExclusive))
 		}
@@ -118,7 +126,7 @@ func (p *planner) ddl(node *pg.Node) {
 	case *pg.Node_ViewStmt:
 		p.query(n.ViewStmt.Query, &scope{})
 		p.plan.targets, p.plan.Hidden, p.plan.Missing, p.plan.Gap = nil, false, false, ""
-		if p.creates(n.ViewStmt.View); n.ViewStmt.Replace {
+		if p.creates(n.ViewStmt.View, pg.OnCommitAction_ONCOMMIT_NOOP); n.ViewStmt.Replace {
 			p.lockNamed(n.ViewStmt.View, lock.AccessExclusive)
 		}
 	case *pg.Node_CreateTrigStmt:

@@ -37,7 +37,7 @@ type assignment struct {
 
 func columnOf(it *item, name string) (int, bool) {
 	t := (&scope{items: []*item{it}}).lookup([]string{name})
-	return t.column.index, t.kind == columnTerm
+	return t.column.index, t.kind == columnTerm && t.column.scan.table != nil
 }
 
 func (p *planner) assignments(list []*pg.Node, it *item, sc *scope) []assignment {

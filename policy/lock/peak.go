@@ -46,7 +46,8 @@ func (l *Ledger) findGroup(t *Table, key uint32) int {
 func (l *Ledger) top(g *group, class Class) int32 {
 	for g.top[class] != none {
 		p := &l.peaks[g.top[class]]
-		if l.entries[p.entry].state.Counts() {
+		// A DELETE that found nothing has cleared the way for a cascade just as well.
+		if class == deleted || l.entries[p.entry].state.Counts() {
 			return p.entry
 		}
 		g.top[class] = p.below
@@ -77,16 +78,32 @@ func (l *Ledger) raise(i int32) {
 	if !ordered {
 		return
 	}
-	l.offer(g, strongest, i)
 	if c.Origin == Delete {
 		l.offer(g, deleted, i)
 	}
+	if named && l.created(i) {
+		return // nobody else can see the row, so nobody waits for this lock
+	}
+	l.offer(g, strongest, i)
 	if named && c.Key.Order != Computed {
 		l.offer(g, InOrder, i)
 		if c.Mode == ForUpdate {
 			l.offer(g, KeyUpdate, i)
 		}
 	}
+}
+
+// created reports whether the row of entry i was surely inserted by this transaction.
+func (l *Ledger) created(i int32) bool {
+	e := &l.entries[i]
+	c, row := &l.claims[e.claim], l.values[e.start:e.end]
+	for at := l.same(e.next, c.Table, c.Key, row); at != none; at = l.same(l.entries[at].next, c.Table, c.Key, row) {
+		earlier := &l.entries[at]
+		if by := &l.claims[earlier.claim]; by.Origin == Insert && earlier.state.Counts() && (!by.Doubtful || earlier.learned) {
+			return true
+		}
+	}
+	return false
 }
 
 func (l *Ledger) offer(g int, class Class, i int32) {
