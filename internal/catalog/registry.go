@@ -15,6 +15,8 @@ const (
 	retryEvery   = 2 * time.Second
 	forgetAfter  = 5 * time.Minute // without a client
 	loadTimeout  = time.Minute
+
+	codeNoDatabase = "3D000"
 )
 
 // A Registry keeps the catalog of every database that clients use.

@@ -1,0 +1,187 @@
+package model
+
+import (
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"pglockorder/internal/testbed"
+)
+
+// A remedy is two transactions that deadlock, and the same after doing as the hint says.
+type remedy struct {
+	rule string
+	// broken takes turns, one statement each, starting with the first. The hint must match finds,
+	// whose group, with dots put in for "...", takes the place of HINT in fixed.
+	broken, fixed [2]string
+	finds, dots   string
+}
+
+var remedies = map[string]remedy{
+	"rows": {rule: "row_order",
+		broken: [2]string{"seats#1 ; seats#2", "seats#2 ; seats#1"},
+		finds:  `first: (SELECT .*)\.$`, dots: "2, 1",
+		fixed: [2]string{"seats#1 ; seats#2", "HINT ; seats#2 ; seats#1"}},
+	"rows of a composite, descending key": {rule: "row_order",
+		broken: [2]string{cartItem(2) + " ; " + cartItem(1), cartItem(1) + " ; " + cartItem(2)},
+		finds:  `first: (SELECT .*)\.$`, dots: "(1, 1), (1, 2)",
+		fixed: [2]string{cartItem(2) + " ; " + cartItem(1), "HINT ; " + cartItem(1) + " ; " + cartItem(2)}},
+	"rows that are deleted": {rule: "row_order",
+		broken: [2]string{`"Post"#1 ; "Post"#2`, `DELETE FROM "Post" WHERE id = 2 ; "Post"#1`},
+		finds:  `first: (SELECT .*)\.$`, dots: "2, 1",
+		fixed: [2]string{`"Post"#1 ; "Post"#2`, `HINT ; DELETE FROM "Post" WHERE id = 2 ; "Post"#1`}},
+	"upserts": {rule: "row_order",
+		broken: [2]string{upsert("VALUES (1)") + " ; " + upsert("VALUES (2)"), upsert("VALUES (2), (1)")},
+		finds:  `SELECT with (ORDER BY \w+)\.$`,
+		fixed:  [2]string{upsert("VALUES (1)") + " ; " + upsert("VALUES (2)"), upsert("SELECT * FROM (VALUES (2), (1)) v(id) HINT")}},
+	"tables": {rule: "table_order",
+		broken: [2]string{"billing.invoices#1 ; k_bigint#9", "k_bigint#9 ; billing.invoices#1"},
+		finds:  `begin with (SELECT .*)\.$`, dots: "1",
+		fixed: [2]string{"billing.invoices#1 ; k_bigint#9", "HINT ; k_bigint#9 ; billing.invoices#1"}},
+	"tables of a join": {rule: "table_order",
+		broken: [2]string{"users#1 ; seats#1", joined},
+		finds:  `name it first in the (OF) list`,
+		fixed:  [2]string{"users#1 ; seats#1", joined + " HINT u, s"}},
+	"tables of a statement's parts": {rule: "table_order",
+		broken: [2]string{"users#1 ; seats#1", "WITH u AS (UPDATE users SET n = 1 WHERE id = 1) UPDATE seats SET n = 1 WHERE id = 1"},
+		finds:  `(split the statement in two)`,
+		fixed:  [2]string{"users#1 ; seats#1", "users#1 ; seats#1"}},
+	"whole tables": {rule: "table_order",
+		broken: [2]string{"LOCK users ; LOCK seats", "LOCK seats ; LOCK users"},
+		finds:  `Lock users before seats: (move) this statement ahead`,
+		fixed:  [2]string{"LOCK users ; LOCK seats", "LOCK users ; LOCK seats"}},
+	"an advisory lock and a table": {rule: "table_order",
+		broken: [2]string{advisory("(1)") + " ; seats#1", "seats#1 ; " + advisory("(1)")},
+		finds:  `(move it to the start)`,
+		fixed:  both(advisory("(1)") + " ; seats#1")},
+	"advisory locks": {rule: "advisory_order",
+		broken: [2]string{advisory("(1)") + " ; " + advisory("(2)"), advisory("(2)") + " ; " + advisory("(1)")},
+		finds:  `(sort the keys)`,
+		fixed:  both(advisory("(1)") + " ; " + advisory("(2)"))},
+	"a shared advisory lock": {rule: "lock_upgrade",
+		broken: both(advisory("_shared(1)") + " ; " + advisory("(1)")),
+		finds:  `(exclusive advisory lock from the start)`,
+		fixed:  both(advisory("(1)") + " ; " + advisory("(1)"))},
+	"a shared row": {rule: "lock_upgrade",
+		broken: both("SELECT FROM seats WHERE id = 1 FOR SHARE ; seats#1"),
+		finds:  `put (SELECT .*) ahead`, dots: "1",
+		fixed: both("HINT ; SELECT FROM seats WHERE id = 1 FOR SHARE ; seats#1")},
+	"a shared table": {rule: "lock_upgrade",
+		broken: both("LOCK seats IN SHARE MODE ; seats#1"),
+		finds:  `use (LOCK .* MODE) for`,
+		fixed:  both("HINT ; seats#1")},
+	"a row and then its table": {rule: "lock_upgrade",
+		broken: [2]string{"seats#1 ; LOCK seats IN SHARE MODE", "seats#2 ; LOCK seats IN SHARE MODE"},
+		finds:  `begin with (LOCK .* MODE)\.$`,
+		fixed:  [2]string{"HINT ; seats#1 ; LOCK seats IN SHARE MODE", "HINT ; seats#2 ; LOCK seats IN SHARE MODE"}},
+	"a parent locked after its child": {rule: "lock_upgrade",
+		broken: both(childOf("1") + " ; SELECT FROM users WHERE id = 1 FOR UPDATE"),
+		finds:  `^Write (FOR .*?) instead`,
+		fixed:  both(childOf("1") + " ; SELECT FROM users WHERE id = 1 HINT")},
+	"a parent's key changed after its child": {rule: "lock_upgrade",
+		broken: both(childOf("1") + " ; " + rekey),
+		finds:  `put (SELECT .*) ahead`, dots: "1",
+		fixed: both("HINT ; " + childOf("1") + " ; " + rekey)},
+	"parents": {rule: "foreign_key_order",
+		broken: [2]string{childOf("11") + " ; " + forUpdate("12"), childOf("12") + " ; " + forUpdate("11")},
+		finds:  `children: (SELECT .*)\.$`, dots: "11, 12",
+		fixed: [2]string{"HINT ; " + childOf("11") + " ; " + forUpdate("12"), "HINT ; " + childOf("12") + " ; " + forUpdate("11")}},
+	"a cascade": {rule: "foreign_key_order",
+		broken: [2]string{"order_items#1 ; counters#1", "SELECT FROM orders WHERE id = 1 FOR UPDATE; " + inlined("counters#1") + " ; DELETE FROM orders WHERE id = 1"},
+		finds:  `counters: (SELECT .*)\.$`, dots: "order_id = 1",
+		fixed: [2]string{"order_items#1 ; counters#1", "SELECT FROM orders WHERE id = 1 FOR UPDATE; HINT ; counters#1 ; DELETE FROM orders WHERE id = 1"}},
+	// The rows of seats are stored in falling order.
+	"a bulk update": {rule: "unordered_bulk",
+		broken: [2]string{"seats#1 ; seats#2", "UPDATE seats SET n = 1 WHERE hall = 0"},
+		finds:  `subquery: (WHERE .*)\.$`, dots: "hall = 0",
+		fixed: [2]string{"seats#1 ; seats#2", "UPDATE seats SET n = 1 HINT"}},
+	"a bulk select": {rule: "unordered_bulk",
+		broken: [2]string{"seats#1 ; seats#2", "SELECT FROM seats WHERE hall = 0 FOR UPDATE"},
+		finds:  `put (ORDER BY .*) before`,
+		fixed:  [2]string{"seats#1 ; seats#2", "SELECT FROM seats WHERE hall = 0 HINT FOR UPDATE"}},
+	"a bulk upsert": {rule: "unordered_bulk",
+		broken: [2]string{"seats#1 ; seats#2", upsert("SELECT id FROM staging")},
+		finds:  `SELECT with (ORDER BY \w+)\.`,
+		fixed:  [2]string{"seats#1 ; seats#2", upsert("SELECT id FROM staging HINT")}},
+}
+
+const (
+	joined = "SELECT FROM seats s JOIN users u ON u.id = s.owner WHERE s.id = 1 FOR UPDATE"
+	rekey  = "INSERT INTO users (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET email = 'new'"
+)
+
+func both(transaction string) [2]string { return [2]string{transaction, transaction} }
+func advisory(call string) string       { return "SELECT pg_advisory_xact_lock" + call }
+func childOf(user string) string        { return "INSERT INTO orders (user_id) VALUES (" + user + ")" }
+func forUpdate(user string) string      { return "SELECT FROM users WHERE id = " + user + " FOR UPDATE" }
+func upsert(rows string) string {
+	return "INSERT INTO seats (id) " + rows + " ON CONFLICT (id) DO UPDATE SET n = 1"
+}
+
+func cartItem(sku int) string {
+	return "UPDATE cart_items SET n = 1 WHERE cart_id = 1 AND sku = " + strconv.Itoa(sku)
+}
+
+// interleave lets two transactions take turns, passing over one that waits, and returns their errors. Both roll back.
+func interleave(t *testing.T, db *testbed.Database, through testbed.Endpoint, transactions [2]string) (failures []*pgconn.PgError) {
+	var conns [2]*testbed.Conn
+	var rest [2][]string
+	var running [2]*testbed.Pending
+	for i := range conns {
+		conns[i], rest[i] = through.Connect(t), append(strings.Split(transactions[i], " ; "), "ROLLBACK")
+		defer conns[i].Close()
+		conns[i].Must("BEGIN")
+	}
+	ready := func(i int) bool { return running[i] == nil || running[i].Done() }
+	testbed.Eventually(t, "both transactions end", func() bool {
+		for i, c := range conns {
+			if !ready(i) || len(rest[i]) == 0 {
+				continue
+			}
+			if running[i] != nil && running[i].Wait() != nil {
+				failures, rest[i] = append(failures, running[i].Wait()), []string{"ROLLBACK"}
+			}
+			running[i], rest[i] = c.Start(inlined(rest[i][0])), rest[i][1:]
+			testbed.Eventually(t, "a statement ends or waits", func() bool {
+				return ready(i) || db.Admin.Value("SELECT pg_blocking_pids($1)", c.Process()) != "{}"
+			})
+		}
+		return len(rest[0])+len(rest[1]) == 0 && ready(0) && ready(1)
+	})
+	return failures
+}
+
+func TestHintsFixTheirDeadlocks(t *testing.T) {
+	db := testbed.NewDatabase(t, shop)
+	proxy := db.Proxy(t, "mode: enforce\nrules: {unordered_bulk: reject, foreign_key_order: reject}\n"+shopOrder)
+	found := tally{proxy: proxy}
+	for name, r := range remedies {
+		t.Run(name, func(t *testing.T) {
+			if failures := interleave(t, db, db.Endpoint, r.broken); len(failures) != 1 || failures[0].Code != "40P01" {
+				t.Fatalf("without the proxy: got %v, want a deadlock", failures)
+			}
+			failures := interleave(t, db, proxy.Endpoint, r.broken)
+			if len(failures) == 0 || slices.ContainsFunc(failures, func(e *pgconn.PgError) bool { return e.ConstraintName != r.rule }) {
+				t.Fatalf("got %v, want a rejection by %s", failures, r.rule)
+			}
+			advised := regexp.MustCompile(r.finds).FindStringSubmatch(failures[0].Hint)
+			if advised == nil {
+				t.Fatalf("the hint lacks %s: %s", r.finds, failures[0].Hint)
+			}
+			for i, transaction := range r.fixed {
+				r.fixed[i] = strings.ReplaceAll(transaction, "HINT", strings.ReplaceAll(advised[1], "...", r.dots))
+			}
+			found.news()
+			for range 2 {
+				if failures, news := interleave(t, db, proxy.Endpoint, r.fixed), found.news(); failures != nil || news != "quiet" {
+					t.Errorf("%q: got %v and %s", r.fixed, failures, news)
+				}
+				slices.Reverse(r.fixed[:])
+			}
+		})
+	}
+}

@@ -1,0 +1,30 @@
+order:
+  - users
+  - pg_advisory
+  - seats
+  - orders
+  - {table: order_items, guarded_by: orders}
+  - {table: cart_items, key: [cart_id, sku desc]}
+  - {table: counters, key: none}
+  - reviews
+  - notes
+  - events
+  - tokens
+  - Post
+  - billing.invoices
+  - words
+  - {table: keyed_words, key: [id]}
+  - k_bigint
+  - k_numeric
+  - k_text
+  - k_char
+  - k_uuid
+  - k_bytea
+  - k_date
+  - k_timestamp
+  - k_timestamptz
+  - k_boolean
+  - k_mood
+  - k_positive
+  - k_array
+  - k_float
