@@ -2,7 +2,6 @@ package catalog
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,8 +14,6 @@ const (
 	retryEvery   = 2 * time.Second
 	forgetAfter  = 5 * time.Minute // without a client
 	loadTimeout  = time.Minute
-
-	codeNoDatabase = "3D000"
 )
 
 // A Registry keeps the catalog of every database that clients use.

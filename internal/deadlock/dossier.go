@@ -17,6 +17,8 @@ type Dossier struct {
 	Locks      []Lock      `json:"locks"`
 
 	view event.View
+	// victimSent is the age of the victim's statement. Whatever waited in its cycle was answered since.
+	victimSent time.Duration
 }
 
 // session stands, as a Statement's Transaction, for the locks that outlive transactions.
@@ -116,7 +118,7 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 		if claims[held.Claim] == nil {
 			claims[held.Claim] = &Claim{
 				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
-				Bulk: held.Ordered() && held.Sequence == lock.Unordered && !held.Single && !held.Mode.OnTable() && !held.Table.IsAdvisory(),
+				Bulk: held.Origin <= lock.Upsert && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
 			}
 		}
 		copied := Lock{

@@ -39,6 +39,9 @@ func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, 
 		if dossier(i) == nil {
 			continue
 		}
+		if dossier(0) != nil {
+			dossier(i).victimSent = dossier(0).sent()
+		}
 		if likely := dossier(i).waiting(); len(likely) > 0 {
 			waiting[i] = likely[0]
 		}
@@ -128,6 +131,9 @@ func conclude(source event.Source, members []member, at time.Time) *event.Deadlo
 	for i := range members {
 		m := &members[i]
 		m.OutOfOrder = m.falls()
+		m.Suspects = slices.DeleteFunc(m.Suspects, func(l event.Lock) bool {
+			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that
+		})
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
 		if rank := 4*score(migrates) + 2*score(m.OutOfOrder) + score(m.wanted.Turn < m.held.Turn); rank > worst {
 			blame, worst = m, rank

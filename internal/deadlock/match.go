@@ -54,10 +54,28 @@ func (d *Dossier) waiting() []int {
 			finished = append(finished, i)
 		}
 	}
-	slices.SortStableFunc(finished, func(a, b int) int {
-		return cmp.Compare(d.Statements[b].Sent-d.Statements[b].Done, d.Statements[a].Sent-d.Statements[a].Done)
-	})
+	overlaps := func(i int) int { return score(d.Statements[i].Done <= d.victimSent) }
+	slices.SortStableFunc(finished, func(a, b int) int { return cmp.Or(overlaps(b)-overlaps(a), cmp.Compare(d.ran(b), d.ran(a))) })
 	return append(running, finished[:min(len(finished), maxFinished)]...)
+}
+
+// ran is how long a finished statement took, not counting its time behind others that were sent with it.
+func (d *Dossier) ran(i int) time.Duration {
+	s := d.Statements[i]
+	if i > 0 && d.Statements[i-1].Transaction == s.Transaction {
+		s.Sent = min(s.Sent, d.Statements[i-1].Done)
+	}
+	return s.Sent - s.Done
+}
+
+// sent is the age of the oldest statement that is still running, or 0.
+func (d *Dossier) sent() (age time.Duration) {
+	for _, s := range d.Statements {
+		if s.Done == 0 && s.Ended == 0 {
+			age = max(age, s.Sent)
+		}
+	}
+	return age
 }
 
 // conflicts reports whether want must wait for hold, if they are on the same thing, in a wait of this kind.

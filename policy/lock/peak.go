@@ -16,6 +16,7 @@ const (
 	strongest                  // any ordered lock, by mode
 	deleted                    // any DELETE
 	createdUnseen              // new rows whose key is not known
+	createdLocked              // locks on rows that the transaction inserted
 	classes
 )
 
@@ -67,7 +68,7 @@ func (l *Ledger) raise(i int32) {
 	g := l.findGroup(c.Table, c.Key.id())
 	if g == none {
 		g = len(l.groups)
-		l.groups = append(l.groups, group{c.Table, c.Key.id(), [classes]int32{none, none, none, none, none, none}})
+		l.groups = append(l.groups, group{c.Table, c.Key.id(), [classes]int32{none, none, none, none, none, none, none}})
 	}
 	if creates {
 		l.offer(g, createdUnseen, i)
@@ -82,7 +83,8 @@ func (l *Ledger) raise(i int32) {
 		l.offer(g, deleted, i)
 	}
 	if named && l.created(i) {
-		return // nobody else can see the row, so nobody waits for this lock
+		l.offer(g, createdLocked, i) // nobody else can see the row, so it takes no part in order
+		return
 	}
 	l.offer(g, strongest, i)
 	if named && c.Key.Order != Computed {

@@ -83,9 +83,10 @@ func (l *Ledger) findTop(class Class, match func(*group, *claimRecord) bool) Loc
 
 // Guarded reports whether an exclusive lock is held in a table that guards t.
 func (l *Ledger) Guarded(t *Table) bool {
-	return len(t.GuardedBy) > 0 && l.findTop(strongest, func(g *group, c *claimRecord) bool {
+	guards := func(g *group, c *claimRecord) bool {
 		return c.Mode.IsExclusive() && slices.Contains(t.GuardedBy, g.table.ID)
-	}).Exists()
+	}
+	return len(t.GuardedBy) > 0 && (l.findTop(strongest, guards).Exists() || l.findTop(createdLocked, guards).Exists())
 }
 
 // DeletedFrom reports whether rows of t were deleted.

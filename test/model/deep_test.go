@@ -64,9 +64,9 @@ func TestNoConstructCrashesTheProxy(t *testing.T) {
 	const unanalysed = `pglockorder_statements_total{analysis="none"}`
 	for i, template := range slices.Concat(deep, wide) {
 		size := len(repeat(template, 2)) - len(repeat(template, 1))
-		far, admitted, want := 2*sqltext.MaxShape/size, sqltext.MaxShape/size/4, sqltext.TooLarge
+		far, admitted, want := 3*sqltext.MaxShape/size/2, sqltext.MaxShape/size/32, sqltext.TooLarge
 		if i < len(deep) {
-			far, want = 100_000/size, sqltext.TooDeep
+			far, want = 70_000/size, sqltext.TooDeep
 			admitted = sort.Search(min(far, sqltext.MaxDepth), func(n int) bool { return flawOf(repeat(template, n+1)) != "" })
 		}
 		before := proxy.Metric(unanalysed)

@@ -107,8 +107,9 @@ func TestCyclesAreExplained(t *testing.T) {
 		"at COMMIT": {script{
 			"a: SELECT FROM users WHERE id = 1 FOR UPDATE", "b: INSERT INTO reviews VALUES (1, 1)", "b: seats#1", "a… seats#1", "b: COMMIT",
 		}, "b 2:seats#1>3:users#1 a 1:users#1>2:seats#1", "users"},
+		// The survivor's slowest statement is not the one that waited.
 		"in a trigger": {script{
-			"a: seats#1", "b: unlisted#1", "a… counters#1", "b: seats#1",
+			"a: SELECT pg_sleep(0.2) FROM seats WHERE id = 1 FOR UPDATE", "b: unlisted#1", "a… counters#1", "b: seats#1",
 		}, "b 1:?>2:seats#1 a 1:seats#1>2:counters#1", "trigger"},
 		"second in a row's queue": {script{
 			"a: seats#1", "b: seats#2", "c… seats#1", "b… seats#1", "a: seats#2",
@@ -209,6 +210,19 @@ func TestOriginalFieldsAreKept(t *testing.T) {
 		testbed.Contains(t, relayed.Hint, direct.Hint+" ")
 		if relayed.Detail, relayed.Hint = direct.Detail, direct.Hint; *relayed != *direct {
 			t.Errorf("got %+v, want %+v", *relayed, *direct)
+		}
+	}
+}
+
+// Neither statement names a key or reports a row before the deadlock, so only that shows the fault.
+func TestBulkStatementsOfACycleAreFindings(t *testing.T) {
+	db := testbed.NewDatabase(t, shop)
+	s := script{"a: seats#1", "b: seats#2", "a… UPDATE seats SET n = 1 WHERE owner = 2", "b: DELETE FROM seats WHERE owner = 1"}
+	for config, want := range map[string]float64{"order: [seats]": 2, "order: [{table: seats, key: none}]": 0, "rules: {unordered_bulk: off}": 0} {
+		proxy := db.Proxy(t, config)
+		s.play(t, db, proxy, cast{})
+		if got := proxy.Metric(`pglockorder_violations_total{action="log",rule="unordered_bulk"`); got != want {
+			t.Errorf("%s: %v findings, want %v", config, got, want)
 		}
 	}
 }

@@ -14,7 +14,7 @@ import (
 
 // A remedy is two transactions that deadlock, and the same after doing as the hint says.
 type remedy struct {
-	rule string
+	rule string // empty if no rule sees it, and the hint is that of the 40P01
 	// broken takes turns, one statement each, starting with the first. The hint must match finds,
 	// whose group, with dots put in for "...", takes the place of HINT in fixed.
 	broken, fixed [2]string
@@ -94,6 +94,22 @@ var remedies = map[string]remedy{
 		broken: [2]string{"order_items#1 ; counters#1", "SELECT FROM orders WHERE id = 1 FOR UPDATE; " + inlined("counters#1") + " ; DELETE FROM orders WHERE id = 1"},
 		finds:  `counters: (SELECT .*)\.$`, dots: "order_id = 1",
 		fixed: [2]string{"order_items#1 ; counters#1", "SELECT FROM orders WHERE id = 1 FOR UPDATE; HINT ; counters#1 ; DELETE FROM orders WHERE id = 1"}},
+	"inserts": {
+		broken: [2]string{newSeat("91") + " ; " + newSeat("92"), newSeat("92") + " ; " + newSeat("91")},
+		finds:  `(sort them by id)`,
+		fixed:  both(newSeat("91") + " ; " + newSeat("92"))},
+	"a function": {
+		broken: [2]string{"SELECT touch(1) ; SELECT touch(2)", "SELECT touch(2) ; SELECT touch(1)"},
+		finds:  `ORDER BY \.\.\. (FOR .*)\.$`,
+		fixed:  [2]string{lockBoth + " ; SELECT touch(1) ; SELECT touch(2)", lockBoth + " ; SELECT touch(2) ; SELECT touch(1)"}},
+	"a migration of two tables": {
+		broken: [2]string{"TABLE words ; TABLE counters", "ALTER TABLE counters ADD x int ; ALTER TABLE words ADD x int"},
+		finds:  `(in separate transactions)`,
+		fixed:  [2]string{"TABLE words ; TABLE counters", "ALTER TABLE counters ADD x int ; ROLLBACK AND CHAIN ; ALTER TABLE words ADD x int"}},
+	"a migration after a write": {
+		broken: [2]string{"counters#1 ; TRUNCATE counters", "counters#2 ; TRUNCATE counters"},
+		finds:  `(Run the DDL first)`,
+		fixed:  both("TRUNCATE counters ; ROLLBACK AND CHAIN ; counters#1")},
 	// The rows of seats are stored in falling order.
 	"a bulk update": {rule: "unordered_bulk",
 		broken: [2]string{"seats#1 ; seats#2", "UPDATE seats SET n = 1 WHERE hall = 0"},
@@ -110,12 +126,14 @@ var remedies = map[string]remedy{
 }
 
 const (
-	joined = "SELECT FROM seats s JOIN users u ON u.id = s.owner WHERE s.id = 1 FOR UPDATE"
-	rekey  = "INSERT INTO users (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET email = 'new'"
+	joined   = "SELECT FROM seats s JOIN users u ON u.id = s.owner WHERE s.id = 1 FOR UPDATE"
+	lockBoth = "SELECT FROM seats WHERE id IN (1, 2) ORDER BY id HINT"
+	rekey    = "INSERT INTO users (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET email = 'new'"
 )
 
 func both(transaction string) [2]string { return [2]string{transaction, transaction} }
 func advisory(call string) string       { return "SELECT pg_advisory_xact_lock" + call }
+func newSeat(id string) string          { return "INSERT INTO seats (id) VALUES (" + id + ")" }
 func childOf(user string) string        { return "INSERT INTO orders (user_id) VALUES (" + user + ")" }
 func forUpdate(user string) string      { return "SELECT FROM users WHERE id = " + user + " FOR UPDATE" }
 func upsert(rows string) string {
@@ -157,7 +175,7 @@ func interleave(t *testing.T, db *testbed.Database, through testbed.Endpoint, tr
 
 func TestHintsFixTheirDeadlocks(t *testing.T) {
 	db := testbed.NewDatabase(t, shop)
-	proxy := db.Proxy(t, "mode: enforce\nrules: {unordered_bulk: reject, foreign_key_order: reject}\n"+shopOrder)
+	proxy := db.Proxy(t, "mode: enforce\nddl: {lock_timeout: 0}\nrules: {unordered_bulk: reject, foreign_key_order: reject}\n"+shopOrder)
 	found := tally{proxy: proxy}
 	for name, r := range remedies {
 		t.Run(name, func(t *testing.T) {
@@ -175,9 +193,9 @@ func TestHintsFixTheirDeadlocks(t *testing.T) {
 			for i, transaction := range r.fixed {
 				r.fixed[i] = strings.ReplaceAll(transaction, "HINT", strings.ReplaceAll(advised[1], "...", r.dots))
 			}
-			found.news()
+			found.news(t, 1)
 			for range 2 {
-				if failures, news := interleave(t, db, proxy.Endpoint, r.fixed), found.news(); failures != nil || news != "quiet" {
+				if failures, news := interleave(t, db, proxy.Endpoint, r.fixed), found.news(t, 1); failures != nil || news != "quiet" {
 					t.Errorf("%q: got %v and %s", r.fixed, failures, news)
 				}
 				slices.Reverse(r.fixed[:])

@@ -3,6 +3,8 @@ package model
 
 import (
 	_ "embed"
+	"io"
+	"net/http"
 	"os"
 	"slices"
 	"strconv"
@@ -56,11 +58,19 @@ type tally struct {
 	counts map[string]int
 }
 
-// news returns the "action rule" of the violations counted since the last call.
-func (t *tally) news() string {
-	_, body := t.proxy.Get("/metrics")
+// news returns the "action rule" of the violations counted since the last call, over so many runs of one transaction.
+func (y *tally) news(t *testing.T, runs int) string {
+	// This is asked for hundreds of times, and compressing it would be most of the tests' work.
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+y.proxy.Admin+"/metrics", nil)
+	testbed.Must(t, err)
+	request.Header.Set("Accept-Encoding", "identity")
+	response, err := http.DefaultClient.Do(request)
+	testbed.Must(t, err)
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	testbed.Must(t, err)
 	counts := map[string]int{}
-	for line := range strings.Lines(body) {
+	for line := range strings.Lines(string(body)) {
 		if strings.HasPrefix(line, "pglockorder_violations_total{") {
 			parts := strings.Split(line, `"`) // the labels are action, rule and table
 			n, _ := strconv.Atoi(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]))
@@ -69,11 +79,13 @@ func (t *tally) news() string {
 	}
 	var risen []string
 	for kind, n := range counts {
-		if n > t.counts[kind] {
+		if n -= y.counts[kind]; n%runs != 0 {
+			risen = append(risen, kind+" in some runs")
+		} else if n > 0 {
 			risen = append(risen, kind)
 		}
 	}
-	if t.counts = counts; len(risen) == 0 {
+	if y.counts = counts; len(risen) == 0 {
 		return "quiet"
 	}
 	slices.Sort(risen)

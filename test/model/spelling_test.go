@@ -5,7 +5,6 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -25,15 +24,19 @@ type trial struct {
 }
 
 // readTrials reads the format that spellings.txt describes.
-func readTrials(t *testing.T, version int) (trials []trial) {
+func readTrials(db *testbed.Database) (trials []trial) {
+	version := db.Version()
+	has := map[string]bool{
+		"15": version >= 15, "18": version >= 18,
+		"icu": db.Admin.Value("SELECT collprovider FROM pg_collation WHERE collname = 'spoken'") == "i",
+	}
 	for n, line := range strings.Split(spellings, "\n") {
 		if line == "" || line[0] == '#' {
 			continue
 		}
 		want, sql, _ := strings.Cut(line, ": ")
-		if since, rest, versioned := strings.Cut(want, "+ "); versioned {
-			first, err := strconv.Atoi(since)
-			if testbed.Must(t, err); version < first {
+		if feature, rest, needs := strings.Cut(want, "+ "); needs {
+			if !has[feature] {
 				continue
 			}
 			want = rest
@@ -115,7 +118,7 @@ func TestSpellings(t *testing.T) {
 	proxy := db.Proxy(t, "mode: enforce\n"+shopOrder)
 	c, found := proxy.Connect(t), tally{proxy: proxy}
 	styles := map[string]style{"literals": asLiterals, "text": asParameters(0), "binary": asParameters(1)}
-	for _, trial := range readTrials(t, db.Version()) {
+	for _, trial := range readTrials(db) {
 		for name, send := range styles {
 			c.Must("BEGIN")
 			var err error
@@ -126,12 +129,12 @@ func TestSpellings(t *testing.T) {
 			c.Must("ROLLBACK")
 			c.Must("DISCARD ALL")
 			failure, _ := errors.AsType[*pgconn.PgError](err)
-			got, rejects := found.news(), strings.Contains(trial.want, "reject")
-			if got != trial.want || rejects && testbed.Code(failure) != "LK001" || !rejects && err != nil || sent < len(trial.statements) {
-				t.Errorf("spellings.txt:%d, %s: got %s, want %s; statement %d gave %v\n%s",
-					trial.line, name, got, trial.want, sent, err, strings.Join(trial.statements, "\n"))
-				break
+			if rejects := strings.Contains(trial.want, "reject"); rejects && testbed.Code(failure) != "LK001" || !rejects && err != nil || sent < len(trial.statements) {
+				t.Errorf("spellings.txt:%d, as %s: statement %d of %q gave %v", trial.line, name, sent, trial.statements, err)
 			}
+		}
+		if got := found.news(t, len(styles)); got != trial.want {
+			t.Errorf("spellings.txt:%d: %q gave %s, want %s", trial.line, trial.statements, got, trial.want)
 		}
 	}
 }

@@ -38,7 +38,11 @@ CREATE VIEW owned AS SELECT s.id, u.name FROM seats s JOIN users u ON u.id = s.o
 CREATE FUNCTION touch(int) RETURNS void LANGUAGE sql AS 'UPDATE seats SET n = 1 WHERE id = $1';
 CREATE PROCEDURE poke(int) LANGUAGE sql AS 'UPDATE seats SET n = 1 WHERE id = $1';
 
-CREATE COLLATION spoken (provider = icu, locale = 'en');
+DO $$BEGIN
+  CREATE COLLATION spoken (provider = icu, locale = 'en');
+EXCEPTION WHEN feature_not_supported THEN
+  CREATE COLLATION spoken FROM "C";
+END$$;
 CREATE TABLE words (id text COLLATE spoken PRIMARY KEY, n int);
 CREATE TABLE keyed_words (LIKE words INCLUDING ALL);
 INSERT INTO words VALUES ('a'), ('B');
