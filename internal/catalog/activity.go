@@ -24,6 +24,7 @@ func newMonitor(connect func(context.Context) (*pgconn.PgConn, error)) *Monitor 
 	m := &Monitor{connect: connect, turn: make(chan struct{}, 1)}
 	m.turn <- struct{}{}
 	m.idle = time.AfterFunc(monitorIdle, m.close)
+	<-m.turn
 	return m
 }
 
