@@ -3,6 +3,7 @@ package advice
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"pglockorder/internal/event"
@@ -163,7 +164,10 @@ func sortKey(c event.Claim) string {
 	}
 	terms := make([]string, len(c.Key))
 	for i, column := range c.Key {
-		if terms[i] = sqltext.Identifier(column.Name); column.Descending {
+		if terms[i] = sqltext.Identifier(column.Name); slices.Contains(c.Bytewise, column.Name) {
+			terms[i] += ` COLLATE "C"`
+		}
+		if column.Descending {
 			terms[i] += " DESC"
 		}
 	}

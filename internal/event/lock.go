@@ -34,6 +34,8 @@ type Claim struct {
 	Key    []Column    `json:"key,omitempty"`
 	Mode   lock.Mode   `json:"mode"`
 	Origin lock.Origin `json:"origin"`
+	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
+	Bytewise []string `json:"bytewise,omitempty"`
 }
 
 // A Column is a column of a key.
@@ -50,6 +52,7 @@ func ClaimOf(c *lock.Claim) Claim {
 		key = c.Table.Key
 	}
 	if key != nil {
+		claim.Bytewise = key.Bytewise
 		for _, column := range key.Columns {
 			claim.Key = append(claim.Key, Column(column))
 		}

@@ -180,6 +180,8 @@ func (t *table) addKey(columns []lock.KeyColumn) *key {
 		k.types = append(k.types, t.types[i])
 		if k.columns = append(k.columns, i); t.Columns[i].Linguistic && !t.keyIsSet {
 			k.lock.Order = lock.Linguistic
+		} else if t.Columns[i].Linguistic {
+			k.lock.Bytewise = append(k.lock.Bytewise, c.Name)
 		}
 	}
 	k.lock.ID = keyID(k.lock.String())

@@ -51,6 +51,8 @@ type Key struct {
 	Columns []KeyColumn
 	Unique  bool
 	Order   KeyOrder
+	// Bytewise names the columns that are ordered by bytes although their collation is not.
+	Bytewise []string
 }
 
 // A KeyColumn is one column of a key.
