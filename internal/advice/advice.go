@@ -76,10 +76,10 @@ func ForCrossing(wants, held event.Claim, sameRow bool) string {
 func isPin(c event.Claim) bool { return c.Origin == lock.ForeignKey || c.Origin == lock.Recheck }
 
 func inKeyOrder(wants, held event.Claim) string {
-	switch {
-	case wants.Origin == lock.Advisory:
+	switch wants.Origin {
+	case lock.Advisory:
 		return "Take advisory locks in rising key order: sort the keys, then lock them one by one."
-	case wants.Origin == lock.Upsert || wants.Origin == lock.Insert:
+	case lock.Upsert, lock.Insert:
 		return fmt.Sprintf("Write the rows of %s in key order: sort them by %s before sending them, or end the INSERT's SELECT with ORDER BY %[2]s.",
 			wants.Table(), sortKey(wants))
 	}

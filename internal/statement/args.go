@@ -45,9 +45,10 @@ func (b *Binder) datum(v sqltext.Value, s source, kind keyvalue.Kind) (d keyvalu
 		}
 	default:
 		d.Data, ok = a.Statement.Literal(v, &b.unescaped)
-		if v.Kind == sqltext.Number {
+		switch v.Kind {
+		case sqltext.Number:
 			d.As = keyvalue.Numeric
-		} else if v.Kind == sqltext.True || v.Kind == sqltext.False {
+		case sqltext.True, sqltext.False:
 			d.As = keyvalue.Boolean
 		}
 	}

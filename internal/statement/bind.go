@@ -208,7 +208,7 @@ func (b *Binder) appendRow(t *target) {
 	b.rows = append(b.rows, b.keys[start:])
 }
 
-func (b *Binder) spell(e *expression) bool {
+func (b *Binder) spell(e *expression) (ok bool) {
 	var text strings.Builder
 	for i, s := range e.sources {
 		value, ok := b.text(s)
@@ -218,7 +218,7 @@ func (b *Binder) spell(e *expression) bool {
 		text.WriteString(e.pieces[i] + "'" + strings.ReplaceAll(value, "'", "''") + "'")
 	}
 	text.WriteString(e.pieces[len(e.sources)])
-	start, ok := len(b.keys), false
+	start := len(b.keys)
 	b.keys, ok = b.args.Settings.Append(b.keys, keyvalue.Type{Kind: keyvalue.Text}, keyvalue.Datum{Data: []byte(text.String()), As: keyvalue.Text})
 	b.rows = append(b.rows, b.keys[start:])
 	return ok
@@ -293,7 +293,8 @@ func (b *Binder) Learn(p *Plan, row [][]byte, formats Formats, settings keyvalue
 		}
 		key, ok := b.keys[:0], true
 		for i, at := range l.columns {
-			start, read := len(key), false
+			start := len(key)
+			var read bool
 			d := keyvalue.Datum{Data: row[at], Null: row[at] == nil, As: l.types[i].Kind, Binary: formats.All || formats.Columns&(1<<at) != 0}
 			key, read = settings.Append(key, l.types[i], d)
 			if ok = ok && read && (at < 64 || !formats.Listed); l.key.Columns[i].Descending {

@@ -80,8 +80,7 @@ func TestNoConstructCrashesTheProxy(t *testing.T) {
 			t.Errorf("%.80s: besides two brackets, %v statements were counted as unanalysed", template, counted-2)
 		}
 	}
-	c.Must("BEGIN; " + inlined("seats#6"))
-	c.Fails("LK001", inlined("seats#5"))
+	expectRule(t, c, "row_order", "seats#6", "seats#5")
 }
 
 func TestWhatCannotBeAnalysedIsRelayedAndCounted(t *testing.T) {

@@ -220,7 +220,7 @@ func TestBulkStatementsOfACycleAreFindings(t *testing.T) {
 	s := script{"a: seats#1", "b: seats#2", "a… UPDATE seats SET n = 1 WHERE owner = 2", "b: DELETE FROM seats WHERE owner = 1"}
 	for config, want := range map[string]float64{"order: [seats]": 2, "order: [{table: seats, key: none}]": 0, "rules: {unordered_bulk: off}": 0} {
 		proxy := db.Proxy(t, config)
-		s.play(t, db, proxy, cast{})
+		_ = s.play(t, db, proxy, cast{})
 		if got := proxy.Metric(`pglockorder_violations_total{action="log",rule="unordered_bulk"`); got != want {
 			t.Errorf("%s: %v findings, want %v", config, got, want)
 		}

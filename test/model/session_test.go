@@ -139,7 +139,7 @@ func TestCatalogChangesWhileRunning(t *testing.T) {
 	other.Must("BEGIN; " + inlined("seats#6"))
 	c.Must("ALTER TABLE later RENAME TO renamed")
 	expectRule(t, c, "", "renamed#1", "seats#1")
-	other.Fails("LK001", inlined("seats#5"))
+	testbed.Contains(t, other.Fails("LK001", inlined("seats#5")).Detail, "seats(id=6)")
 	other.Must("ROLLBACK")
 
 	// A migration may give a name another meaning before the proxy can see that.
