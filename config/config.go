@@ -4,7 +4,6 @@ package config
 import (
 	"crypto/tls"
 	"fmt"
-	"maps"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -68,8 +67,13 @@ type Config struct {
 	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
 	SavepointDepth int
 
-	base      layer
-	overrides []override
+	// Warnings lists settings that are valid, and may not do what their author expects.
+	Warnings []string
+
+	base       layer
+	overrides  []override
+	modeInFile bool
+	adminAt    string // where Admin was set
 }
 
 // An OrderEntry is one item of `order`.
@@ -153,7 +157,7 @@ func (c *Config) For(client Client) Behaviour {
 		}
 	}
 	for _, l := range []layer{c.base, over} {
-		for rule, action := range maps.All(l.rules) {
+		for rule, action := range l.rules {
 			b.Policy.Set(rule, action)
 		}
 		set(&b.DDL.LockTimeout, l.lockTimeout)
@@ -165,7 +169,7 @@ func (c *Config) For(client Client) Behaviour {
 
 // An Error is a mistake in the configuration, with its place and remedy.
 type Error struct {
-	Where   string // file:line, or a flag
+	Where   string // file:line, a flag or a variable
 	Problem string
 }
 

@@ -83,7 +83,14 @@ func (c *Config) fields(dir string) fields {
 	f := c.base.fields()
 	f["upstream"] = scalar(c.setUpstream)
 	f["listen"] = scalar(address(&c.Listen))
-	f["admin"] = scalar(c.setAdmin)
+	f["mode"] = func(n node) error {
+		c.modeInFile = true
+		return scalar(c.base.setMode)(n)
+	}
+	f["admin"] = func(n node) error {
+		c.adminAt = n.place() + ": admin"
+		return scalar(c.setAdmin)(n)
+	}
 	f["admin_token_file"] = beside(dir, c.readToken)
 	f["state"] = beside(dir, text(&c.State))
 	f["driver"] = scalar(oneOf(&c.Driver, Auto, Portable))
@@ -94,10 +101,7 @@ func (c *Config) fields(dir string) fields {
 	f["overrides"] = list(c.addOverride)
 	f["tls"] = func(n node) error { return c.readTLS(n, dir) }
 	f["allow_trust"] = boolean(&c.AllowTrust)
-	f["peers"] = list(func(n node) error {
-		c.Peers = append(c.Peers, "")
-		return scalar(address(&c.Peers[len(c.Peers)-1]))(n)
-	})
+	f["peers"] = list(scalar(c.addPeer))
 	f["limits"] = fields{
 		"connections":      scalar(positive(&c.Limits.Connections)),
 		"login_timeout":    scalar(duration(&c.Limits.LoginTimeout)),
@@ -112,6 +116,9 @@ func (l *layer) fields() fields {
 	for _, rule := range policy.Rules() {
 		rules[rule.String()] = scalar(func(value string) error {
 			var action policy.Action
+			if isOff(value) {
+				value = policy.Off.String()
+			}
 			err := oneOf(&action, policy.Off, policy.Log, policy.Warn, policy.Reject)(value)
 			l.rules[rule] = action
 			return err
@@ -143,6 +150,14 @@ func (c *Config) addOverride(n node) error {
 		return n.errorf("this entry matches nothing; add match: {application: NAME}, or database or role")
 	}
 	c.overrides = append(c.overrides, o)
+	return nil
+}
+
+func (c *Config) addPeer(value string) error {
+	if address(new(string))(value) != nil || strings.HasPrefix(value, ":") {
+		return fmt.Errorf("%q is not a replica's admin address; write HOST:PORT, such as 10.0.0.2:9433", value)
+	}
+	c.Peers = append(c.Peers, value)
 	return nil
 }
 

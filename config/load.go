@@ -2,16 +2,14 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"net/url"
+	"os"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/jackc/pgx/v5/pgconn"
 )
 
 // Flags are the settings that the command line and the environment give. They beat the file.
@@ -45,14 +43,18 @@ func LoadWithFallback(f Flags, upstream string) (*Config, error) {
 	if c.Upstream == nil {
 		f.Upstream = cmp.Or(f.Upstream, upstream)
 	}
+	written := c.base.mode
 	if err := c.apply(f); err != nil {
 		return nil, err
+	}
+	if c.modeInFile && written != c.base.mode {
+		c.Warnings = append(c.Warnings, fmt.Sprintf("the file says mode: %s, but %s beats it with %s", written, sourceOf("mode", f.Mode), c.base.mode))
 	}
 	if c.Upstream == nil {
 		return nil, &Error{"upstream", "not set; pass --upstream postgres://USER@HOST:5432/DATABASE, or set it in the config file"}
 	}
 	if c.Admin != AdminOff && c.AdminToken == "" && !OnLoopback(c.Admin) {
-		return nil, &Error{"admin", c.Admin + " is not a loopback address, and the admin pages show SQL; set admin_token_file"}
+		return nil, &Error{c.adminAt, c.Admin + " is not a loopback address, and the admin pages show SQL; set admin_token_file"}
 	}
 	return c, nil
 }
@@ -77,35 +79,34 @@ func (c *Config) apply(f Flags) error {
 			continue
 		}
 		if err := flag.set(flag.value); err != nil {
-			return &Error{"--" + flag.name, err.Error()}
+			return &Error{sourceOf(flag.name, flag.value), err.Error()}
 		}
+	}
+	if f.Admin != "" {
+		c.adminAt = sourceOf("admin", f.Admin)
 	}
 	return nil
 }
 
-func (c *Config) setUpstream(dsn string) error {
-	parsed, err := pgconn.ParseConfig(dsn)
-	if err != nil {
-		// The parser's own message quotes the DSN, which may hold a password.
-		var bad *pgconn.ParseConfigError
-		reason := "it is malformed"
-		if errors.As(err, &bad) {
-			if _, after, ok := strings.Cut(bad.Error(), "`: "); ok && !strings.Contains(after, "failed to parse as") {
-				reason = after
-			}
-		}
-		return fmt.Errorf("cannot use the DSN: %s; write it as postgres://USER@HOST:5432/DATABASE", reason)
+// sourceOf names the flag or the variable that gave a value.
+func sourceOf(flag, value string) string {
+	if variable := "PGLOCKORDER_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_")); os.Getenv(variable) == value {
+		return variable
 	}
-	c.Upstream = parsed
-	return nil
+	return "--" + flag
 }
 
 func (c *Config) setAdmin(value string) error {
-	if strings.EqualFold(value, AdminOff) || strings.EqualFold(value, "false") {
+	if isOff(value) {
 		c.Admin = AdminOff
 		return nil
 	}
 	return address(&c.Admin)(value)
+}
+
+// isOff accepts false too, which is what YAML 1.1 tools such as Helm and Ansible make of off.
+func isOff(value string) bool {
+	return strings.EqualFold(value, "off") || strings.EqualFold(value, "false")
 }
 
 func (l *layer) setMode(value string) error { return oneOf(&l.mode, Shadow, Guard, Enforce)(value) }
@@ -114,7 +115,7 @@ func (l *layer) setMode(value string) error { return oneOf(&l.mode, Shadow, Guar
 func OnLoopback(addr string) bool {
 	host := (&url.URL{Host: addr}).Hostname()
 	ip, err := netip.ParseAddr(host)
-	return host == "localhost" || err == nil && ip.IsLoopback()
+	return strings.EqualFold(host, "localhost") || err == nil && ip.IsLoopback()
 }
 
 func text(to *string) setter {
@@ -126,8 +127,8 @@ func text(to *string) setter {
 
 func address(to *string) setter {
 	return func(value string) error {
-		_, port, err := net.SplitHostPort(value)
-		if _, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil {
+		host, port, err := net.SplitHostPort(value)
+		if _, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil || strings.ContainsAny(host, " ,/") {
 			return fmt.Errorf("%q is not an address; write HOST:PORT, such as 127.0.0.1:6433", value)
 		}
 		*to = value
@@ -154,7 +155,7 @@ const maxDuration = 24 * 24 * time.Hour
 func duration(to *time.Duration) setter {
 	return func(value string) error {
 		// PostgreSQL's own spellings, "5 min" and "2 s", are what a DBA will type.
-		d, err := time.ParseDuration(strings.NewReplacer(" ", "", "min", "m").Replace(strings.ToLower(value)))
+		d, err := time.ParseDuration(strings.NewReplacer(" min", "m", "min", "m", " m", "m", " s", "s", " h", "h").Replace(strings.ToLower(value)))
 		if err != nil || d != 0 && d < time.Millisecond || d > maxDuration {
 			return fmt.Errorf("%q is not a duration from 1ms to 576h; write a number with a unit, such as 500ms, 2s or 5m, or 0", value)
 		}

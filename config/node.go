@@ -24,8 +24,10 @@ func (n node) errorf(format string, args ...any) error {
 	if n.name != "" {
 		problem = n.name + ": " + problem
 	}
-	return &Error{fmt.Sprintf("%s:%d", n.file, n.Line), problem}
+	return &Error{n.place(), problem}
 }
+
+func (n node) place() string { return fmt.Sprintf("%s:%d", n.file, n.Line) }
 
 func (n node) child(value *yaml.Node, name string) node {
 	if value.Kind == yaml.AliasNode {
@@ -34,7 +36,10 @@ func (n node) child(value *yaml.Node, name string) node {
 	return node{value, n.file, name}
 }
 
-func (n node) empty() bool { return n.ShortTag() == "!!null" }
+// empty includes "", which is what a template leaves of a value that was not given.
+func (n node) empty() bool {
+	return n.Kind == yaml.ScalarNode && (n.ShortTag() == "!!null" || strings.TrimSpace(n.Value) == "")
+}
 
 func scalar(set setter) reader {
 	return func(n node) error {
@@ -49,12 +54,13 @@ func scalar(set setter) reader {
 }
 
 func boolean(to *bool) reader {
-	return func(n node) error {
-		if n.Decode(to) != nil {
-			return n.errorf("%q is neither true nor false", n.Value)
+	return scalar(func(value string) error {
+		// Untagged and in lower case, a quoted "True" reads as true does.
+		if (&yaml.Node{Kind: yaml.ScalarNode, Value: strings.ToLower(value)}).Decode(to) != nil {
+			return fmt.Errorf("%q is not a choice; use true or false", value)
 		}
 		return nil
-	}
+	})
 }
 
 func list(item reader) reader {

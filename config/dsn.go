@@ -1,0 +1,59 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// The DSN's parser takes every keyword that it does not know for a server setting. These are libpq's.
+var (
+	// harmlessOption changes neither which server is reached nor how safely, so it is dropped.
+	harmlessOption = regexp.MustCompile(`^(keepalives\w*=|fallback_application_name=|sslcompression=|gssencmode=(disable|prefer)$|load_balance_hosts=disable$)`)
+	// unmetOption would silently not be obeyed. It also catches a misspelt sslmode.
+	unmetOption = regexp.MustCompile(`(?i)^(ssl|gss|hostaddr$|require(peer|ssl)$|load_balance_hosts$)`)
+	settingName = regexp.MustCompile(`^[\w.]+$`)
+)
+
+// errMalformed says no more, because any part of a malformed DSN may be its password.
+var errMalformed = errors.New("it is malformed (percent-encode any @, / or % in a password)")
+
+func (c *Config) setUpstream(dsn string) error {
+	parsed, err := parseDSN(dsn)
+	if err != nil {
+		return fmt.Errorf("cannot use the DSN: %w; write it as postgres://USER@HOST:5432/DATABASE?sslmode=MODE", err)
+	}
+	c.Upstream = parsed
+	return nil
+}
+
+func parseDSN(dsn string) (*pgconn.Config, error) {
+	parsed, err := pgconn.ParseConfig(dsn)
+	if bad, ok := errors.AsType[*pgconn.ParseConfigError](err); ok {
+		bad.ConnString = ""
+		if _, reason, _ := strings.Cut(bad.Error(), ": "); !strings.HasPrefix(reason, "failed to parse as") {
+			return nil, errors.New(reason)
+		}
+	}
+	// A bare @ or / in a password leaves the rest of it in the host or the database, which errors name.
+	if err != nil || strings.Contains(parsed.Host, "@") && !strings.HasPrefix(parsed.Host, "/") ||
+		strings.Contains(parsed.Database, "@") && strings.Contains(parsed.Database, "/") {
+		return nil, errMalformed
+	}
+	for _, name := range slices.Sorted(maps.Keys(parsed.RuntimeParams)) {
+		switch {
+		case !settingName.MatchString(name): // such as a jdbc: URL, up to its first =
+			return nil, errMalformed
+		case harmlessOption.MatchString(name + "=" + parsed.RuntimeParams[name]):
+			delete(parsed.RuntimeParams, name)
+		case unmetOption.MatchString(name):
+			return nil, fmt.Errorf("its option %s is misspelt or not supported", name)
+		}
+	}
+	return parsed, nil
+}
