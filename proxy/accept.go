@@ -18,6 +18,9 @@ import (
 // spareArrivals is how many connections past the limit may be starting up, so that cancel requests still get through.
 const spareArrivals = 256
 
+// lastCall is how long a shutdown waits for a start-up packet, which may be a cancel request on its way.
+const lastCall = time.Second
+
 func (s *Server) accept() {
 	for failing := false; ; {
 		conn, err := s.listener.Accept()
@@ -44,10 +47,9 @@ func (s *Server) greet(conn net.Conn) {
 		ctx, cancel = context.WithTimeout(ctx, e.Limits.LoginTimeout)
 	}
 	defer cancel()
-	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	handedOver := false
 	defer func() {
-		if keep(); !handedOver {
+		if !handedOver {
 			_ = conn.Close() // the client learns of the end either way
 		}
 	}()
@@ -59,17 +61,18 @@ func (s *Server) greet(conn net.Conn) {
 	case startup.Cancel:
 		s.relayCancel(ctx, startup)
 		return
+	case s.draining.Load():
+		// With this code, a client that knows another replica tries it.
+		sendLast(client, fatal(codeCannotConnectNow, "pglockorder is shutting down"))
+		return
 	case e.TLS.Required && client.TLS == nil:
-		s.refuse(client, telemetry.Plaintext, fatal("28000", "pglockorder requires TLS").Set(wire.Hint, "Connect with sslmode=require or stricter."))
+		s.refuse(client, telemetry.Plaintext, fatal(codeNotAuthorized, "pglockorder requires TLS").Set(wire.Hint, "Connect with sslmode=require or stricter."))
 		return
 	case !s.admit(e):
 		s.refuse(client, telemetry.TooMany, tooMany(e))
 		return
 	}
 	server, err := s.upstream.connect(ctx, e, startup.Packet)
-	if err == nil && !keep() {
-		err = errors.Join(ctx.Err(), server.Socket.Close())
-	}
 	if err != nil {
 		s.leave(nil)
 		s.refuse(client, telemetry.Unreachable, fatal("08006", "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
@@ -95,8 +98,15 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 		s.refuse(*client, telemetry.TooMany, tooMany(e))
 		return nil
 	}
-	startup, err := wire.Accept(ctx, client.Socket, e.TLS.Certificate)
-	client.TLS = startup.TLS
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	defer context.AfterFunc(s.closing, func() { time.AfterFunc(lastCall, giveUp) })()
+	socket := client.Socket
+	keep := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	startup, err := wire.Accept(ctx, socket, e.TLS.Certificate)
+	if client.TLS = startup.TLS; !keep() {
+		err = ctx.Err()
+	}
 	address := client.Socket.RemoteAddr().String()
 	var refusal wire.Refusal
 	var network *net.OpError
@@ -105,10 +115,10 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 		return startup
 	case errors.As(err, &refusal):
 		s.refuse(*client, telemetry.BadStartup, refusal.Report)
-	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+	case errors.Is(err, context.DeadlineExceeded):
 		s.reporter.Refused(telemetry.LoginTimeout, address, "no start-up packet within limits.login_timeout")
-	case errors.Is(err, io.EOF), errors.As(err, &network) && network.Op == "read":
-		// A health check that only connects.
+	case errors.Is(err, context.Canceled), errors.Is(err, io.EOF), errors.As(err, &network) && network.Op == "read":
+		// A shutdown, or a health check that only connects.
 	default:
 		s.reporter.Refused(telemetry.BadStartup, address, err.Error())
 	}
@@ -117,6 +127,11 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 
 func (s *Server) refuse(client relay.Leg, reason telemetry.Refusal, why *wire.Report) {
 	s.reporter.Refused(reason, client.Socket.RemoteAddr().String(), why.Get(wire.Message))
+	sendLast(client, why)
+}
+
+// sendLast sends a last error, which is small enough never to wait for the client to read.
+func sendLast(client relay.Leg, why *wire.Report) {
 	_, _ = client.Conn().Write(why.Append(nil, wire.ErrorResponse)) // the connection ends either way
 }
 

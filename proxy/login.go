@@ -90,7 +90,7 @@ func (s *session) authentication(body []byte) bool {
 	l.challenged = code != authOK && code != authSASLFinal
 	switch {
 	case code == authOK && !l.proven && !l.local && !s.epoch.AllowTrust:
-		s.turnAway(telemetry.Trust, fatal("28000", "pglockorder refuses a login from another host that PostgreSQL admitted without a password").
+		s.turnAway(telemetry.Trust, fatal(codeNotAuthorized, "pglockorder refuses a login from another host that PostgreSQL admitted without a password").
 			Set(wire.Detail, "pg_hba.conf sees the proxy's address, so its trust or peer line would admit anyone who can reach the proxy.").
 			Set(wire.Hint, "Require a password for the proxy's address in pg_hba.conf, or set allow_trust."))
 		return false

@@ -51,6 +51,8 @@ type Server struct {
 
 	ctx      context.Context // ends at the last step of Shutdown
 	stop     context.CancelFunc
+	closing  context.Context // ends at the first
+	drain    context.CancelFunc
 	workers  sync.WaitGroup
 	open     sync.WaitGroup // connections, from accept to close
 	arriving atomic.Int32   // those that have not sent their start-up packet
@@ -92,18 +94,21 @@ func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
 	s.open.Go(s.accept)
 	s.every(tidyEvery, s.tidy)
 	s.every(saveEvery, func() { _ = s.save() }) // it logs a failure
+	s.warnAbout(cfg)
 	s.log.Info("listening", zap.String("listen", s.Addr()), zap.String("admin", s.AdminAddr()), zap.String("mode", string(cfg.Mode())))
 	return s, nil
 }
 
 func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server {
 	s := &Server{
-		log: telemetry.NewLog(logTo), plans: statement.NewCache(), parties: deadlock.NewRegistry(), peers: admin.NewPeers(),
+		log: telemetry.NewLog(logTo), plans: statement.NewCache(), parties: deadlock.NewRegistry(),
 		statePath: cfg.State, sessions: map[*session]bool{}, byPID: map[uint32]*session{}, databases: map[string]*database{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.closing, s.drain = context.WithCancel(s.ctx)
 	s.epoch.Store(&epoch{cfg, 1})
-	s.upstream.cancels = make(chan struct{}, maxCancels)
+	s.peers = admin.NewPeers(s.log.Logger)
+	s.upstream.cancels, s.upstream.probing = make(chan struct{}, maxCancels), make(chan struct{}, 1)
 	s.catalogs = catalog.NewRegistry(func() *pgconn.Config { return s.epoch.Load().Upstream }, s.catalogLoaded)
 	s.auditor = audit.New(state, func() { s.reporter.AuditDrops.Inc() })
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
@@ -151,7 +156,7 @@ func (s *Server) WriteState(w io.Writer) (err error) {
 func (s *Server) Reload(load func() (*config.Config, error)) error {
 	cfg, err := load()
 	old := s.epoch.Load()
-	if err == nil && old.AdminToken != "" && cfg.AdminToken == "" && cfg.Admin != old.Admin {
+	if err == nil && cfg.AdminToken == "" && old.Admin != config.AdminOff && !config.OnLoopback(old.Admin) {
 		err = errors.New("admin_token_file cannot be removed while the old admin address is in use; restart instead")
 	}
 	if err != nil {
@@ -168,8 +173,15 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	for _, d := range s.allDatabases() {
 		s.applyOrder(d)
 	}
+	s.warnAbout(cfg)
 	s.log.Info("config reloaded", zap.String("mode", string(cfg.Mode())))
 	return nil
+}
+
+func (s *Server) warnAbout(cfg *config.Config) {
+	for _, problem := range cfg.Warnings {
+		s.log.Warn("config is overridden", zap.String("problem", problem))
+	}
 }
 
 // Shutdown stops accepting, closes each connection as it becomes idle, and drops the rest when ctx or
@@ -177,6 +189,7 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.log.Info("shutting down", zap.Int("connections", s.connections()))
 	s.draining.Store(true)
+	s.drain()
 	_ = s.listener.Close() // accept sees it
 	for _, c := range s.allSessions() {
 		c.wake()

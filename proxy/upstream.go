@@ -23,12 +23,16 @@ import (
 const (
 	// hostTimeout applies to each host of a DSN that has no connect_timeout.
 	hostTimeout = 10 * time.Second
-	// trustHostFor is how long the host that met target_session_attrs is taken to go on meeting it.
+	// trustHostFor is how long the outcome of a search for target_session_attrs is taken to hold.
 	trustHostFor = time.Second
 	// maxCancels bounds the cancel requests that are relayed at once. The rest wait.
 	maxCancels = 32
 	// maxGreeting bounds the server's first message.
 	maxGreeting = 64 << 10
+
+	negotiateVersion     = 'v'
+	codeNotAuthorized    = "28000"
+	codeCannotConnectNow = "57P03"
 )
 
 // upstream opens connections to the server on behalf of clients. It takes only addresses and
@@ -36,81 +40,128 @@ const (
 type upstream struct {
 	cancels chan struct{}
 
-	mu      sync.Mutex
-	chosen  string
-	checked time.Time
+	probing chan struct{} // holds a token while target is in use
+	target  target
+}
+
+// A target is the outcome of the latest search for the host that meets target_session_attrs.
+type target struct {
+	address string // of the host that last met it
+	err     error
+	found   time.Time
 	under   *epoch
 }
 
 // A host is one way to reach the server. Under sslmode prefer or allow, an address has two.
-type host struct{ *pgconn.FallbackConfig }
+type host struct {
+	*pgconn.FallbackConfig
+	prefersTLS bool // plaintext will do, if the server offers nothing else
+}
 
 func (h host) address() string {
 	_, address := pgconn.NetworkAddress(h.Host, h.Port)
 	return address
 }
 
-func hostsOf(dsn *pgconn.Config) []host {
-	hosts := []host{{&pgconn.FallbackConfig{Host: dsn.Host, Port: dsn.Port, TLSConfig: dsn.TLSConfig}}}
-	for _, fallback := range dsn.Fallbacks {
-		hosts = append(hosts, host{fallback})
+// hostsOf lists the DSN's ways to reach a server, grouped by address.
+func hostsOf(dsn *pgconn.Config) (groups [][]host) {
+	first := &pgconn.FallbackConfig{Host: dsn.Host, Port: dsn.Port, TLSConfig: dsn.TLSConfig}
+	for _, way := range append([]*pgconn.FallbackConfig{first}, dsn.Fallbacks...) {
+		h := host{FallbackConfig: way}
+		if at := indexOf(groups, h.address()); at < 0 {
+			groups = append(groups, []host{h})
+		} else if len(groups[at]) == 1 {
+			groups[at][0].prefersTLS = h.TLSConfig == nil
+			groups[at] = append(groups[at], h)
+		}
 	}
-	return hosts
+	return groups
 }
 
-// A backend is a new server connection, with the first message that it sent.
+func indexOf(groups [][]host, address string) int {
+	return slices.IndexFunc(groups, func(ways []host) bool { return ways[0].address() == address })
+}
+
+// A backend is a new server connection, with the first messages that it sent.
 type backend struct {
 	relay.Leg
 	host     host
 	greeting []byte
+	refusal  string // the SQLSTATE, if the greeting is an error
 }
 
 // connect sends a start-up packet to the first host that will have it.
 func (u *upstream) connect(ctx context.Context, e *epoch, packet []byte) (*backend, error) {
-	hosts, err := u.eligible(ctx, e)
+	groups := hostsOf(e.Upstream)
+	if e.Upstream.ValidateConnect == nil {
+		return connectAny(ctx, e.Upstream, groups, packet)
+	}
+	began := time.Now()
+	at, err := u.eligible(ctx, e, groups, began.Add(-trustHostFor))
 	if err != nil {
 		return nil, err
 	}
-	var refused *backend
-	var failures []string
-	down := map[string]bool{}
-	for _, h := range hosts {
-		if down[h.address()] || refused != nil && refusalCode(refused) == "28000" && refused.host.address() != h.address() {
-			continue
+	b, err := connectAny(ctx, e.Upstream, groups[at:at+1], packet)
+	if err != nil || b.refusal == codeCannotConnectNow {
+		// There may have been a failover since the last search.
+		if next, searchErr := u.eligible(ctx, e, groups, began); searchErr == nil && next != at {
+			b.close()
+			return connectAny(ctx, e.Upstream, groups[next:next+1], packet)
 		}
-		b := &backend{host: h}
-		b.Leg, err = h.exchange(ctx, e.Upstream, packet, func(conn net.Conn) (err error) {
-			b.greeting, err = wire.ReadMessage(conn, maxGreeting)
-			return err
-		})
-		if err != nil {
-			failures, down[h.address()] = append(failures, err.Error()), b.Socket == nil
-			continue
-		}
-		if refused != nil {
-			_ = refused.Socket.Close() // the server has closed its end
-		}
-		// As libpq does, try the other encryption after pg_hba.conf's refusal, and the next host if this one is starting or stopping.
-		if code := refusalCode(b); code != "28000" && code != "57P03" {
-			return b, nil
-		}
-		refused = b
 	}
-	if refused != nil {
-		return refused, nil
-	}
-	return nil, errors.New(strings.Join(failures, "; "))
+	return b, err
 }
 
-func refusalCode(b *backend) string {
-	if b.greeting[0] != wire.ErrorResponse {
-		return ""
+// connectAny does as libpq does: it tries the other encryption after pg_hba.conf's refusal,
+// and the next host if this one is out of reach, starting or stopping.
+func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet []byte) (*backend, error) {
+	var latest *backend
+	var failures []string
+	for _, ways := range groups {
+		for _, h := range ways {
+			b := &backend{host: h}
+			var err error
+			if b.Leg, err = h.exchange(ctx, dsn, packet, b.readGreeting); err != nil {
+				if failures = append(failures, err.Error()); b.Socket == nil {
+					break
+				}
+				continue
+			}
+			latest.close()
+			if latest = b; b.refusal != codeNotAuthorized {
+				break
+			}
+		}
+		if latest != nil && latest.refusal != codeCannotConnectNow {
+			break
+		}
 	}
-	return wire.ParseReport(b.greeting[wire.HeaderSize:]).Get(wire.Code)
+	if latest == nil {
+		return nil, errors.New(strings.Join(failures, "; "))
+	}
+	return latest, nil
+}
+
+func (b *backend) readGreeting(conn net.Conn) error {
+	message, err := wire.ReadMessage(conn, maxGreeting)
+	if err == nil && message[0] == negotiateVersion {
+		b.greeting = message
+		message, err = wire.ReadMessage(conn, maxGreeting)
+	}
+	if b.greeting = append(b.greeting, message...); err == nil && message[0] == wire.ErrorResponse {
+		b.refusal = wire.ParseReport(message[wire.HeaderSize:]).Get(wire.Code)
+	}
+	return err
+}
+
+func (b *backend) close() {
+	if b != nil {
+		_ = b.Socket.Close() // nothing is owed on it
+	}
 }
 
 // exchange connects, sends a packet and lets read take the answer. After an error the leg is closed;
-// it has a Socket if the host could be reached.
+// it has a Socket if the host answered, so that another encryption may fare better.
 func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, read func(net.Conn) error) (leg relay.Leg, err error) {
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(dsn.ConnectTimeout, hostTimeout))
 	defer cancel()
@@ -122,9 +173,14 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 	leg.Socket = relay.NewSocket(conn)
 	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	if h.TLSConfig != nil {
+		// The certificate, and any session that it opened, would log every client in as the proxy.
 		settings := h.TLSConfig.Clone()
-		settings.Certificates, settings.GetClientCertificate, settings.DynamicRecordSizingDisabled = nil, nil, true
+		settings.Certificates, settings.GetClientCertificate, settings.ClientSessionCache = nil, nil, nil
+		settings.DynamicRecordSizingDisabled = true
 		leg.TLS, err = wire.RequestTLS(ctx, leg.Socket, settings, dsn.SSLNegotiation == "direct")
+		if h.prefersTLS && errors.Is(err, wire.ErrNoTLS) {
+			err = nil // a second connection would cost the server a second process
+		}
 	}
 	if err == nil {
 		_, err = leg.Conn().Write(packet)
@@ -133,7 +189,7 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 		err = read(leg.Conn())
 	}
 	if !keep() {
-		err = errors.New("no answer in time")
+		leg, err = relay.Leg{}, errors.New("no answer in time")
 	}
 	if err != nil {
 		_ = conn.Close() // the first error is the one to report
@@ -142,27 +198,49 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 	return leg, nil
 }
 
-// eligible narrows the hosts to the one that meets target_session_attrs. Only the proxy's own connection
-// can ask, since a client's is the client's from its first query on.
-func (u *upstream) eligible(ctx context.Context, e *epoch) ([]host, error) {
-	hosts := hostsOf(e.Upstream)
-	if e.Upstream.ValidateConnect == nil {
-		return hosts, nil
+// eligible returns the group that meets target_session_attrs, by a search that ended after since. Only the
+// proxy's own connection can ask, because a client's is the client's from its first query on.
+func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, since time.Time) (int, error) {
+	select {
+	case u.probing <- struct{}{}:
+		defer func() { <-u.probing }()
+	case <-ctx.Done():
+		return 0, errors.New("no host met target_session_attrs in time")
 	}
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.under != e || time.Since(u.checked) > trustHostFor {
-		chosen, err := probe(ctx, e.Upstream)
-		if err != nil && (u.under != e || !errors.Is(err, catalog.ErrRefused)) {
-			return nil, fmt.Errorf("no host meets target_session_attrs: %w", err)
+	t := &u.target
+	if t.under != e || t.found.Before(since) {
+		address, err := probe(ctx, e.Upstream, groups, t.address)
+		if ctx.Err() != nil {
+			return 0, errors.New("no host met target_session_attrs in time")
 		}
-		u.chosen, u.checked, u.under = cmp.Or(chosen, u.chosen), time.Now(), e
+		*t = target{cmp.Or(address, t.address), err, time.Now(), e}
 	}
-	return slices.DeleteFunc(hosts, func(h host) bool { return h.address() != u.chosen }), nil
+	// Trouble with the proxy's own login must not shut clients out, if it is clear where they should go.
+	at := indexOf(groups, t.address)
+	if len(groups) == 1 {
+		at = 0
+	}
+	if at < 0 || t.err != nil && !isOwnRefusal(t.err) {
+		return 0, fmt.Errorf("no host meets target_session_attrs: %w", t.err)
+	}
+	return at, nil
 }
 
-func probe(ctx context.Context, dsn *pgconn.Config) (chosen string, err error) {
+// isOwnRefusal reports whether a server is up, and minds the user or the database of the proxy's own connection.
+func isOwnRefusal(err error) bool {
+	refusal, ok := errors.AsType[*pgconn.PgError](err)
+	return errors.Is(err, catalog.ErrRefused) || ok && refusal.Code != codeCannotConnectNow
+}
+
+// probe asks the likely host first, so that after a failover nobody waits for the dead one.
+func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely string) (chosen string, err error) {
+	at := max(0, indexOf(groups, likely))
+	ways := slices.Concat(slices.Concat(groups[at:], groups[:at])...)
 	dsn = dsn.Copy()
+	dsn.Host, dsn.Port, dsn.TLSConfig, dsn.Fallbacks = ways[0].Host, ways[0].Port, ways[0].TLSConfig, nil
+	for _, h := range ways[1:] {
+		dsn.Fallbacks = append(dsn.Fallbacks, h.FallbackConfig)
+	}
 	dsn.ConnectTimeout = cmp.Or(dsn.ConnectTimeout, hostTimeout)
 	dsn.LookupFunc = func(_ context.Context, name string) ([]string, error) { return []string{name}, nil }
 	var mu sync.Mutex
@@ -189,13 +267,17 @@ func (s *Server) relayCancel(ctx context.Context, request *wire.Startup) {
 	c := s.byPID[request.CancelPID()]
 	s.mu.Unlock()
 	dsn := s.epoch.Load().Upstream
-	hosts := hostsOf(dsn)
+	groups := hostsOf(dsn)
 	if c != nil && subtle.ConstantTimeCompare(c.key, request.CancelKey()) == 1 {
-		hosts = []host{c.host}
+		groups = [][]host{{c.host}}
 		c.cancelled.Store(true)
 		c.wake()
 	}
-	s.upstream.cancel(ctx, dsn, hosts, request.Packet)
+	var asking sync.WaitGroup
+	for _, ways := range groups {
+		asking.Go(func() { s.upstream.cancel(ctx, dsn, ways, request.Packet) })
+	}
+	asking.Wait()
 }
 
 // cancel returns when the server has acted, which keeps a late cancel from hitting the client's next query.
@@ -206,17 +288,16 @@ func (u *upstream) cancel(ctx context.Context, dsn *pgconn.Config, hosts []host,
 	case <-ctx.Done():
 		return
 	}
-	settled := map[string]bool{}
 	for _, h := range hosts {
-		if settled[h.address()] {
-			continue
-		}
 		leg, err := h.exchange(ctx, dsn, packet, func(conn net.Conn) error {
 			_, _ = io.CopyN(io.Discard, conn, maxGreeting) // the only answer is the close
 			return nil
 		})
-		if settled[h.address()] = err == nil || leg.Socket == nil; err == nil {
+		if err == nil {
 			_ = leg.Socket.Close()
+		}
+		if err == nil || leg.Socket == nil {
+			return
 		}
 	}
 }

@@ -142,6 +142,9 @@ func (s *Startup) readPacket(conn io.Reader, head []byte, length int) error {
 	return nil
 }
 
+// ErrNoTLS means that the server declined TLS. The connection can go on in plaintext.
+var ErrNoTLS = errors.New("the server does not offer TLS")
+
 // RequestTLS encrypts a new connection to a server.
 func RequestTLS(ctx context.Context, conn net.Conn, config *tls.Config, direct bool) (*tls.Conn, error) {
 	if !direct {
@@ -152,8 +155,11 @@ func RequestTLS(ctx context.Context, conn net.Conn, config *tls.Config, direct b
 		if _, err := io.ReadFull(conn, answer); err != nil {
 			return nil, err
 		}
+		if answer[0] == 'N' {
+			return nil, ErrNoTLS
+		}
 		if answer[0] != 'S' {
-			return nil, errors.New("the server does not offer TLS")
+			return nil, errors.New("the server answered the request for TLS with an error")
 		}
 	}
 	encrypted := tls.Client(conn, config)

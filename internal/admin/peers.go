@@ -9,8 +9,12 @@ import (
 	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
 	"pglockorder/config"
 	"pglockorder/internal/deadlock"
@@ -21,6 +25,10 @@ const (
 	// maxParties bounds the processes of one question, and maxDossiers the bytes of its answer.
 	maxParties  = 64
 	maxDossiers = 32 << 20
+	// maxReplicas bounds the addresses that are asked for one name.
+	maxReplicas   = 256
+	peerTimeout   = time.Second
+	complainEvery = 10 * time.Second
 )
 
 // parties answers a replica with the dossiers that this one has of some processes.
@@ -42,17 +50,27 @@ func (s *Server) parties(w http.ResponseWriter, r *http.Request) {
 }
 
 // Peers asks other replicas about the parties of a deadlock.
-type Peers struct{ transport *http.Transport }
+type Peers struct {
+	transport *http.Transport
+	log       *zap.Logger
+	complain  rate.Sometimes
+}
 
 // NewPeers returns a client that keeps its connections for a while.
-func NewPeers() *Peers {
-	return &Peers{&http.Transport{IdleConnTimeout: requestTimeout, ResponseHeaderTimeout: time.Second}}
+func NewPeers(log *zap.Logger) *Peers {
+	// A dial outlives the question that started it, so it needs a limit of its own.
+	dialer := &net.Dialer{Timeout: peerTimeout}
+	return &Peers{
+		transport: &http.Transport{DialContext: dialer.DialContext, IdleConnTimeout: requestTimeout, ResponseHeaderTimeout: peerTimeout},
+		log:       log, complain: rate.Sometimes{Interval: complainEvery},
+	}
 }
 
 // Close drops those connections.
 func (p *Peers) Close() { p.transport.CloseIdleConnections() }
 
-// Ask returns when every process is found, every replica has answered, or ctx ends. Replicas that fail are passed over.
+// Ask returns when every process is found, every replica has answered, or ctx ends.
+// Replicas that fail are passed over, and logged if a process stays unknown.
 func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[uint32]*deadlock.Dossier {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -61,11 +79,17 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 		query.Add("pid", strconv.FormatUint(uint64(pid), 10))
 	}
 	var mu sync.Mutex
+	var failures []string
 	found := map[uint32]*deadlock.Dossier{}
-	ask := func(address string) {
-		dossiers := p.fetch(ctx, &url.URL{Scheme: "http", Host: address, Path: partiesPath, RawQuery: query.Encode()}, cfg.AdminToken)
+	note := func(address string, dossiers []*deadlock.Dossier, err error) {
 		mu.Lock()
 		defer mu.Unlock()
+		if err != nil {
+			// The remedy after the semicolon is for the report command.
+			reason, _, _ := strings.Cut(err.Error(), ";")
+			failures = append(failures, address+": "+reason)
+			return
+		}
 		for _, d := range dossiers {
 			if d != nil && slices.Contains(pids, d.PID) && d.Import(cfg.Values) {
 				found[d.PID] = d
@@ -79,24 +103,29 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 	for _, peer := range cfg.Peers {
 		asking.Go(func() {
 			name, port, _ := net.SplitHostPort(peer) // the config has checked it
-			hosts, _ := net.DefaultResolver.LookupHost(ctx, name)
-			for _, host := range hosts {
-				asking.Go(func() { ask(net.JoinHostPort(host, port)) })
+			hosts, err := net.DefaultResolver.LookupHost(ctx, name)
+			note(peer, nil, err)
+			for _, host := range hosts[:min(len(hosts), maxReplicas)] {
+				asking.Go(func() {
+					from := &url.URL{Scheme: "http", Host: net.JoinHostPort(host, port), Path: partiesPath, RawQuery: query.Encode()}
+					dossiers, err := p.fetch(ctx, from, cfg.AdminToken)
+					note(from.Host, dossiers, err)
+				})
 			}
 		})
 	}
-	asking.Wait()
+	if asking.Wait(); len(found) < len(pids) && len(failures) > 0 {
+		p.complain.Do(func() { p.log.Warn("cannot ask a peer", zap.String("error", strings.Join(failures, "; "))) })
+	}
 	return found
 }
 
-func (p *Peers) fetch(ctx context.Context, from *url.URL, token string) (dossiers []*deadlock.Dossier) {
+func (p *Peers) fetch(ctx context.Context, from *url.URL, token string) (dossiers []*deadlock.Dossier, err error) {
 	body, err := get(ctx, p.transport, from, token)
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	defer body.Close()
-	if json.NewDecoder(io.LimitReader(body, maxDossiers)).Decode(&dossiers) != nil {
-		return nil
-	}
-	return dossiers
+	err = json.NewDecoder(io.LimitReader(body, maxDossiers)).Decode(&dossiers)
+	return dossiers, err
 }
