@@ -1,0 +1,152 @@
+package operations
+
+import (
+	"crypto/tls"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"pglockorder/internal/testbed"
+	"pglockorder/internal/throwaway"
+)
+
+const isEncrypted = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+
+// A secured server offers TLS. The role ann may use either way, only_tls and only_plain one, and watcher needs its certificate.
+type secured struct {
+	*testbed.Database
+	own, watcher, proxy identity
+}
+
+func TestTLS(t *testing.T) {
+	s := secured{own: newIdentity(t, "database"), watcher: newIdentity(t, "watcher"), proxy: newIdentity(t, "proxy")}
+	s.Database = testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{
+		Settings: []string{"ssl = on", "ssl_ca_file = 'clients.crt'"},
+		Files:    map[string][]byte{"server.crt": s.own.cert, "server.key": s.own.key, "clients.crt": s.watcher.cert},
+		Access:   []string{"hostssl all watcher 127.0.0.1/32 cert", "hostnossl all only_tls,watcher 127.0.0.1/32 reject", "hostssl all only_plain 127.0.0.1/32 reject"},
+	}), "CREATE USER watcher; CREATE USER ann PASSWORD 'pw'; CREATE USER only_tls PASSWORD 'pw'; CREATE USER only_plain PASSWORD 'pw'")
+	t.Run("each pairing with SCRAM", s.pairings)
+	t.Run("channel binding", s.binding)
+	t.Run("sslmode toward the server", s.sslmodes)
+	t.Run("client certificate in upstream", s.clientCertificate)
+}
+
+func (s secured) start(t *testing.T, options, more string) *testbed.Proxy {
+	return s.Proxy(t, upstream(as("ann:pw", s.Addr, options))+more)
+}
+
+func (s secured) pairings(t *testing.T) {
+	toServer := map[string]string{"sslmode=disable": "f", s.own.trusted(): "t"}
+	if s.Version() >= 17 {
+		toServer[s.own.trusted()+"&sslnegotiation=direct"] = "t"
+	}
+	for options, encrypted := range toServer {
+		p := s.start(t, options, s.proxy.config(false))
+		secure := s.proxy.trusted()
+		if encrypted == "t" {
+			secure += "&channel_binding=disable"
+		}
+		for _, client := range []string{"sslmode=disable", secure, secure + "&sslnegotiation=direct"} {
+			c := dial(t, as("ann:pw", p.Addr, client+"&require_auth=scram-sha-256"))
+			c.Expect(isEncrypted, encrypted)
+			if large := strings.Repeat("x", 300_000); c.Value("SELECT $1::text", large) != large {
+				t.Errorf("%s to %s: a large value changed", client, options)
+			}
+			cancelsItself(t, s.Admin, c)
+		}
+		// libpq is stricter than pgx about an offer of binding.
+		for _, client := range []string{"sslmode=disable", secure} {
+			testbed.Contains(t, p.Run(t, "psql", "-XAtc", "SELECT 6 * 7", as("ann:pw", p.Addr, client)), "42")
+		}
+	}
+}
+
+func (s secured) binding(t *testing.T) {
+	p := s.start(t, s.own.trusted(), s.proxy.config(false))
+	refused(t, as("ann:pw", p.Addr, s.proxy.trusted()), "28000", "channel_binding=disable")
+	output, _ := p.Program(t, "psql", "-Xc", "SELECT 1", as("ann:pw", p.Addr, "sslmode=require")).CombinedOutput()
+	testbed.Contains(t, string(output), "channel_binding=disable", "the database's own certificate")
+
+	p = s.start(t, s.own.trusted(), s.own.config(false))
+	bound := as("ann:pw", p.Addr, s.own.trusted()+"&channel_binding=require")
+	dial(t, bound).Expect(isEncrypted, "t")
+	testbed.Contains(t, p.Run(t, "psql", "-XAtc", "SELECT 6 * 7", bound), "42")
+}
+
+func (s secured) sslmodes(t *testing.T) {
+	plain := testbed.NewDatabase(t, seats)
+	byName := strings.Replace(s.Addr, "127.0.0.1", "localhost", 1)
+	for _, c := range []struct{ address, options, role, want string }{
+		{s.Addr, "sslmode=disable", "ann", "f"},
+		{s.Addr, "sslmode=allow", "ann", "f"},
+		{s.Addr, "sslmode=allow", "only_tls", "t"},
+		{s.Addr, "sslmode=prefer", "ann", "t"},
+		{s.Addr, "sslmode=prefer", "only_plain", "f"},
+		{s.Addr, "sslmode=require", "ann", "t"},
+		{s.Addr, "sslmode=require", "only_plain", "28000 pg_hba.conf"},
+		{byName, "sslmode=verify-ca&sslrootcert=" + s.own.certFile, "ann", "t"},
+		{s.Addr, "sslmode=verify-ca&sslrootcert=" + s.proxy.certFile, "ann", "08006 unknown authority"},
+		{s.Addr, s.own.trusted(), "ann", "t"},
+		{byName, s.own.trusted(), "ann", "08006 localhost"},
+		{plain.Addr, "sslmode=prefer", "postgres", "f"},
+		{plain.Addr, "sslmode=require", "postgres", "08006 does not offer TLS"},
+	} {
+		t.Run(fmt.Sprintf("%.19s as %s", c.options, c.role), func(t *testing.T) {
+			p := s.Proxy(t, upstream(as(c.role+":pw", c.address, c.options)))
+			// An older server answers 3.2 with a message of its own, ahead of any refusal.
+			for _, version := range []string{"3.0", "3.2"} {
+				dsn := as(c.role+":pw", p.Addr, "sslmode=disable&max_protocol_version="+version)
+				if code, words, fails := strings.Cut(c.want, " "); fails {
+					refused(t, dsn, code, words)
+				} else {
+					dial(t, dsn).Expect(isEncrypted, c.want)
+				}
+			}
+		})
+	}
+}
+
+func (s secured) clientCertificate(t *testing.T) {
+	p := s.Proxy(t, upstream(as("watcher", s.Addr, s.own.trusted()+"&sslcert="+s.watcher.certFile+"&sslkey="+s.watcher.keyFile)))
+	testbed.Eventually(t, "the proxy itself is admitted", func() bool { return p.Metric("pglockorder_upstream_up") == 1 })
+	refused(t, as("watcher", p.Addr, "sslmode=disable"), "28000", "client certificate")
+}
+
+func TestRequiredTLSRefusesPlaintextLoginsOnly(t *testing.T) {
+	db, id := testbed.NewDatabase(t, seats), newIdentity(t, "proxy")
+	p := db.Proxy(t, id.config(true))
+	refused(t, p.DSN(), "28000", "requires TLS")
+	c := dial(t, as("postgres", p.Addr, id.trusted()))
+	// Before version 17, libpq sends cancel requests in plaintext.
+	cancels(t, db.Admin, c, func() {
+		send(t, socket(t, p.Addr), &pgproto3.CancelRequest{ProcessID: c.PID(), SecretKey: c.SecretKey()})
+	})
+}
+
+func TestUnsafeStartsOfTLSAreRefused(t *testing.T) {
+	db := testbed.NewDatabase(t, seats)
+	p := db.Proxy(t, newIdentity(t, "proxy").config(false))
+	conn := socket(t, p.Addr)
+	send(t, conn, &pgproto3.SSLRequest{}, startup("postgres"))
+	if answer := lastWords(t, conn); !strings.HasPrefix(answer, "E") || !strings.Contains(answer, "unencrypted data") {
+		t.Errorf("plaintext behind an SSLRequest was answered %q", answer)
+	}
+	for name, c := range map[string]struct {
+		to       *testbed.Proxy
+		settings *tls.Config
+	}{
+		"no ALPN":        {p, &tls.Config{}},
+		"another ALPN":   {p, &tls.Config{NextProtos: []string{"h2"}}},
+		"TLS 1.1":        {p, &tls.Config{NextProtos: []string{"postgresql"}, MinVersion: tls.VersionTLS10, MaxVersion: tls.VersionTLS11}},
+		"no certificate": {db.Proxy(t, ""), &tls.Config{NextProtos: []string{"postgresql"}}},
+	} {
+		c.settings.InsecureSkipVerify = true
+		before := refusals(c.to, "startup")
+		if answer := lastWords(t, tls.Client(socket(t, c.to.Addr), c.settings)); answer != "" {
+			t.Errorf("%s was answered %q", name, answer)
+		}
+		testbed.Eventually(t, name+" is counted", func() bool { return refusals(c.to, "startup") == before+1 })
+	}
+}
