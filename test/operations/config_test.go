@@ -1,9 +1,13 @@
 package operations
 
 import (
+	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
 	"testing"
 
+	"pglockorder/config"
 	"pglockorder/internal/testbed"
 )
 
@@ -55,4 +59,20 @@ overrides:
 	}
 	c.Must("SET application_name = legacy")
 	c.Must(backwards)
+}
+
+func TestManualsExampleLoads(t *testing.T) {
+	page, err := os.ReadFile("../../docs/configuration.md")
+	testbed.Must(t, err)
+	_, example, _ := strings.Cut(string(page), "```yaml\n")
+	example, _, _ = strings.Cut(example, "```")
+	file, id := testbed.WriteFile(t, "pglockorder.yaml", example), newIdentity(t, "proxy")
+	for name, content := range map[string][]byte{"server.crt": id.cert, "server.key": id.key, "token": []byte("sesame")} {
+		testbed.Must(t, os.WriteFile(filepath.Join(filepath.Dir(file), name), content, 0o600))
+	}
+	cfg, err := config.Load(config.Flags{Config: file})
+	testbed.Must(t, err)
+	if cfg.For(config.Client{Application: "checkout"}).Mode != config.Enforce || cfg.State != filepath.Join(filepath.Dir(file), "audit.json") {
+		t.Errorf("the example was read as %+v", cfg)
+	}
 }
