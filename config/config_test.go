@@ -158,6 +158,7 @@ func TestMistakesNameTheLineAndTheRemedy(t *testing.T) {
 		"tls: {cert: token, key: token}":             `:1: tls: .*matching pair of PEM files`,
 		"mode: guard\n---\nmode: shadow":             `:3: a second YAML document`,
 		"ddl:\n\tlock_timeout: 1s":                   `:2: .*indented with spaces`,
+		"#\nmode:\u00a0guard\norder: []":             `.*line 2 has a no-break space`,
 		"overrides: &x [*x]":                         `:1: overrides: expected .key: value`,
 	} {
 		_, err := load(t, text, Flags{})

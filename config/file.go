@@ -43,7 +43,7 @@ func (c *Config) readFile(path string) error {
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
-			return syntaxError(path, err)
+			return syntaxError(path, data, err)
 		}
 		root := node{Node: document.Content[0], file: path}
 		if root.empty() {
@@ -59,12 +59,16 @@ func (c *Config) readFile(path string) error {
 	}
 }
 
-func syntaxError(path string, err error) error {
+func syntaxError(path string, data []byte, err error) error {
 	problem := strings.TrimPrefix(err.Error(), "yaml: ")
 	if rest, ok := strings.CutPrefix(problem, "line "); ok {
 		var line string
 		line, problem, _ = strings.Cut(rest, ": ")
 		path += ":" + line
+	}
+	// Text copied from a web page brings these, and nobody can see them.
+	if before, _, found := bytes.Cut(data, []byte("\u00a0")); found {
+		problem += fmt.Sprintf("; line %d has a no-break space, so retype its spaces", 1+bytes.Count(before, []byte("\n")))
 	}
 	return &Error{path, problem + "; the file must be YAML in UTF-8, indented with spaces"}
 }

@@ -34,6 +34,12 @@ func TestMissingTableIsOnlyAWarning(t *testing.T) {
 	p.Connect(t).Fails("LK001", backwards)
 }
 
+func TestProxysRoleNeedsNoRightToAnyTable(t *testing.T) {
+	db := testbed.NewDatabase(t, seats+"CREATE USER bare PASSWORD 'pw'")
+	t.Cleanup(func() { db.Admin.Must("DROP USER bare") })
+	db.Proxy(t, upstream(as("bare:pw", db.Addr, ""))+"mode: enforce\norder: [seats]").Connect(t).Fails("LK001", backwards)
+}
+
 func TestFlagsBeatVariablesBeatTheFile(t *testing.T) {
 	db := testbed.NewDatabase(t, seats)
 	const file = "mode: guard\norder: [seats]"

@@ -97,6 +97,20 @@ func TestTerminateClosesEachConnectionAsItBecomesIdle(t *testing.T) {
 	testbed.Contains(t, p.Run(t, testbed.Binary(t), "report", state), "unordered_bulk")
 }
 
+func TestLateLoginIsToldToTryElsewhere(t *testing.T) {
+	db := testbed.NewDatabase(t, seats)
+	// On a busy machine the packet may miss the second that a shutdown waits for it.
+	testbed.Eventually(t, "a late login is answered 57P03", func() bool {
+		p := db.Serve(t, "")
+		defer p.Stop()
+		late, idle := socket(t, p.Addr), p.Connect(t)
+		testbed.Must(t, p.Process.Process.Signal(syscall.SIGTERM))
+		ended(t, idle)
+		send(t, late, startup("postgres"))
+		return strings.Contains(lastWords(t, late), "57P03")
+	})
+}
+
 func TestTerminateEndsByTheDeadline(t *testing.T) {
 	db := testbed.NewDatabase(t, seats)
 	p := db.Serve(t, "limits: {shutdown_timeout: 200ms}")
