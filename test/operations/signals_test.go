@@ -131,8 +131,8 @@ func TestEndingUnderLoadLosesNoAcknowledgedCommit(t *testing.T) {
 		for i := range acknowledged {
 			c := p.Connect(t)
 			clients.Go(func() {
-				for id := ""; ; acknowledged[i] = append(acknowledged[i], id) {
-					id = fmt.Sprint(next.Add(1))
+				for {
+					id := fmt.Sprint(next.Add(1))
 					for _, sql := range []string{"BEGIN", "INSERT INTO entries VALUES (" + id + ", 1)", "INSERT INTO entries VALUES (" + id + ", 2)", "COMMIT"} {
 						if _, err := c.Send(sql); err != nil {
 							if signal == syscall.SIGTERM && sql != "BEGIN" {
@@ -141,6 +141,7 @@ func TestEndingUnderLoadLosesNoAcknowledgedCommit(t *testing.T) {
 							return
 						}
 					}
+					acknowledged[i] = append(acknowledged[i], id)
 				}
 			})
 		}
