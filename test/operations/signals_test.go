@@ -39,19 +39,19 @@ func TestHangupChangesOpenConnections(t *testing.T) {
 }
 
 func TestHangupRenewsTheCertificate(t *testing.T) {
-	old, renewed := newIdentity(t, "old"), newIdentity(t, "renewed")
-	p := testbed.NewDatabase(t, seats).Serve(t, old.config(true))
-	c := dial(t, as("postgres", p.Addr, old.trusted()))
+	old, renewed := testbed.NewIdentity(t, "old"), testbed.NewIdentity(t, "renewed")
+	p := testbed.NewDatabase(t, seats).Serve(t, old.Config(true))
+	c := dial(t, as("postgres", p.Addr, old.Trusted()))
 
 	// Halfway through a renewal, the key does not fit the certificate.
-	testbed.Must(t, os.WriteFile(old.keyFile, renewed.key, 0o600))
-	p.Reload(old.config(true))
+	testbed.Must(t, os.WriteFile(old.KeyFile, renewed.Key, 0o600))
+	p.Reload(old.Config(true))
 	testbed.Contains(t, p.Await("reload failed, keeping the old config").Error, "matching pair")
-	dial(t, as("postgres", p.Addr, old.trusted()))
+	dial(t, as("postgres", p.Addr, old.Trusted()))
 
-	testbed.Must(t, os.WriteFile(old.certFile, renewed.cert, 0o600))
-	p.Reload(old.config(true))
-	dial(t, as("postgres", p.Addr, renewed.trusted()))
+	testbed.Must(t, os.WriteFile(old.CertFile, renewed.Cert, 0o600))
+	p.Reload(old.Config(true))
+	dial(t, as("postgres", p.Addr, renewed.Trusted()))
 	c.Expect("SELECT 1", "1")
 }
 

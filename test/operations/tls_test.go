@@ -17,14 +17,14 @@ const isEncrypted = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
 // A secured server offers TLS. The role ann may use either way, only_tls and only_plain one, and watcher needs its certificate.
 type secured struct {
 	*testbed.Database
-	own, watcher, proxy identity
+	own, watcher, proxy testbed.Identity
 }
 
 func TestTLS(t *testing.T) {
-	s := secured{own: newIdentity(t, "database"), watcher: newIdentity(t, "watcher"), proxy: newIdentity(t, "proxy")}
+	s := secured{own: testbed.NewIdentity(t, "database"), watcher: testbed.NewIdentity(t, "watcher"), proxy: testbed.NewIdentity(t, "proxy")}
 	s.Database = testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{
 		Settings: []string{"ssl = on", "ssl_ca_file = 'clients.crt'"},
-		Files:    map[string][]byte{"server.crt": s.own.cert, "server.key": s.own.key, "clients.crt": s.watcher.cert},
+		Files:    map[string][]byte{"server.crt": s.own.Cert, "server.Key": s.own.Key, "clients.crt": s.watcher.Cert},
 		Access:   []string{"hostssl all watcher 127.0.0.1/32 cert", "hostnossl all only_tls,watcher 127.0.0.1/32 reject", "hostssl all only_plain 127.0.0.1/32 reject"},
 	}), "CREATE USER watcher; CREATE USER ann PASSWORD 'pw'; CREATE USER only_tls PASSWORD 'pw'; CREATE USER only_plain PASSWORD 'pw'")
 	t.Run("each pairing with SCRAM", s.pairings)
@@ -38,13 +38,13 @@ func (s secured) start(t *testing.T, options, more string) *testbed.Proxy {
 }
 
 func (s secured) pairings(t *testing.T) {
-	toServer := map[string]string{"sslmode=disable": "f", s.own.trusted(): "t"}
+	toServer := map[string]string{"sslmode=disable": "f", s.own.Trusted(): "t"}
 	if s.Version() >= 17 {
-		toServer[s.own.trusted()+"&sslnegotiation=direct"] = "t"
+		toServer[s.own.Trusted()+"&sslnegotiation=direct"] = "t"
 	}
 	for options, encrypted := range toServer {
-		p := s.start(t, options, s.proxy.config(false))
-		secure := s.proxy.trusted()
+		p := s.start(t, options, s.proxy.Config(false))
+		secure := s.proxy.Trusted()
 		if encrypted == "t" {
 			secure += "&channel_binding=disable"
 		}
@@ -64,13 +64,13 @@ func (s secured) pairings(t *testing.T) {
 }
 
 func (s secured) binding(t *testing.T) {
-	p := s.start(t, s.own.trusted(), s.proxy.config(false))
-	refused(t, as("ann:pw", p.Addr, s.proxy.trusted()), "28000", "channel_binding=disable")
+	p := s.start(t, s.own.Trusted(), s.proxy.Config(false))
+	refused(t, as("ann:pw", p.Addr, s.proxy.Trusted()), "28000", "channel_binding=disable")
 	output, _ := p.Program(t, "psql", "-Xc", "SELECT 1", as("ann:pw", p.Addr, "sslmode=require")).CombinedOutput()
 	testbed.Contains(t, string(output), "channel_binding=disable", "the database's own certificate")
 
-	p = s.start(t, s.own.trusted(), s.own.config(false))
-	bound := as("ann:pw", p.Addr, s.own.trusted()+"&channel_binding=require")
+	p = s.start(t, s.own.Trusted(), s.own.Config(false))
+	bound := as("ann:pw", p.Addr, s.own.Trusted()+"&channel_binding=require")
 	dial(t, bound).Expect(isEncrypted, "t")
 	testbed.Contains(t, p.Run(t, "psql", "-XAtc", "SELECT 6 * 7", bound), "42")
 }
@@ -86,10 +86,10 @@ func (s secured) sslmodes(t *testing.T) {
 		{s.Addr, "sslmode=prefer", "only_plain", "f"},
 		{s.Addr, "sslmode=require", "ann", "t"},
 		{s.Addr, "sslmode=require", "only_plain", "28000 pg_hba.conf"},
-		{byName, "sslmode=verify-ca&sslrootcert=" + s.own.certFile, "ann", "t"},
-		{s.Addr, "sslmode=verify-ca&sslrootcert=" + s.proxy.certFile, "ann", "08006 unknown authority"},
-		{s.Addr, s.own.trusted(), "ann", "t"},
-		{byName, s.own.trusted(), "ann", "08006 localhost"},
+		{byName, "sslmode=verify-ca&sslrootcert=" + s.own.CertFile, "ann", "t"},
+		{s.Addr, "sslmode=verify-ca&sslrootcert=" + s.proxy.CertFile, "ann", "08006 unknown authority"},
+		{s.Addr, s.own.Trusted(), "ann", "t"},
+		{byName, s.own.Trusted(), "ann", "08006 localhost"},
 		{plain.Addr, "sslmode=prefer", "postgres", "f"},
 		{plain.Addr, "sslmode=require", "postgres", "08006 does not offer TLS"},
 	} {
@@ -109,16 +109,16 @@ func (s secured) sslmodes(t *testing.T) {
 }
 
 func (s secured) clientCertificate(t *testing.T) {
-	p := s.Proxy(t, upstream(as("watcher", s.Addr, s.own.trusted()+"&sslcert="+s.watcher.certFile+"&sslkey="+s.watcher.keyFile)))
+	p := s.Proxy(t, upstream(as("watcher", s.Addr, s.own.Trusted()+"&sslcert="+s.watcher.CertFile+"&sslkey="+s.watcher.KeyFile)))
 	testbed.Eventually(t, "the proxy itself is admitted", func() bool { return p.Metric("pglockorder_upstream_up") == 1 })
 	refused(t, as("watcher", p.Addr, "sslmode=disable"), "28000", "client certificate")
 }
 
 func TestRequiredTLSRefusesPlaintextLoginsOnly(t *testing.T) {
-	db, id := testbed.NewDatabase(t, seats), newIdentity(t, "proxy")
-	p := db.Proxy(t, id.config(true))
+	db, id := testbed.NewDatabase(t, seats), testbed.NewIdentity(t, "proxy")
+	p := db.Proxy(t, id.Config(true))
 	refused(t, p.DSN(), "28000", "requires TLS")
-	c := dial(t, as("postgres", p.Addr, id.trusted()))
+	c := dial(t, as("postgres", p.Addr, id.Trusted()))
 	// Before version 17, libpq sends cancel requests in plaintext.
 	cancels(t, db.Admin, c, func() {
 		send(t, socket(t, p.Addr), &pgproto3.CancelRequest{ProcessID: c.PID(), SecretKey: c.SecretKey()})
@@ -127,7 +127,7 @@ func TestRequiredTLSRefusesPlaintextLoginsOnly(t *testing.T) {
 
 func TestUnsafeStartsOfTLSAreRefused(t *testing.T) {
 	db := testbed.NewDatabase(t, seats)
-	p := db.Proxy(t, newIdentity(t, "proxy").config(false))
+	p := db.Proxy(t, testbed.NewIdentity(t, "proxy").Config(false))
 	conn := socket(t, p.Addr)
 	send(t, conn, &pgproto3.SSLRequest{}, startup("postgres"))
 	if answer := lastWords(t, conn); !strings.HasPrefix(answer, "E") || !strings.Contains(answer, "unencrypted data") {

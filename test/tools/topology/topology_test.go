@@ -5,14 +5,11 @@ package topology
 
 import (
 	"fmt"
-	"net"
 	"os"
-	"os/exec"
 	"strings"
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
 )
 
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
@@ -21,27 +18,6 @@ const seats = `CREATE TABLE seats (id int PRIMARY KEY, holder text); INSERT INTO
 
 func book(seat int) string {
 	return fmt.Sprintf("UPDATE seats SET holder = 'someone' WHERE id = %d", seat)
-}
-
-// front runs a program for the length of the test. Its config is made for a free port.
-func front(t *testing.T, db *testbed.Database, config func(port int) string, program string, args ...string) testbed.Endpoint {
-	port, err := throwaway.FreePort()
-	testbed.Must(t, err)
-	command, log := exec.CommandContext(t.Context(), program, append(args, testbed.WriteFile(t, "config", config(port)))...), &testbed.Log{}
-	command.Stdout, command.Stderr = log, log
-	testbed.Must(t, command.Start())
-	t.Cleanup(func() {
-		if _ = command.Wait(); t.Failed() { // the test's end has killed it
-			t.Logf("%s:\n%s", program, log)
-		}
-	})
-	endpoint := db.Endpoint
-	endpoint.Addr = fmt.Sprint("127.0.0.1:", port)
-	testbed.Eventually(t, program+" listens", func() bool {
-		conn, err := net.Dial("tcp", endpoint.Addr)
-		return err == nil && conn.Close() == nil
-	})
-	return endpoint
 }
 
 // cross deadlocks two clients, each from a call site of its own, and returns the victim's Detail.
@@ -78,7 +54,7 @@ func TestTwoReplicasBehindHAProxy(t *testing.T) {
 	}
 	shipped, err := os.ReadFile("../../../deploy/haproxy/haproxy.cfg")
 	testbed.Must(t, err)
-	balancer := front(t, db, func(port int) string {
+	balancer, _ := a.Front(t, func(port int) string {
 		server := func(p *testbed.Proxy) string { return p.Addr + " port " + strings.TrimPrefix(p.Admin, "127.0.0.1:") }
 		text := strings.NewReplacer(":5432", fmt.Sprint("127.0.0.1:", port), "10.0.0.1:6433 port 9433", server(a), "10.0.0.2:6433 port 9433", server(b)).Replace(string(shipped))
 		if strings.Count(text, "127.0.0.1:") != 3 || strings.Count(text, "\n    server ") != 2 {
@@ -126,14 +102,7 @@ func TestPgBouncerInFrontInTransactionMode(t *testing.T) {
 	db := testbed.NewDatabase(t, seats)
 	db.Run(t, "pgbench", "-iq")
 	p := db.Proxy(t, "order: [seats, pgbench_accounts, pgbench_tellers, pgbench_branches]\nmode: enforce\noverrides: [{match: {application: legacy}, mode: shadow}]")
-	var asUser []string
-	if os.Geteuid() == 0 {
-		asUser = []string{"-u", "nobody"}
-	}
-	pooler := front(t, db, func(port int) string {
-		return fmt.Sprintf("[databases]\n%s = host=%s user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %d\n"+
-			"unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n", db.Name, strings.Replace(p.Addr, ":", " port=", 1), port)
-	}, "pgbouncer", asUser...)
+	pooler, _ := p.PgBouncer(t, "pool_mode = transaction\ndefault_pool_size = 2")
 
 	// Six clients share two connections, and one's locks must not count against the next.
 	for _, protocol := range []string{"simple", "extended"} {
