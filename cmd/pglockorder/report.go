@@ -3,6 +3,9 @@ package main
 import (
 	"bufio"
 	"context"
+	"errors"
+	"fmt"
+	"io/fs"
 	"os"
 	"strings"
 
@@ -29,8 +32,8 @@ func (s *sources) merge(ctx context.Context) (merged *audit.State, err error) {
 		var state *audit.State
 		if strings.Contains(source, "://") {
 			state, err = admin.FetchState(ctx, source, token)
-		} else {
-			state, err = audit.Load(source)
+		} else if state, err = audit.Load(source); errors.Is(err, fs.ErrNotExist) && strings.Contains(source, ":") {
+			err = fmt.Errorf("%w; for a running proxy, write http://%s", err, source)
 		}
 		switch {
 		case err != nil:

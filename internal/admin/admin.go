@@ -3,9 +3,11 @@ package admin
 
 import (
 	"bytes"
+	"compress/gzip"
 	"context"
 	"crypto/subtle"
 	"encoding/json"
+	"errors"
 	"io"
 	"net"
 	"net/http"
@@ -132,9 +134,21 @@ func (s *Server) answer(contentType string, write func(context.Context, io.Write
 		ctx, cancel := context.WithTimeout(r.Context(), askServerFor)
 		defer cancel()
 		var body bytes.Buffer
-		if err := write(ctx, &body); err != nil {
+		var err error
+		// A large state packs into a tenth of the memory.
+		packs := strings.Contains(r.Header.Get("Accept-Encoding"), "gzip")
+		if packs {
+			packer, _ := gzip.NewWriterLevel(&body, gzip.BestSpeed) // the level is valid
+			err = errors.Join(write(ctx, packer), packer.Close())
+		} else {
+			err = write(ctx, &body)
+		}
+		if err != nil {
 			http.Error(w, err.Error(), http.StatusInternalServerError)
 			return
+		}
+		if packs {
+			w.Header().Set("Content-Encoding", "gzip")
 		}
 		w.Header().Set("Content-Type", contentType)
 		_, _ = body.WriteTo(w) // the caller may have left

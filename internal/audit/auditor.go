@@ -35,10 +35,25 @@ type Auditor struct {
 type batch struct {
 	*State
 	sequences map[uint64]*sequence
+	variants  map[uint64]int // how many sequences differ from this one only in their advisory keys
 	steps     int
 }
 
-func newBatch() batch { return batch{State: NewState(), sequences: map[uint64]*sequence{}} }
+func newBatch() batch {
+	return batch{State: NewState(), sequences: map[uint64]*sequence{}, variants: map[uint64]int{}}
+}
+
+// variant returns the hash under which a sequence with certain advisory keys is counted.
+func (b *batch) variant(hash, keys uint64) uint64 {
+	switch exact := hash ^ keys; {
+	case keys == 0 || b.sequences[exact] != nil:
+		return exact
+	case b.variants[hash] < maxVariants && b.steps < 2*batchSteps:
+		b.variants[hash]++
+		return exact
+	}
+	return hash
+}
 
 type traffic struct{ transactions, rejectable atomic.Int64 }
 
@@ -95,9 +110,10 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 	if !edges {
 		return
 	}
-	a := s.auditor
+	a, keys := s.auditor, rec.advisoryKeys()
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	hash = a.batch.variant(hash, keys)
 	q := a.batch.sequences[hash]
 	if rec.overflown || q == nil && a.batch.steps >= 2*batchSteps {
 		a.batch.Dropped++
@@ -123,13 +139,23 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, now time.Duration) *sequence {
 	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), migration: rec.migrates(), first: now}
 	for _, step := range q.steps {
-		source := &lock.Statement{Shape: step.shape}
-		if i, kept := held.Transaction.Find(step.statement); kept {
-			source = held.Transaction.Statement(i)
-		} else if i := step.inSession - 1; i >= 0 && i < held.Session.Statements() && held.Session.Statement(i).Fingerprint == step.fingerprint {
-			source = held.Session.Statement(i)
+		text := func(ref lock.Ref) string {
+			source := &lock.Statement{Shape: step.shape}
+			if i, kept := held.Transaction.Find(ref); kept {
+				source = held.Transaction.Statement(i)
+			} else if i := step.inSession - 1; i >= 0 && i < held.Session.Statements() && held.Session.Statement(i).Fingerprint == step.fingerprint {
+				source = held.Session.Statement(i)
+			}
+			return shorten(view.Statement(source, now).Redacted)
 		}
-		q.texts = append(q.texts, shorten(view.Statement(source, now).Redacted))
+		texts := stepTexts{first: text(step.statement)}
+		if step.rose != (lock.Ref{}) {
+			texts.rose = text(step.rose)
+		}
+		if step.fell != (lock.Ref{}) {
+			texts.fell = text(step.fell)
+		}
+		q.texts = append(q.texts, texts)
 	}
 	return q
 }
@@ -152,11 +178,11 @@ func (a *Auditor) With(use func(state *State, edition uint64)) {
 		total := a.statements[analysis].Load()
 		*count, a.folded[analysis] = int64(total-a.folded[analysis]), total
 	}
-	if taken.Coverage.Total() > 0 || len(taken.Applications)+len(taken.Observations) > 0 {
+	if taken.Coverage.Total() > 0 || len(taken.Applications)+len(taken.Observations)+len(taken.sequences) > 0 {
 		a.edition++
 	}
+	dropped := a.state.Dropped + taken.Dropped
 	a.state.Merge(taken.State)
-	dropped := a.state.Dropped
 	for _, q := range taken.sequences {
 		q.addTo(a.state)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
 )
 
 const (
@@ -22,7 +23,13 @@ func pairOf(e *Edge) tablePair { return tablePair{e.Database, e.Held.Table, e.Wa
 func (p tablePair) reversed() tablePair { return tablePair{p.database, p.to, p.from} }
 
 func comparePairs(a, b tablePair) int {
-	return cmp.Or(cmp.Compare(a.from, b.from), cmp.Compare(a.to, b.to), cmp.Compare(a.database, b.database))
+	switch {
+	case a.from != b.from:
+		return strings.Compare(a.from, b.from)
+	case a.to != b.to:
+		return strings.Compare(a.to, b.to)
+	}
+	return strings.Compare(a.database, b.database)
 }
 
 // possible reports whether transactions can be at all the cycle's edges at once. Migrations run one at a time.
@@ -32,45 +39,95 @@ func (c cycle) possible() bool {
 			return false
 		}
 	}
-	return slices.ContainsFunc(c, func(e *Edge) bool { return !e.Migration })
+	at := c.migration()
+	return at < 0 || c[at+1:].migration() < 0
 }
 
-// cycles finds the shortest cycle through each pair of tables that is in one, and reports whether a limit cut the search short.
-func (s *State) cycles() (found []cycle, complete bool) {
-	byPair := map[tablePair][]*Edge{}
+// migration returns the index of the first edge that a migration made, or -1.
+func (c cycle) migration() int { return slices.IndexFunc(c, isMigration) }
+
+func isMigration(e *Edge) bool { return e.Migration }
+
+// pairs holds the edges between each two tables, the commonest first.
+type pairs map[tablePair][]*Edge
+
+func (s *State) pairs() pairs {
+	byPair := pairs{}
 	for _, e := range s.Edges {
 		byPair[pairOf(e)] = append(byPair[pairOf(e)], e)
 	}
-	pairs := slices.SortedFunc(maps.Keys(byPair), comparePairs)
-	traffic := map[tablePair]int64{}
-	for pair, edges := range byPair {
+	for _, edges := range byPair {
 		slices.SortFunc(edges, func(a, b *Edge) int {
 			return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Uses[0].Held, b.Uses[0].Held), cmp.Compare(a.Uses[0].Wants, b.Uses[0].Wants))
 		})
-		for _, e := range edges {
-			traffic[pair] += e.Count
+	}
+	return byPair
+}
+
+func (byPair pairs) traffic(pair tablePair) (count int64) {
+	for _, e := range byPair[pair] {
+		count += e.Count
+	}
+	return count
+}
+
+// alike lists edge i, and then the edges that make the same cycle in its place.
+func (byPair pairs) alike(c cycle, i int) []*Edge {
+	edges, other := []*Edge{c[i]}, slices.Clone(c)
+	for _, e := range byPair[pairOf(c[i])] {
+		if other[i] = e; e != c[i] && e.Way == c[i].Way && e.Migration == c[i].Migration && other.possible() {
+			edges = append(edges, e)
 		}
 	}
-	// Once two tables are known to cross, the rarer direction has to go anyway, so longer cycles leave it out.
-	condemned := map[tablePair]bool{}
-	for _, pair := range pairs {
+	return edges
+}
+
+// cycles finds the shortest cycle through each pair of tables that is in one, and reports whether a limit cut the search short.
+// Each starts with the edge to change: one that runs against the order, which gives tables their places, and else the rarest.
+func (byPair pairs) cycles(place map[string]int) (found []cycle, complete bool) {
+	sorted := slices.SortedFunc(maps.Keys(byPair), comparePairs)
+	byBlame := func(a, b *Edge) int {
+		keeps := func(e *Edge) int { return min(max(place[e.Wants.Table]-place[e.Held.Table], 0), 1) }
+		return cmp.Or(cmp.Compare(keeps(a), keeps(b)), cmp.Compare(byPair.traffic(pairOf(a)), byPair.traffic(pairOf(b))))
+	}
+	blame := func(c cycle) cycle {
+		first := slices.Index(c, slices.MinFunc(c, byBlame))
+		return slices.Concat(c[first:], c[:first])
+	}
+	// Once two tables are known to cross, one direction has to go anyway, so longer cycles leave it out.
+	// If it takes a migration to cross them, it is the migration that has to change.
+	condemned, migrationCrosses := map[tablePair]bool{}, map[tablePair]bool{}
+	for _, pair := range sorted {
+		there, back := byPair[pair], byPair[pair.reversed()]
 		if pair.from == pair.to {
-			found = append(found, withinTable(byPair[pair])...)
-		} else if c := crossing(byPair[pair], byPair[pair.reversed()], nil); c != nil && pair.from < pair.to {
-			if traffic[pair] > traffic[pair.reversed()] {
-				pair, c = pair.reversed(), cycle{c[1], c[0]}
-			}
-			found, condemned[pair] = append(found, c), true
+			found = append(found, withinTable(there)...)
+			continue
+		}
+		if c := crossing(there, back, func(a, _ *Edge) bool { return a.Migration }); c != nil {
+			found, migrationCrosses[pair] = append(found, c), true
+		}
+		if pair.from > pair.to {
+			continue
+		}
+		if c := crossing(there, back, func(a, b *Edge) bool { return !a.Migration && !b.Migration }); c != nil {
+			c = blame(c)
+			found, condemned[pairOf(c[0])] = append(found, c), true
 		}
 	}
-	pairs = slices.DeleteFunc(pairs, func(p tablePair) bool { return p.from == p.to || condemned[p] })
-	slices.SortStableFunc(pairs, func(a, b tablePair) int { return cmp.Compare(traffic[a], traffic[b]) })
+	// The search goes by name, not by traffic, so that it finds the same rings from run to run.
 	var edges []*Edge
-	for _, pair := range pairs {
-		edges = append(edges, byPair[pair]...)
+	for _, pair := range sorted {
+		for _, e := range byPair[pair] {
+			if pair.from != pair.to && !condemned[pair] && (!e.Migration || !migrationCrosses[pair]) {
+				edges = append(edges, e)
+			}
+		}
 	}
 	rings, complete := newGraph(edges).rings(max(0, maxCycles-len(found)))
-	return append(found, rings...), complete
+	for _, ring := range rings {
+		found = append(found, blame(ring))
+	}
+	return found, complete
 }
 
 // crossing finds an edge of each list that together make a cycle.
@@ -78,7 +135,7 @@ func crossing(there, back []*Edge, match func(a, b *Edge) bool) cycle {
 	const maxTried = 200
 	for _, a := range there[:min(len(there), maxTried)] {
 		for _, b := range back[:min(len(back), maxTried)] {
-			if c := (cycle{a, b}); (match == nil || match(a, b)) && c.possible() {
+			if c := (cycle{a, b}); match(a, b) && c.possible() {
 				return c
 			}
 		}
@@ -94,6 +151,10 @@ func withinTable(edges []*Edge) (found []cycle) {
 	if c := crossing(ways[Falling], ways[Rising], func(a, b *Edge) bool { return a.Key == b.Key && a.Column == b.Column }); c != nil {
 		found = append(found, c)
 	}
+	known := func(e *Edge) bool { return e.Held.Row != Varied && e.Wants.Row != Varied }
+	if c := crossing(ways[Across], ways[Across], func(a, b *Edge) bool { return known(a) && known(b) }); c != nil && found == nil {
+		found = append(found, c)
+	}
 	if c := crossing(ways[Upgrade], ways[Upgrade], func(a, b *Edge) bool { return a == b }); c != nil {
 		found = append(found, c)
 	}
@@ -103,7 +164,7 @@ func withinTable(edges []*Edge) (found []cycle) {
 // A graph has a node for each kind of lock that is held and for each kind of request. Edges lead
 // from the first sort to the second, and a request leads to the held locks that it can wait for.
 type graph struct {
-	edges []arc // the rarest first
+	edges []arc
 	out   [][]arc
 }
 

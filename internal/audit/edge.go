@@ -2,6 +2,7 @@ package audit
 
 import (
 	"cmp"
+	"hash/maphash"
 	"slices"
 	"strings"
 
@@ -52,6 +53,8 @@ const (
 	Rising  Direction = "rising"
 	Falling Direction = "falling"
 	Upgrade Direction = "upgrade"
+	// Across leads from one advisory key to another, where the server computes them and so their order is not known.
+	Across Direction = "across"
 )
 
 const keySeparator = "\t"
@@ -71,13 +74,13 @@ type Use struct {
 	Count int64  `json:"count"`
 }
 
-// A Gate is an exclusive lock that was held at the time.
+// A Gate is a lock that was held at the time, and that may keep other transactions out.
 type Gate struct {
-	Table      string `json:"table"`
-	Row        RowTag `json:"row,omitempty"`
-	Whole      bool   `json:"whole,omitempty"`      // on the table
-	Owner      bool   `json:"owner,omitempty"`      // foreign keys lead to it from both ends of the edge
-	Deliberate bool   `json:"deliberate,omitempty"` // taken by a statement that does nothing else
+	Table      string    `json:"table"`
+	Mode       lock.Mode `json:"mode"`
+	Row        RowTag    `json:"row,omitempty"`
+	Owner      bool      `json:"owner,omitempty"`      // foreign keys lead to it from both ends of the edge
+	Deliberate bool      `json:"deliberate,omitempty"` // taken by a statement that does nothing else
 }
 
 // serialises reports whether transactions behind these two gates can be taken never to meet on a row.
@@ -86,7 +89,12 @@ func (g Gate) serialises(other Gate) bool {
 	switch {
 	case g.Table != other.Table:
 		return false
-	case g.Whole || other.Whole, g.Owner && other.Owner:
+	case g.Mode.OnTable() || other.Mode.OnTable():
+		// A row lock comes with ROW SHARE at least.
+		return max(g.Mode, lock.RowShare).Conflicts(max(other.Mode, lock.RowShare))
+	case !g.Mode.Conflicts(other.Mode):
+		return false
+	case g.Owner && other.Owner:
 		return true
 	case g.Row != Varied && other.Row != Varied:
 		return g.Row == other.Row
@@ -114,22 +122,22 @@ func (e *Edge) waitsFor(other *Edge) bool {
 	if e.Already.Conflicts(held.tableMode()) {
 		return false // the two could not both have got this far
 	}
-	sameRow := wants.Row == held.Row || wants.Row == Varied || held.Row == Varied
+	// Only a write of the same key meets a row that is not committed yet.
+	sameRow := wants.Row.overlaps(held.Row) && (held.Origin != lock.Insert || wants.Origin == lock.Upsert)
 	return wants.Mode.Conflicts(held.Mode) && sameRow || wants.tableMode().Conflicts(held.tableMode())
 }
 
-type edgeID struct {
-	EdgeKey
-	gates string
-}
+var seed = maphash.MakeSeed()
 
-func (e *Edge) id() edgeID {
-	id := edgeID{EdgeKey: e.EdgeKey}
-	id.Held.Row, id.Wants.Row = 0, 0
+// ids gives hashes of what tells edges apart, with and without their advisory keys.
+func (e *Edge) ids() (exact, loose uint64) {
+	key := e.EdgeKey
+	key.Held.Row, key.Wants.Row = Varied, Varied
+	loose = maphash.Comparable(seed, key)
 	for _, g := range e.Gates {
-		id.gates += g.Table + keySeparator
+		loose = loose*0x9e3779b97f4a7c15 + maphash.String(seed, g.Table) + uint64(g.Mode)
 	}
-	return id
+	return loose ^ uint64(e.Held.Row)<<16 ^ uint64(e.Wants.Row), loose
 }
 
 func (e *Edge) clone() *Edge {
@@ -141,9 +149,9 @@ func (e *Edge) clone() *Edge {
 func (e *Edge) merge(other *Edge) {
 	e.Tally.merge(other.Tally)
 	e.Held.Row, e.Wants.Row = e.Held.Row.with(other.Held.Row), e.Wants.Row.with(other.Wants.Row)
-	for i, g := range other.Gates {
+	for i, g := range other.Gates[:min(len(other.Gates), len(e.Gates))] {
 		own := &e.Gates[i]
-		*own = Gate{g.Table, own.Row.with(g.Row), own.Whole && g.Whole, own.Owner && g.Owner, own.Deliberate && g.Deliberate}
+		*own = Gate{own.Table, own.Mode, own.Row.with(g.Row), own.Owner && g.Owner, own.Deliberate && g.Deliberate}
 	}
 	for _, use := range other.Uses {
 		if i := slices.IndexFunc(e.Uses, func(u Use) bool { return u.Held == use.Held && u.Wants == use.Wants }); i >= 0 {

@@ -7,11 +7,8 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/google/renameio/v2"
 )
@@ -22,49 +19,6 @@ const (
 	// maxFileSize is well above what the limits of a State allow.
 	maxFileSize = 512 << 20
 )
-
-// Read decodes a state. The error says what is wrong with it, for the caller to add its name.
-func Read(r io.Reader) (*State, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxFileSize))
-	if err != nil {
-		return nil, err
-	}
-	stored := &State{}
-	err = json.Unmarshal(data, stored)
-	if err != nil {
-		// A later format may fail to decode before its version is reached.
-		var head struct {
-			Format  string
-			Version int
-		}
-		if json.Unmarshal(data, &head) != nil {
-			return nil, fmt.Errorf("it is damaged (%w); restore it, or move it away to start afresh", err)
-		}
-		stored.Format, stored.Version = head.Format, head.Version
-	}
-	switch {
-	case stored.Format != formatName:
-		return nil, errors.New("it is not a pglockorder state file")
-	case stored.Version > formatVersion:
-		return nil, fmt.Errorf("it has format version %d, from a newer pglockorder; this one reads up to %d", stored.Version, formatVersion)
-	case err != nil || !stored.sound():
-		return nil, errors.New("it is damaged; restore it, or move it away to start afresh")
-	}
-	state := NewState()
-	state.Merge(stored)
-	return state, nil
-}
-
-func (s *State) sound() bool {
-	badEdge := func(e *Edge) bool {
-		return e == nil || len(e.Uses) == 0 || e.Column < 0 || e.Column > strings.Count(e.Key, keySeparator)
-	}
-	return s.Version > 0 && !hasNil(s.Applications) && !hasNil(s.Observations) && !hasNil(s.Gaps) && !slices.ContainsFunc(s.Edges, badEdge)
-}
-
-func hasNil[K comparable, V any](m map[K]*V) bool {
-	return slices.Contains(slices.Collect(maps.Values(m)), nil)
-}
 
 // Load reads a state file.
 func Load(path string) (*State, error) {

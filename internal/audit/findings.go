@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -63,7 +64,9 @@ type Report struct {
 	// Incomplete is set if a limit was reached, so that there may be more findings.
 	Incomplete bool `json:"incomplete"`
 
-	Graph []Arrow `json:"-"`
+	// Graph is the order graph, and Order its tables as the least traffic breaks.
+	Graph []Arrow  `json:"-"`
+	Order []string `json:"-"`
 }
 
 // An Application is one application's traffic.
@@ -79,18 +82,25 @@ type Arrow struct {
 	Offending bool
 }
 
-// shownGaps is how many of the statements that are not fully analysed a report lists.
-const shownGaps = 20
+const (
+	// shownGaps is how many of the statements that are not fully analysed a report lists.
+	shownGaps = 20
+	// shownStatements is how many a potential deadlock lists for each of its transactions.
+	shownStatements = 12
+)
 
 // Report analyses the state. The result shares no memory with it.
 func (s *State) Report() *Report {
-	cycles, complete := s.cycles()
+	byPair, arrows := s.pairs(), s.arrows()
+	order := arrange(arrows)
+	place := places(order)
+	cycles, complete := byPair.cycles(place)
 	r := &Report{Findings: []Finding{}, Applications: []Application{}, Gaps: []Gap{}, Coverage: s.Coverage}
 	r.Incomplete = !complete || s.Dropped > 0 || len(cycles) > maxCycles
 	cycles = cycles[:min(len(cycles), maxCycles)]
 	predicted := map[string]int{}
 	for _, c := range cycles {
-		f := s.predict(c)
+		f := s.predict(c, byPair)
 		if i, known := predicted[f.ID]; known {
 			r.Findings[i].Tally.merge(f.Tally) // the same cycle in another database
 		} else {
@@ -115,7 +125,14 @@ func (s *State) Report() *Report {
 		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Statement, b.Statement))
 	})
 	r.Gaps = r.Gaps[:min(len(r.Gaps), shownGaps)]
-	r.Graph = s.arrows(cycles)
+	r.Graph, r.Order = marked(arrows, cycles), order
+	for _, a := range r.Graph {
+		for _, name := range [...]string{a.From, a.To} {
+			if _, placed := place[name]; !placed {
+				place[name], r.Order = len(r.Order), append(r.Order, name)
+			}
+		}
+	}
 	return r
 }
 
@@ -154,23 +171,33 @@ func columnNames(key []event.Column) string {
 	return strings.Join(names, keySeparator)
 }
 
+// rowNames tells the two rows of an edge within one table apart.
+var rowNames = map[Direction][2]string{Rising: {"row A", "row B"}, Falling: {"row B", "row A"}, Upgrade: {"row A", "row A"}, Across: {"row A", "row B"}}
+
 // predict words a cycle, whose first edge is the one to change. Its count is that of its rarest edge.
-func (s *State) predict(c cycle) Finding {
+func (s *State) predict(c cycle, byPair pairs) Finding {
 	f := Finding{Observation: Observation{Kind: PotentialDeadlock, Severity: Error}}
-	rarest := c[0].Count
-	for _, e := range c {
-		rows := map[Direction][2]string{Rising: {"row A", "row B"}, Falling: {"row B", "row A"}, Upgrade: {"row A", "row A"}}[e.Direction]
+	rarest := int64(math.MaxInt64)
+	for i, e := range c {
+		rows := rowNames[e.Direction]
+		if e.Direction == Across && i == 0 {
+			rows = rowNames[Falling]
+		}
 		takes, waits := s.move(e.Held, e.Uses[0].Held, rows[0]), s.move(e.Wants, e.Uses[0].Wants, rows[1])
 		f.Interleaving = append(f.Interleaving, Column{slices.Clone(e.Applications), takes, waits})
-		f.Tally.merge(e.Tally)
-		f.Tables, rarest = append(f.Tables, e.Held.Table), min(rarest, e.Count)
-		for _, use := range e.Uses {
-			for _, text := range []string{s.text(use.Held), s.text(use.Wants)} {
-				if !slices.Contains(f.Statements, text) {
-					f.Statements = append(f.Statements, text)
+		count, most := int64(0), len(f.Statements)+shownStatements
+		for _, edge := range byPair.alike(c, i) {
+			for _, use := range edge.Uses {
+				for _, text := range [...]string{s.text(use.Held), s.text(use.Wants)} {
+					if len(f.Statements) < most && !slices.Contains(f.Statements, text) {
+						f.Statements = append(f.Statements, text)
+					}
 				}
 			}
+			f.Tally.merge(edge.Tally)
+			count += edge.Count
 		}
+		f.Tables, rarest = append(f.Tables, e.Held.Table), min(rarest, count)
 	}
 	first := c[0]
 	least := slices.Index(f.Tables, slices.Min(f.Tables))
@@ -179,16 +206,19 @@ func (s *State) predict(c cycle) Finding {
 	switch {
 	case first.Direction == Upgrade:
 		cause, f.Summary = "upgrade", fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", first.Held.Table)
+	case first.Direction == Across:
+		f.Summary = "two advisory locks are taken in both orders"
 	case len(f.Tables) == 1:
 		column := strings.Split(first.Key, keySeparator)[first.Column]
 		f.Summary = fmt.Sprintf("%s is locked in both rising and falling order of %s", first.Held.Table, column)
 	default:
 		f.Summary = "tables are locked in a ring: " + strings.Join(f.Tables, " -> ") + " -> " + f.Tables[0]
 	}
-	f.ID = hashOf(append([]string{string(PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
-	if at := slices.IndexFunc(c, func(e *Edge) bool { return e.Migration }); at >= 0 {
-		first = c[at]
+	// A baseline that accepts a migration's cycle must not accept the application's on the same tables.
+	if at := c.migration(); at >= 0 {
+		first, cause, f.Summary = c[at], cause+"migration", "with a migration, "+f.Summary
 	}
+	f.ID = hashOf(append([]string{string(PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
 	f.Fix = advice.ForCrossing(s.claim(first.Wants, first.Way), s.claim(first.Held, first.Way), first.Direction == Upgrade)
 	return f
 }
@@ -203,34 +233,42 @@ func (s *State) move(end End, statement TextID, row string) Move {
 	case row != "":
 		what = row + " of " + end.Table
 	}
-	how := map[lock.Origin]string{lock.ForeignKey: ", by a foreign key", lock.Cascade: ", by a cascade"}[end.Origin]
+	how := map[lock.Origin]string{lock.ForeignKey: ", by a foreign key", lock.Cascade: ", by a cascade", lock.Insert: ", by an insert"}[end.Origin]
 	return Move{end.Table, fmt.Sprintf("%s (%s%s)", what, end.Mode, how), s.text(statement)}
 }
 
-// arrows sums up, by table, the edges between locks that keep an order, and marks those of the cycles.
-func (s *State) arrows(cycles []cycle) []Arrow {
-	byPair := map[tablePair]*Arrow{}
-	arrow := func(e *Edge) *Arrow {
-		pair := tablePair{from: e.Held.Table, to: e.Wants.Table}
-		if byPair[pair] == nil {
-			byPair[pair] = &Arrow{From: pair.from, To: pair.to}
-		}
-		return byPair[pair]
-	}
+// arrows sums up, by table, the edges between locks that keep an order.
+func (s *State) arrows() (arrows []Arrow) {
+	at := map[tablePair]int{}
 	for _, e := range s.Edges {
-		if e.Held.ordered() && e.Wants.ordered() {
-			arrow(e).Count += e.Count
+		if !e.Held.ordered() || !e.Wants.ordered() {
+			continue
 		}
+		pair := tablePair{from: e.Held.Table, to: e.Wants.Table}
+		if _, known := at[pair]; !known {
+			at[pair], arrows = len(arrows), append(arrows, Arrow{From: pair.from, To: pair.to})
+		}
+		arrows[at[pair]].Count += e.Count
 	}
+	slices.SortFunc(arrows, compareArrows)
+	return arrows
+}
+
+func compareArrows(a, b Arrow) int {
+	return comparePairs(tablePair{from: a.From, to: a.To}, tablePair{from: b.From, to: b.To})
+}
+
+// marked marks the arrows of some cycles, adding those that are missing.
+func marked(arrows []Arrow, cycles []cycle) []Arrow {
 	for _, c := range cycles {
 		for _, e := range c {
-			a := arrow(e)
-			a.Offending, a.Count = true, max(a.Count, e.Count)
+			a := Arrow{From: e.Held.Table, To: e.Wants.Table, Count: e.Count}
+			i, known := slices.BinarySearchFunc(arrows, a, compareArrows)
+			if !known {
+				arrows = slices.Insert(arrows, i, a)
+			}
+			arrows[i].Offending = true
 		}
-	}
-	var arrows []Arrow
-	for _, pair := range slices.SortedFunc(maps.Keys(byPair), comparePairs) {
-		arrows = append(arrows, *byPair[pair])
 	}
 	return arrows
 }

@@ -18,7 +18,10 @@ const (
 func (a *Auditor) observe(c event.Client, o Observation, locks ...event.Lock) {
 	identity := []string{string(o.Kind)}
 	for _, l := range locks {
-		identity = append(identity, l.Table, l.Fingerprint.String())
+		// A restore runs thousands of DDL statements, all for want of one setting.
+		if identity = append(identity, l.Table); o.Kind != DDLWithoutTimeout {
+			identity = append(identity, l.Fingerprint.String())
+		}
 		if l.Table != "" && !slices.Contains(o.Tables, l.Table) {
 			o.Tables = append(o.Tables, l.Table)
 		}

@@ -5,9 +5,9 @@ import (
 	"slices"
 )
 
-// Order arranges the tables of a graph so that little traffic runs backward. Finding the least is NP-hard,
+// arrange orders the tables of a graph so that little traffic runs backward. Finding the least is NP-hard,
 // so it peels off sources and sinks greedily, which is exact without cycles, and then moves single tables while that helps.
-func Order(arrows []Arrow) []string {
+func arrange(arrows []Arrow) []string {
 	var names []string
 	for _, a := range arrows {
 		names = append(names, a.From, a.To)
@@ -31,6 +31,15 @@ func Order(arrows []Arrow) []string {
 		ordered[i] = names[n]
 	}
 	return ordered
+}
+
+// places numbers the tables of an order.
+func places(order []string) map[string]int {
+	place := make(map[string]int, len(order))
+	for i, name := range order {
+		place[name] = i
+	}
+	return place
 }
 
 type weighted struct{ out, in [][]link }

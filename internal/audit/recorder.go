@@ -15,6 +15,8 @@ const (
 	keyColumns = 3
 	// maxSessionLocks bounds the session advisory locks that count as held when a transaction starts.
 	maxSessionLocks = 4
+	// sessionSearch is how many of the session's latest locks are looked at to see whether one is still held.
+	sessionSearch = 32
 )
 
 // Steps is a set of a recorder's steps.
@@ -41,6 +43,8 @@ type step struct {
 	// Those of the same table whose row it went above or below, by the column that decided, or took again more strongly.
 	above, below [keyColumns]Steps
 	upgrades     Steps
+	// The repeats of the statement that first did so, which may come from other call sites.
+	rose, fell lock.Ref
 }
 
 // A Recorder follows the order in which one transaction takes its locks. The zero value is ready.
@@ -49,6 +53,8 @@ type Recorder struct {
 	Held Steps
 
 	steps     []step
+	session   Steps    // those that an unlock can release
+	updating  lock.Ref // the latest UPDATE
 	overflown bool
 }
 
@@ -62,8 +68,15 @@ func (rec *Recorder) Reset() {
 
 // Note records a request of the statement that the ledger opened last, before the request is added to it.
 func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref) {
-	if r.Origin == lock.Recheck {
+	if r.Origin == lock.Update {
+		rec.updating = statement
+	}
+	// ORMs write every column, so a foreign key that an UPDATE sets is most often unchanged, and takes no lock.
+	if r.Origin == lock.Recheck || r.Origin == lock.ForeignKey && r.Doubtful && statement == rec.updating {
 		return
+	}
+	if rec.session&rec.Held != 0 {
+		rec.dropReleased(held.Session)
 	}
 	if len(rec.steps) == 0 && held.Session.Len() > 0 {
 		rec.inherit(held.Session)
@@ -72,13 +85,13 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	if r.Origin == lock.Insert {
 		mode = tableMode // nobody else can see the new rows
 	}
-	revisits := false
+	revisits, covered := false, false
 	for i := range rec.steps {
 		if s := &rec.steps[i]; s.table.ID == r.Table.ID && rec.Held.has(i) {
 			if mode.OnTable() && s.tableMode.Covers(mode) || s.tableMode.Covers(lock.Exclusive) && !mode.OnTable() {
 				return
 			}
-			revisits = true
+			revisits, covered = true, covered || s.mode.Covers(mode) || s.origin == lock.Insert
 		}
 	}
 	tx := held.Transaction
@@ -93,7 +106,11 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 		if lowest, shared = firstFresh(held, r); surely || r.Named && lowest == nil || r.Origin == lock.Cascade && tx.DeletedFrom(r.Table) {
 			return
 		}
-		waits = waits && !maybe && !tx.MayHoldByAnotherName(r)
+		// Rows that may be the transaction's own, such as the unnamed parents of new children, get the benefit of the doubt.
+		if tx.MayHoldByAnotherName(r) || covered && !r.Named && r.Origin == lock.ForeignKey {
+			return
+		}
+		waits = waits && !maybe
 	}
 
 	source := tx.Statement(tx.Statements() - 1)
@@ -114,9 +131,30 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 			s.upgrades |= rec.stepOf(tx, shared)
 		} else if !mode.OnTable() && (revisits || !r.Single) && !r.Table.AnyOrder && !tx.Guarded(r.Table) {
 			rec.noteDirections(held, r, at, lowest)
+			if s.rose == (lock.Ref{}) && s.above != [keyColumns]Steps{} {
+				s.rose = statement
+			}
+			if s.fell == (lock.Ref{}) && s.below != [keyColumns]Steps{} {
+				s.fell = statement
+			}
 		}
 	}
-	rec.Held |= 1 << at
+	if rec.Held |= 1 << at; r.Session {
+		rec.session |= 1 << at
+	}
+}
+
+func (rec *Recorder) dropReleased(session *lock.Ledger) {
+	for i := range rec.steps {
+		stays := !rec.session.has(i)
+		for n := session.Len() - 1; !stays && n >= max(0, session.Len()-sessionSearch); n-- {
+			l := session.At(n)
+			stays = l.State.Counts() && rec.steps[i].row.overlaps(tagOfRow(l.Value))
+		}
+		if !stays {
+			rec.Held &^= 1 << i
+		}
+	}
 }
 
 func firstFresh(held policy.Held, r *lock.Request) (row lock.Value, shared lock.Lock) {
@@ -140,7 +178,7 @@ func (rec *Recorder) inherit(session *lock.Ledger) {
 			r := &lock.Request{Claim: *l.Claim, Named: l.Value != nil, Rows: []lock.Value{l.Value}}
 			at := rec.step(r, l.Mode, session.Statement(l.Statement), tagOf(r))
 			rec.steps[at].inSession = l.Statement + 1
-			rec.Held |= 1 << at
+			rec.Held, rec.session = rec.Held|1<<at, rec.session|1<<at
 		}
 	}
 }
@@ -169,7 +207,7 @@ func (rec *Recorder) step(r *lock.Request, mode lock.Mode, source *lock.Statemen
 
 func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) (found Steps) {
 	fingerprint := in.Statement(l.Statement).Fingerprint
-	tag := tagOf(&lock.Request{Named: true, Rows: []lock.Value{l.Value}})
+	tag := tagOfRow(l.Value)
 	for i := range rec.steps {
 		s := &rec.steps[i]
 		if s.table.ID == l.Table.ID && s.mode == l.Mode && s.fingerprint == fingerprint && (s.row == tag || s.row == Varied) {
@@ -240,7 +278,7 @@ func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
 	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
 	for i := range rec.steps {
 		s := &rec.steps[i]
-		if s.deferred {
+		if s.deferred && !rec.holdsParent(s) {
 			s.after, s.always = rec.Held, rec.Held
 		}
 		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
@@ -255,30 +293,27 @@ func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
 	return hash, edges
 }
 
+// holdsParent reports whether the row of a deferred check may have been locked or created since, so that it does not wait.
+func (rec *Recorder) holdsParent(check *step) bool {
+	for i := range rec.steps {
+		s := &rec.steps[i]
+		if rec.Held.has(i) && s.table.ID == check.table.ID && (s.mode.Covers(check.mode) || s.origin == lock.Insert) && s.row.overlaps(check.row) {
+			return true
+		}
+	}
+	return false
+}
+
+// advisoryKeys is a hash of the advisory locks that were taken, or 0 if no key is known.
+func (rec *Recorder) advisoryKeys() (hash uint64) {
+	for i := range rec.steps {
+		if s := &rec.steps[i]; s.table.IsAdvisory() {
+			hash = hash*0x9e3779b97f4a7c15 + uint64(s.row)
+		}
+	}
+	return hash
+}
+
 func (rec *Recorder) migrates() bool {
 	return slices.ContainsFunc(rec.steps, func(s step) bool { return s.origin == lock.DDL })
-}
-
-// A RowTag tells whether a step always locks the same row. Its 16 bits say too little to give the key away.
-type RowTag uint16
-
-// Varied is the tag of a step that has locked different or unknown rows.
-const Varied RowTag = 0
-
-func tagOf(r *lock.Request) RowTag {
-	if !r.Named || len(r.Rows) != 1 {
-		return Varied
-	}
-	hash := uint32(2166136261)
-	for _, c := range r.Rows[0] {
-		hash = (hash ^ uint32(c)) * 16777619
-	}
-	return max(1, RowTag(hash^hash>>16))
-}
-
-func (t RowTag) with(other RowTag) RowTag {
-	if t != other {
-		return Varied
-	}
-	return t
 }

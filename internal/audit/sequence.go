@@ -2,6 +2,7 @@ package audit
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"pglockorder/internal/event"
@@ -15,11 +16,13 @@ const maxGates = 4
 type sequence struct {
 	database, application string
 	steps                 []step
-	texts                 []string
+	texts                 []stepTexts
 	migration             bool
 	count                 int64
 	first, last           time.Duration
 }
+
+type stepTexts struct{ first, rose, fell string }
 
 func wallTime(at time.Duration) time.Time {
 	return time.Now().Add(at - event.Now()).UTC().Truncate(time.Second)
@@ -27,6 +30,7 @@ func wallTime(at time.Duration) time.Time {
 
 // addTo turns the sequence into edges.
 func (q *sequence) addTo(state *State) {
+	state.makeRoomForTexts()
 	tally := Tally{Count: q.count, First: wallTime(q.first), Last: wallTime(q.last), Applications: []string{q.application}}
 	ends, texts := make([]End, len(q.steps)), make([]TextID, len(q.steps))
 	for i := range q.steps {
@@ -35,19 +39,32 @@ func (q *sequence) addTo(state *State) {
 		if s.table.IsAdvisory() {
 			ends[i].Row = s.row
 		}
-		texts[i] = state.addText(q.texts[i])
+		texts[i] = state.addText(q.texts[i].first)
 	}
 	for j := range q.steps {
 		wants := &q.steps[j]
 		gates := q.gates(wants, ends)
 		for i := range q.steps {
+			ways := q.ways(i, wants)
+			if len(ways) == 0 {
+				continue
+			}
 			base := Edge{
 				EdgeKey: EdgeKey{Database: q.database, Held: ends[i], Wants: ends[j], Migration: q.migration, Already: q.already(wants, i)},
-				Tally:   tally, Uses: []Use{{texts[i], texts[j], q.count}},
+				Tally:   tally,
 			}
-			for _, way := range q.ways(i, wants) {
-				e := base
-				e.Way, e.Gates = way, q.guarding(gates, i, j)
+			if held := &q.steps[i]; held.origin == lock.Upsert && wants.origin == lock.ForeignKey && held.fingerprint == wants.fingerprint {
+				base.Held.Origin = lock.Insert // an upsert checks its parent only if the row is new
+			}
+			for _, way := range ways {
+				e, use := base, Use{texts[i], texts[j], q.count}
+				switch way.Direction {
+				case Rising:
+					use.Wants = state.addText(q.texts[j].rose)
+				case Falling:
+					use.Wants = state.addText(q.texts[j].fell)
+				}
+				e.Way, e.Gates, e.Uses = way, q.guarding(gates, i, j), []Use{use}
 				state.addEdge(&e)
 			}
 		}
@@ -58,7 +75,7 @@ func (q *sequence) addTo(state *State) {
 func (q *sequence) ways(i int, wants *step) (ways []Way) {
 	held := &q.steps[i]
 	if held.table.ID != wants.table.ID {
-		if wants.after.has(i) {
+		if wants.after.has(i) && (held.fingerprint != wants.fingerprint || !wants.discards()) {
 			ways = append(ways, Way{})
 		}
 		return ways
@@ -66,6 +83,9 @@ func (q *sequence) ways(i int, wants *step) (ways []Way) {
 	onTable := wants.after.has(i) && wants.tableMode.Conflicts(held.tableMode) && !held.tableMode.IsExclusive()
 	if wants.upgrades.has(i) || onTable {
 		ways = append(ways, Way{Direction: Upgrade})
+	}
+	if wants.after.has(i) && held.row != Varied && wants.row != Varied && held.row != wants.row && wants.table.IsAdvisory() && (held.computed() || wants.computed()) {
+		ways = append(ways, Way{Direction: Across})
 	}
 	for column := range keyColumns {
 		if wants.above[column].has(i) {
@@ -76,6 +96,18 @@ func (q *sequence) ways(i int, wants *step) (ways []Way) {
 		}
 	}
 	return ways
+}
+
+func (s *step) computed() bool { return s.key != nil && s.key.Order == lock.Computed }
+
+// discards reports whether the statement throws tables' rows away. Naming several at once is how suites and
+// loaders start afresh, not something that runs beside traffic.
+func (s *step) discards() bool {
+	if s.origin != lock.DDL {
+		return false
+	}
+	shape := strings.ToLower(s.shape[:min(len(s.shape), len("drop table"))])
+	return strings.HasPrefix(shape, "truncate") || shape == "drop table"
 }
 
 // already is the strongest lock that was held on the wanted table itself, apart from step i's.
@@ -93,14 +125,15 @@ type gateStep struct {
 	index int
 }
 
-// gates lists the exclusive locks that were held whenever a step could wait.
+// gates lists the locks that can keep others out, and were held whenever a step could wait.
 func (q *sequence) gates(wants *step, ends []End) (gates []gateStep) {
 	for g := range q.steps {
 		s := &q.steps[g]
-		if !wants.always.has(g) || !wants.after.has(g) || !s.mode.IsExclusive() || s.origin == lock.Cascade {
+		keepsOut := s.mode.IsExclusive() || s.mode == lock.ForShare || s.mode == lock.AdvisoryShared || s.mode == lock.Share
+		if !wants.always.has(g) || !wants.after.has(g) || !keepsOut || s.origin == lock.Cascade {
 			continue
 		}
-		gate := Gate{Table: ends[g].Table, Row: s.row, Whole: s.mode.OnTable(), Deliberate: s.origin == lock.Select || s.origin == lock.Advisory}
+		gate := Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select || s.origin == lock.Advisory}
 		if gates = append(gates, gateStep{gate, g}); len(gates) > maxGates {
 			break
 		}
@@ -111,7 +144,7 @@ func (q *sequence) gates(wants *step, ends []End) (gates []gateStep) {
 // guarding picks the gates of the edge from step i to step j.
 func (q *sequence) guarding(gates []gateStep, i, j int) (picked []Gate) {
 	for _, g := range gates {
-		if g.index == j || g.index == i && !g.Whole || len(picked) == maxGates {
+		if g.index == j || g.index == i && !g.Mode.OnTable() || len(picked) == maxGates {
 			continue
 		}
 		id := q.steps[g.index].table.ID

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"pglockorder/internal/event"
+	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
 	"pglockorder/policy/lock"
 )
@@ -24,7 +25,10 @@ const (
 	maxApplications = 1_000
 	maxTextBytes    = 24 << 20
 	maxText         = 1000 // of one statement
-	maxNamedApps    = 8    // with one tally
+	maxNamed        = 8    // applications of one tally, and statements of one observation
+	// errorRoom is the part of maxObservations that advice cannot take.
+	errorRoom = 2_000
+	textCost  = 64 // bytes that a text takes besides its own
 )
 
 // otherApplications stands for those past maxApplications.
@@ -44,8 +48,10 @@ type State struct {
 	Texts        map[TextID]string          `json:"texts"`
 	Edges        []*Edge                    `json:"edges"`
 
-	edgeIndex map[edgeID]*Edge
+	edgeIndex map[uint64]*Edge
+	variants  map[uint64]int // how many edges differ from this one only in their advisory keys
 	textBytes int
+	usedBytes int // of the texts that edges used when the others were last dropped
 }
 
 // A TextID names a statement's text.
@@ -90,7 +96,7 @@ func (t *Tally) merge(other Tally) {
 		t.Last = other.Last
 	}
 	for _, name := range other.Applications {
-		if at, known := slices.BinarySearch(t.Applications, name); !known && len(t.Applications) < maxNamedApps {
+		if at, known := slices.BinarySearch(t.Applications, name); !known && len(t.Applications) < maxNamed {
 			t.Applications = slices.Insert(t.Applications, at, name)
 		}
 	}
@@ -119,7 +125,7 @@ func NewState() *State {
 	return &State{
 		Format: formatName, Version: formatVersion,
 		Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
-		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[edgeID]*Edge{},
+		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }
 
@@ -141,23 +147,50 @@ func shorten(text string) string {
 func (s *State) addText(text string) TextID {
 	id := hashOf(text)
 	if _, known := s.Texts[id]; !known && s.textBytes < maxTextBytes {
-		s.Texts[id], s.textBytes = text, s.textBytes+len(text)+64
+		s.Texts[id], s.textBytes = text, s.textBytes+len(text)+textCost
 	}
 	return id
+}
+
+// makeRoomForTexts drops the texts that no edge uses. A comment with a trace id makes every text a new one.
+func (s *State) makeRoomForTexts() {
+	const worthwhile = maxTextBytes / 16
+	if s.textBytes < s.usedBytes+worthwhile {
+		return
+	}
+	used := make(map[TextID]string, len(s.Texts))
+	s.textBytes = 0
+	for _, e := range s.Edges {
+		for _, use := range e.Uses {
+			for _, id := range [...]TextID{use.Held, use.Wants} {
+				if text, kept := s.Texts[id]; kept && used[id] == "" {
+					used[id], s.textBytes = text, s.textBytes+len(text)+textCost
+				}
+			}
+		}
+	}
+	s.Texts, s.usedBytes = used, s.textBytes
 }
 
 func (s *State) text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
 
 func (s *State) addTable(t *lock.Table) string {
 	name := t.String()
-	if _, known := s.Tables[name]; !known && len(s.Tables) < maxTables {
+	if _, known := s.Tables[name]; known || len(s.Tables) < maxTables { // a migration may have changed its key
 		s.Tables[name] = Table{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key}
 	}
 	return name
 }
 
 func (s *State) addEdge(e *Edge) {
-	id := e.id()
+	id, loose := e.ids()
+	if id != loose && s.edgeIndex[id] == nil {
+		if s.variants[loose] == maxVariants {
+			id = loose
+		} else if len(s.Edges) < maxEdges {
+			s.variants[loose]++
+		}
+	}
 	switch known := s.edgeIndex[id]; {
 	case known != nil:
 		known.merge(e)
@@ -172,7 +205,7 @@ func (s *State) addEdge(e *Edge) {
 func (s *State) addObservation(id string, o *Observation) {
 	known := s.Observations[id]
 	if known == nil {
-		if len(s.Observations) >= maxObservations {
+		if room := maxObservations - len(s.Observations); room <= 0 || room <= errorRoom && o.Severity != Error {
 			s.Dropped++
 			return
 		}
@@ -181,6 +214,11 @@ func (s *State) addObservation(id string, o *Observation) {
 	}
 	if known.Tally.merge(o.Tally); o.Severity == Error {
 		known.Severity = Error
+	}
+	for _, text := range o.Statements {
+		if len(known.Statements) < maxNamed && !slices.Contains(known.Statements, text) {
+			known.Statements = append(slices.Clip(known.Statements), text)
+		}
 	}
 }
 
@@ -199,8 +237,15 @@ func (s *State) addGap(id event.Fingerprint, g Gap) {
 }
 
 // Uncatalogued reports whether statements ran while their database's catalog could not be read.
+// DDL does not count, since it never waits for the catalog.
 func (s *State) Uncatalogued() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(s.Gaps)), func(g *Gap) bool { return g.Reason == string(statement.NoCatalog) })
+	var st sqltext.Statement
+	for _, g := range s.Gaps {
+		if st.Scan([]byte(g.Statement), 0, sqltext.Dialect{}); g.Reason == string(statement.NoCatalog) && !st.DDL().Changes {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *State) addTraffic(application string, t Traffic) {
@@ -232,6 +277,7 @@ func (s *State) Merge(other *State) {
 			s.Tables[name] = t
 		}
 	}
+	s.makeRoomForTexts()
 	for _, text := range other.Texts {
 		s.addText(text)
 	}

@@ -16,14 +16,11 @@ const maxChanges = 10
 
 // Suggest writes a config with the order that the least traffic breaks, and the statements that would have to change.
 func (s *State) Suggest() string {
-	order := Order(s.arrows(nil))
-	place := map[string]int{}
-	for i, name := range order {
-		place[name] = i
-	}
+	order := arrange(s.arrows())
+	place := places(order)
 	into := map[string][]*Edge{}
 	for _, e := range s.Edges {
-		if e.Wants.ordered() && (e.Held.ordered() || e.Direction == Upgrade) {
+		if e.Wants.ordered() && e.Direction != Across && (e.Held.ordered() || e.Direction == Upgrade) {
 			into[e.Wants.Table] = append(into[e.Wants.Table], e)
 		}
 	}
@@ -88,7 +85,7 @@ func (s *State) suggestEntry(name string, edges []*Edge) entry {
 	}
 	if slices.ContainsFunc(directed, e.brokenBy) {
 		gate := directed[0].commonGate(directed[0])
-		if gate != name && !slices.ContainsFunc(directed, func(edge *Edge) bool { return edge.commonGate(directed[0]) != gate }) {
+		if gate != name && !slices.ContainsFunc(directed, func(edge *Edge) bool { return edge.commonGate(directed[0]) != gate || edge.commonGate(edge) != gate }) {
 			e.guardedBy = gate
 		}
 	}

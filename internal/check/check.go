@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -85,7 +86,10 @@ func (s *Suite) loadBaseline() (*report.Baseline, error) {
 	baseline, err := report.LoadBaseline(s.Baseline)
 	switch missing := errors.Is(err, fs.ErrNotExist); {
 	case missing && s.UpdateBaseline:
-		return nil, nil
+		// A bad path is better known before the suite than after it.
+		if _, err = os.Stat(filepath.Dir(s.Baseline)); err == nil {
+			return report.NewBaseline(nil), nil
+		}
 	case missing:
 		err = fmt.Errorf("%w; create it with --update-baseline", err)
 	case err == nil:
@@ -103,8 +107,12 @@ func (s *Suite) judge(found []audit.Finding, baseline *report.Baseline) error {
 		return nil
 	}
 	fresh := baseline.Unaccepted(found)
-	if accepted := len(found) - len(fresh); accepted > 0 {
+	accepted := len(found) - len(fresh)
+	if accepted > 0 {
 		fmt.Printf("\n%s accepts %s.\n", s.Baseline, report.Count(accepted, "error"))
+	}
+	if gone := len(baseline.Accepted) - accepted; gone > 0 {
+		fmt.Printf("\n%s lists %s that this run did not show. --update-baseline drops what is fixed.\n", s.Baseline, report.Count(gone, "error"))
 	}
 	if len(fresh) == 0 {
 		return nil

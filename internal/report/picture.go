@@ -41,8 +41,13 @@ type arc struct {
 	Offending   bool
 }
 
-func drawGraph(arrows []audit.Arrow) *graph {
-	order := audit.Order(arrows)
+// drawGraph draws some arrows, and the tables of an order that they touch.
+func drawGraph(order []string, arrows []audit.Arrow) *graph {
+	touched := map[string]bool{}
+	for _, a := range arrows {
+		touched[a.From], touched[a.To] = true, true
+	}
+	order = slices.DeleteFunc(slices.Clone(order), func(name string) bool { return !touched[name] })
 	if len(order) == 0 {
 		return nil
 	}

@@ -1,0 +1,122 @@
+package audit
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// Read decodes a state. The error says what is wrong with it, for the caller to add its name.
+func Read(r io.Reader) (*State, error) {
+	const remedy = "restore it, or move it away to start afresh"
+	d := decoder{Decoder: json.NewDecoder(io.LimitReader(r, maxFileSize)), state: NewState(), names: map[string]string{}}
+	err := d.document()
+	switch {
+	case d.head.Format == formatName && d.head.Version > formatVersion:
+		return nil, fmt.Errorf("it has format version %d, from a newer pglockorder; this one reads up to %d", d.head.Version, formatVersion)
+	case err == nil && d.head.Format != formatName:
+		return nil, errors.New("it is not a pglockorder state file")
+	case err != nil || d.misfit != nil:
+		return nil, fmt.Errorf("it is damaged (%w); %s", cmp.Or(err, d.misfit), remedy)
+	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Observations) || hasNil(d.head.Gaps):
+		return nil, errors.New("it is damaged; " + remedy)
+	}
+	d.state.Merge(&d.head)
+	return d.state, nil
+}
+
+// A decoder reads one edge at a time, so that a large file needs little more memory than its state.
+type decoder struct {
+	*json.Decoder
+	head   State // all but the edges
+	state  *State
+	names  map[string]string
+	misfit error // the first value of the wrong kind. Reading goes on, since a later version may explain it.
+}
+
+func (d *decoder) document() error {
+	h := &d.head
+	fields := map[json.Token]any{
+		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "wrappers": &h.Wrappers,
+		"applications": &h.Applications, "observations": &h.Observations, "gaps": &h.Gaps, "tables": &h.Tables, "texts": &h.Texts,
+	}
+	err := d.sequence('{', func() error {
+		name, err := d.Token()
+		switch {
+		case err != nil:
+			return err
+		case name == "edges":
+			return d.sequence('[', d.edge)
+		case fields[name] == nil:
+			return d.value(new(json.RawMessage))
+		}
+		return d.value(fields[name])
+	})
+	if _, end := d.Token(); err == nil && !errors.Is(end, io.EOF) {
+		return errors.New("text follows its end")
+	}
+	return err
+}
+
+// sequence reads the items of an object or array.
+func (d *decoder) sequence(opening json.Delim, item func() error) error {
+	token, err := d.Token()
+	if err == nil && token != opening {
+		return fmt.Errorf("%s is missing", opening)
+	}
+	for err == nil && d.More() {
+		err = item()
+	}
+	if err == nil {
+		_, err = d.Token()
+	}
+	return err
+}
+
+func (d *decoder) value(into any) error {
+	err := d.Decode(into)
+	if _, misfit := errors.AsType[*json.UnmarshalTypeError](err); misfit {
+		d.misfit, err = cmp.Or(d.misfit, err), nil
+	}
+	return err
+}
+
+func (d *decoder) edge() error {
+	var e Edge
+	if err := d.value(&e); err != nil {
+		return err
+	}
+	if len(e.Uses) == 0 || e.Count < 1 || e.Column < 0 || e.Column > strings.Count(e.Key, keySeparator) {
+		d.misfit = cmp.Or(d.misfit, errors.New("an edge makes no sense"))
+		return nil
+	}
+	d.share(&e.Database, &e.Held.Table, &e.Wants.Table, &e.Key)
+	for i := range e.Gates {
+		d.share(&e.Gates[i].Table)
+	}
+	for i := range e.Applications {
+		d.share(&e.Applications[i])
+	}
+	d.state.addEdge(&e)
+	return nil
+}
+
+// share makes equal names use the same memory.
+func (d *decoder) share(names ...*string) {
+	for _, name := range names {
+		if known, ok := d.names[*name]; ok {
+			*name = known
+		} else {
+			d.names[*name] = *name
+		}
+	}
+}
+
+func hasNil[K comparable, V any](m map[K]*V) bool {
+	return slices.Contains(slices.Collect(maps.Values(m)), nil)
+}
