@@ -44,6 +44,9 @@ func run(args []string) int {
 		fmt.Fprintf(os.Stderr, "pglockorder: %v\nRun pglockorder --help for usage.\n", err)
 		return exitUsage
 	}
+	if command.Command() == "serve" && os.Getenv("GOGC") == "" {
+		go limitGarbage(ctx)
+	}
 	if err = command.Run(); err == nil {
 		return 0
 	}

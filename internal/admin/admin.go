@@ -135,7 +135,7 @@ func (s *Server) answer(contentType string, write func(context.Context, io.Write
 		defer cancel()
 		var body bytes.Buffer
 		var err error
-		// A large state packs into a tenth of the memory.
+		// A large state takes much less memory packed.
 		packs := strings.Contains(r.Header.Get("Accept-Encoding"), "gzip")
 		if packs {
 			packer, _ := gzip.NewWriterLevel(&body, gzip.BestSpeed) // the level is valid

@@ -8,13 +8,12 @@ import (
 	"io"
 	"maps"
 	"slices"
-	"strings"
 )
 
 // Read decodes a state. The error says what is wrong with it, for the caller to add its name.
 func Read(r io.Reader) (*State, error) {
 	const remedy = "restore it, or move it away to start afresh"
-	d := decoder{Decoder: json.NewDecoder(io.LimitReader(r, maxFileSize)), state: NewState(), names: map[string]string{}}
+	d := decoder{Decoder: json.NewDecoder(io.LimitReader(r, maxFileSize)), state: NewState()}
 	err := d.document()
 	switch {
 	case d.head.Format == formatName && d.head.Version > formatVersion:
@@ -33,10 +32,11 @@ func Read(r io.Reader) (*State, error) {
 // A decoder reads one edge at a time, so that a large file needs little more memory than its state.
 type decoder struct {
 	*json.Decoder
-	head   State // all but the edges
-	state  *State
-	names  map[string]string
-	misfit error // the first value of the wrong kind. Reading goes on, since a later version may explain it.
+	head    State // all but the edges
+	state   *State
+	row     row
+	numbers []int64
+	misfit  error // the first value of the wrong kind. Reading goes on, since a later version may explain it.
 }
 
 func (d *decoder) document() error {
@@ -44,6 +44,7 @@ func (d *decoder) document() error {
 	fields := map[json.Token]any{
 		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "wrappers": &h.Wrappers,
 		"applications": &h.Applications, "observations": &h.Observations, "gaps": &h.Gaps, "tables": &h.Tables, "texts": &h.Texts,
+		"dictionary": &d.row.dictionary,
 	}
 	err := d.sequence('{', func() error {
 		name, err := d.Token()
@@ -87,34 +88,17 @@ func (d *decoder) value(into any) error {
 }
 
 func (d *decoder) edge() error {
-	var e Edge
-	if err := d.value(&e); err != nil {
+	d.numbers = d.numbers[:0]
+	if err := d.value(&d.numbers); err != nil {
 		return err
 	}
-	if len(e.Uses) == 0 || e.Count < 1 || e.Column < 0 || e.Column > strings.Count(e.Key, keySeparator) {
-		d.misfit = cmp.Or(d.misfit, errors.New("an edge makes no sense"))
-		return nil
+	var e Edge
+	if d.row.read(d.numbers, &e) {
+		d.state.addEdge(&e)
+	} else if d.misfit == nil {
+		d.misfit = errors.New("an edge makes no sense")
 	}
-	d.share(&e.Database, &e.Held.Table, &e.Wants.Table, &e.Key)
-	for i := range e.Gates {
-		d.share(&e.Gates[i].Table)
-	}
-	for i := range e.Applications {
-		d.share(&e.Applications[i])
-	}
-	d.state.addEdge(&e)
 	return nil
-}
-
-// share makes equal names use the same memory.
-func (d *decoder) share(names ...*string) {
-	for _, name := range names {
-		if known, ok := d.names[*name]; ok {
-			*name = known
-		} else {
-			d.names[*name] = *name
-		}
-	}
 }
 
 func hasNil[K comparable, V any](m map[K]*V) bool {

@@ -15,34 +15,34 @@ const maxUses = 4
 // An Edge says that transactions held one lock and then asked for another.
 type Edge struct {
 	EdgeKey
-	Gates []Gate `json:"gates,omitempty"`
+	Gates []Gate
 	Tally
-	Uses []Use `json:"uses"`
+	Uses []Use
 }
 
 // An EdgeKey is what tells edges apart, with the tables of their gates.
 type EdgeKey struct {
-	Database string `json:"database"`
-	Held     End    `json:"held"`
-	Wants    End    `json:"wants"`
+	Database string
+	Held     End
+	Wants    End
 	Way
-	Already   lock.Mode `json:"already,omitempty"` // a lock that was held on the wanted table
-	Migration bool      `json:"migration,omitempty"`
+	Already   lock.Mode // a lock that was held on the wanted table
+	Migration bool
 }
 
 // An End is one of the two locks of an edge.
 type End struct {
-	Table  string      `json:"table"`
-	Mode   lock.Mode   `json:"mode"`
-	Origin lock.Origin `json:"origin"`
-	Row    RowTag      `json:"row,omitempty"` // of an advisory lock
+	Table  string
+	Mode   lock.Mode
+	Origin lock.Origin
+	Row    RowTag // of an advisory lock
 }
 
 // A Way says how an edge runs within one table. It is empty between tables.
 type Way struct {
-	Direction Direction `json:"direction,omitempty"`
-	Key       string    `json:"key,omitempty"`    // its columns, joined by keySeparator
-	Column    int       `json:"column,omitempty"` // the one that rose or fell
+	Direction Direction
+	Key       string // its columns, joined by keySeparator
+	Column    int    // the one that rose or fell
 }
 
 // Direction is the step from the row that was held to the one that was asked for.
@@ -69,18 +69,18 @@ func keyName(k *lock.Key) string {
 
 // A Use is a pair of statements that makes an edge.
 type Use struct {
-	Held  TextID `json:"held"`
-	Wants TextID `json:"wants"`
-	Count int64  `json:"count"`
+	Held  TextID
+	Wants TextID
+	Count int64
 }
 
 // A Gate is a lock that was held at the time, and that may keep other transactions out.
 type Gate struct {
-	Table      string    `json:"table"`
-	Mode       lock.Mode `json:"mode"`
-	Row        RowTag    `json:"row,omitempty"`
-	Owner      bool      `json:"owner,omitempty"`      // foreign keys lead to it from both ends of the edge
-	Deliberate bool      `json:"deliberate,omitempty"` // taken by a statement that does nothing else
+	Table      string
+	Mode       lock.Mode
+	Row        RowTag
+	Owner      bool // foreign keys lead to it from both ends of the edge
+	Deliberate bool // taken by a statement that does nothing else
 }
 
 // serialises reports whether transactions behind these two gates can be taken never to meet on a row.

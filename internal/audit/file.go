@@ -50,22 +50,28 @@ func Open(path string) (*State, error) {
 	return state, err
 }
 
-// Write encodes the state, one edge at a time so that a large one needs little extra memory.
+// Write encodes the state. The edges go one at a time, so that a large state needs little extra memory.
 func (s *State) Write(w io.Writer) error {
-	head := *s
-	head.Edges = []*Edge{}
-	text, err := json.Marshal(head)
+	r := row{places: map[string]int{}, dictionary: []string{}}
+	for _, e := range s.Edges {
+		r.write(e) // only for the dictionary, which comes first
+	}
+	head, err := json.Marshal(struct {
+		*State
+		Dictionary []string `json:"dictionary"`
+	}{s, r.dictionary})
 	if err != nil {
 		return err
 	}
 	out := bufio.NewWriter(w)
-	_, _ = out.Write(text[:len(text)-len("]}")]) // Flush reports any failure
+	_, _ = out.Write(head[:len(head)-len("}")]) // Flush reports any failure
+	_, _ = out.WriteString(`,"edges":[`)
 	encoder := json.NewEncoder(out)
 	for i, e := range s.Edges {
-		if i > 0 {
+		if r.write(e); i > 0 {
 			_ = out.WriteByte(',')
 		}
-		if err := encoder.Encode(e); err != nil {
+		if err := encoder.Encode(&r.numbers); err != nil {
 			return err
 		}
 	}

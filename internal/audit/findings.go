@@ -87,11 +87,14 @@ const (
 	shownGaps = 20
 	// shownStatements is how many a potential deadlock lists for each of its transactions.
 	shownStatements = 12
+	// namedTables is the longest ring that a summary spells out.
+	namedTables = 6
 )
 
 // Report analyses the state. The result shares no memory with it.
 func (s *State) Report() *Report {
-	byPair, arrows := s.pairs(), s.arrows()
+	byPair := s.pairs()
+	arrows := byPair.arrows()
 	order := arrange(arrows)
 	place := places(order)
 	cycles, complete := byPair.cycles(place)
@@ -113,7 +116,7 @@ func (s *State) Report() *Report {
 		r.Findings = append(r.Findings, f)
 	}
 	slices.SortFunc(r.Findings, func(a, b Finding) int {
-		return cmp.Or(cmp.Compare(a.urgency(), b.urgency()), cmp.Compare(b.Count, a.Count), cmp.Compare(a.ID, b.ID))
+		return cmp.Or(cmp.Compare(a.urgency(), b.urgency()), cmp.Compare(b.Count, a.Count), cmp.Compare(len(a.Interleaving), len(b.Interleaving)), cmp.Compare(a.ID, b.ID))
 	})
 	for _, name := range slices.Sorted(maps.Keys(s.Applications)) {
 		r.Applications = append(r.Applications, Application{name, *s.Applications[name]})
@@ -211,6 +214,8 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 	case len(f.Tables) == 1:
 		column := strings.Split(first.Key, keySeparator)[first.Column]
 		f.Summary = fmt.Sprintf("%s is locked in both rising and falling order of %s", first.Held.Table, column)
+	case len(f.Tables) > namedTables:
+		f.Summary = fmt.Sprintf("%d tables are locked in a ring, which %s -> %s closes", len(f.Tables), first.Held.Table, first.Wants.Table)
 	default:
 		f.Summary = "tables are locked in a ring: " + strings.Join(f.Tables, " -> ") + " -> " + f.Tables[0]
 	}
@@ -238,19 +243,17 @@ func (s *State) move(end End, statement TextID, row string) Move {
 }
 
 // arrows sums up, by table, the edges between locks that keep an order.
-func (s *State) arrows() (arrows []Arrow) {
-	at := map[tablePair]int{}
-	for _, e := range s.Edges {
+func (byPair pairs) arrows() []Arrow {
+	arrows := make([]Arrow, 0, len(byPair))
+	for _, e := range byPair {
 		if !e.Held.ordered() || !e.Wants.ordered() {
 			continue
 		}
-		pair := tablePair{from: e.Held.Table, to: e.Wants.Table}
-		if _, known := at[pair]; !known {
-			at[pair], arrows = len(arrows), append(arrows, Arrow{From: pair.from, To: pair.to})
+		if a := (Arrow{From: e.Held.Table, To: e.Wants.Table}); len(arrows) == 0 || compareArrows(arrows[len(arrows)-1], a) != 0 {
+			arrows = append(arrows, a)
 		}
-		arrows[at[pair]].Count += e.Count
+		arrows[len(arrows)-1].Count += e.Count
 	}
-	slices.SortFunc(arrows, compareArrows)
 	return arrows
 }
 

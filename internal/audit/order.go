@@ -2,22 +2,22 @@ package audit
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 )
 
 // arrange orders the tables of a graph so that little traffic runs backward. Finding the least is NP-hard,
 // so it peels off sources and sinks greedily, which is exact without cycles, and then moves single tables while that helps.
 func arrange(arrows []Arrow) []string {
-	var names []string
+	index := map[string]int{}
 	for _, a := range arrows {
-		names = append(names, a.From, a.To)
+		index[a.From], index[a.To] = 0, 0
 	}
-	slices.Sort(names)
-	names = slices.Compact(names)
+	names := slices.Sorted(maps.Keys(index))
+	index = places(names)
 	g := weighted{out: make([][]link, len(names)), in: make([][]link, len(names))}
 	for _, a := range arrows {
-		from, _ := slices.BinarySearch(names, a.From)
-		to, _ := slices.BinarySearch(names, a.To)
+		from, to := index[a.From], index[a.To]
 		if from != to {
 			g.out[from], g.in[to] = append(g.out[from], link{to, a.Count}), append(g.in[to], link{from, a.Count})
 		}

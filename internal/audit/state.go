@@ -46,7 +46,7 @@ type State struct {
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
 	Tables       map[string]Table           `json:"tables"`
 	Texts        map[TextID]string          `json:"texts"`
-	Edges        []*Edge                    `json:"edges"`
+	Edges        []*Edge                    `json:"-"` // written as rows
 
 	edgeIndex map[uint64]*Edge
 	variants  map[uint64]int // how many edges differ from this one only in their advisory keys

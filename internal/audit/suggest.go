@@ -16,7 +16,7 @@ const maxChanges = 10
 
 // Suggest writes a config with the order that the least traffic breaks, and the statements that would have to change.
 func (s *State) Suggest() string {
-	order := arrange(s.arrows())
+	order := arrange(s.pairs().arrows())
 	place := places(order)
 	into := map[string][]*Edge{}
 	for _, e := range s.Edges {

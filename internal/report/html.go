@@ -61,11 +61,11 @@ type page struct {
 func HTML(w io.Writer, r *audit.Report, live *Live) error {
 	p := page{
 		Report: r, Live: live, Style: template.CSS(pageStyle), At: time.Now().UTC(), Limit: incomplete,
-		Shown: r.Findings[:min(len(r.Findings), shownFindings)], Whole: drawGraph(r.Order, r.Graph),
+		Shown: r.Findings[:min(len(r.Findings), shownFindings)], Whole: drawGraph("whole", r.Order, r.Graph),
 	}
 	const easilyRead = 25 // tables
 	if p.Whole != nil && len(p.Whole.Nodes) > easilyRead {
-		p.Offenders = drawGraph(r.Order, slices.DeleteFunc(slices.Clone(r.Graph), func(a audit.Arrow) bool { return !a.Offending }))
+		p.Offenders = drawGraph("offenders", r.Order, slices.DeleteFunc(slices.Clone(r.Graph), func(a audit.Arrow) bool { return !a.Offending }))
 	}
 	if live != nil {
 		p.Recent = live.Deadlocks[:min(len(live.Deadlocks), shownDeadlocks)]

@@ -12,20 +12,22 @@ import (
 
 // The graph's measures, in pixels.
 const (
-	rowHeight  = 26
-	labelLeft  = 150 // arcs against the order have the room before it
-	labelWidth = 230
-	arcRoom    = 330 // and those with the order the room after
+	rowHeight   = 30
+	letterWidth = 7.3
+	// The room for arcs grows with the tables, up to so much on the right, and half of it on the left.
+	leastRoom, roomPerTable, mostRoom = 80, 8, 360
 	// maxArcs bounds the arcs that are in no cycle, the rarest being left out.
 	maxArcs  = 1500
-	maxLabel = 28 // bytes
+	maxLabel = 48 // letters
 )
 
 // A graph lists tables in the order that the least traffic breaks, so that names never overlap however many there are.
 // Arcs on the right run down, with that order; those on the left run against it.
 type graph struct {
+	ID                              string
 	Width, Height, Left, LabelWidth int
 	Nodes                           []node
+	room                            int
 	LeftOut                         int
 }
 
@@ -42,7 +44,7 @@ type arc struct {
 }
 
 // drawGraph draws some arrows, and the tables of an order that they touch.
-func drawGraph(order []string, arrows []audit.Arrow) *graph {
+func drawGraph(id string, order []string, arrows []audit.Arrow) *graph {
 	touched := map[string]bool{}
 	for _, a := range arrows {
 		touched[a.From], touched[a.To] = true, true
@@ -51,12 +53,19 @@ func drawGraph(order []string, arrows []audit.Arrow) *graph {
 	if len(order) == 0 {
 		return nil
 	}
-	g := &graph{Width: labelLeft + labelWidth + arcRoom, Height: rowHeight * len(order), Left: labelLeft, LabelWidth: labelWidth}
-	place := map[string]int{}
+	g := &graph{ID: id, Height: rowHeight * len(order), room: min(leastRoom+roomPerTable*len(order), mostRoom)}
+	place, letters := map[string]int{}, 0
 	for i, name := range order {
-		place[name] = i
-		g.Nodes = append(g.Nodes, node{Name: name, Label: event.Clip(name, maxLabel), Y: i * rowHeight})
+		label := []rune(name)
+		if len(label) > maxLabel {
+			// Long names most often differ at their ends.
+			label = slices.Concat(label[:maxLabel/2], []rune("…"), label[len(label)-maxLabel/2+1:])
+		}
+		place[name], letters = i, max(letters, len(label))
+		g.Nodes = append(g.Nodes, node{Name: name, Label: string(label), Y: i * rowHeight})
 	}
+	g.Left, g.LabelWidth = g.room/2, int(letterWidth*float64(letters+6))
+	g.Width = g.Left + g.LabelWidth + g.room
 	drawn := 0
 	for _, a := range slices.SortedStableFunc(slices.Values(arrows), func(a, b audit.Arrow) int { return cmp.Compare(b.Count, a.Count) }) {
 		from, to := &g.Nodes[place[a.From]], &g.Nodes[place[a.To]]
@@ -71,19 +80,19 @@ func drawGraph(order []string, arrows []audit.Arrow) *graph {
 		default:
 			drawn++
 		}
-		from.Arcs = append(from.Arcs, arc{arcPath(from.Y, to.Y), fmt.Sprintf("%s, then %s: %s", a.From, a.To, Count(a.Count, "time")), a.Offending})
+		from.Arcs = append(from.Arcs, arc{g.arcPath(from.Y, to.Y), fmt.Sprintf("%s, then %s: %s", a.From, a.To, Count(a.Count, "time")), a.Offending})
 	}
 	return g
 }
 
-func arcPath(from, to int) string {
-	x, room := labelLeft+labelWidth, float64(arcRoom)
+func (g *graph) arcPath(from, to int) string {
+	x, room := g.Left+g.LabelWidth, float64(g.room)
 	if to <= from {
-		x, room = labelLeft, -labelLeft
+		x, room = g.Left, -float64(g.Left)
 	}
 	// Longer arcs reach further out, but never past the edge. They leave below the middle of a label and arrive above it.
 	rows := math.Abs(float64(to-from)) / rowHeight
-	reach := x + int(1.25*room*(rows+2)/(rows+9))
+	reach := x + int(1.25*room*(rows+1)/(rows+1+float64(g.room)/30))
 	from, to = from+rowHeight/2+4, to+rowHeight/2-4
 	return fmt.Sprintf("M%d %d C%d %d %d %d %d %d", x, from, reach, from, reach, to, x, to)
 }
@@ -97,7 +106,7 @@ type seat struct {
 
 // drawRing places the parties on a circle around the origin.
 func drawRing(d *event.Deadlock) []seat {
-	const radius, gap = 70.0, 0.52 // the angle that an arrow leaves free around a party
+	const radius, gap = 80.0, 0.32 // the angle that an arrow leaves free around a party
 	at := func(angle float64) (int, int) {
 		return int(math.Round(-radius * math.Cos(angle))), int(math.Round(-radius * math.Sin(angle)))
 	}

@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// pageWidth is what the columns of an interleaving share, unless that leaves each less than narrowestColumn.
-	pageWidth       = 116
-	narrowestColumn = 28
+	// pageWidth is what the columns of an interleaving share. Those past mostColumns go on below.
+	pageWidth   = 116
+	mostColumns = 4
 )
 
 // JSON writes the report as /api/findings gives it.
@@ -64,8 +64,8 @@ func Finding(f audit.Finding) string {
 		lines[i] = audit.OneLine(line)
 	}
 	shown := map[string]bool{}
-	if len(f.Interleaving) > 0 {
-		lines = append(lines, sideBySide(f.Interleaving)...)
+	for first := 0; first < len(f.Interleaving); first += mostColumns {
+		lines = append(lines, sideBySide(f.Interleaving[first:min(first+mostColumns, len(f.Interleaving))], first)...)
 	}
 	for _, c := range f.Interleaving {
 		shown[c.Takes.Statement], shown[c.WaitsFor.Statement] = true, true
@@ -79,8 +79,8 @@ func Finding(f audit.Finding) string {
 }
 
 // sideBySide lays out the transactions of a cycle, with time running down.
-func sideBySide(columns []audit.Column) (lines []string) {
-	width := max(narrowestColumn, pageWidth/len(columns)-len(" | "))
+func sideBySide(columns []audit.Column, first int) (lines []string) {
+	width := pageWidth/len(columns) - len(" | ")
 	row := func(cell func(i int, c audit.Column) []string) {
 		cells, height := make([][]string, len(columns)), 0
 		for i, c := range columns {
@@ -99,7 +99,7 @@ func sideBySide(columns []audit.Column) (lines []string) {
 	}
 	rule := func(int, audit.Column) []string { return []string{strings.Repeat("-", width)} }
 	row(func(i int, c audit.Column) []string {
-		return []string{fmt.Sprintf("Transaction %d: %s", i+1, applications(c.Applications...))}
+		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, applications(c.Applications...))}
 	})
 	row(rule)
 	row(func(_ int, c audit.Column) []string { return []string{"1. takes " + c.Takes.Lock, c.Takes.Statement} })
@@ -107,6 +107,7 @@ func sideBySide(columns []audit.Column) (lines []string) {
 	row(func(_ int, c audit.Column) []string {
 		return []string{"2. waits for " + c.WaitsFor.Lock, c.WaitsFor.Statement}
 	})
+	row(rule)
 	return lines
 }
 
@@ -140,8 +141,11 @@ func applications(names ...string) string {
 }
 
 func seen(t audit.Tally) string {
-	return fmt.Sprintf("Seen %s, first %s, last %s, from %s.",
-		Count(t.Count, "time"), t.First.Format(time.RFC3339), t.Last.Format(time.RFC3339), applications(t.Applications...))
+	when := "at " + t.Last.UTC().Format(time.DateTime)
+	if !t.First.Equal(t.Last) {
+		when = fmt.Sprintf("first %s, last %s", t.First.UTC().Format(time.DateTime), t.Last.UTC().Format(time.DateTime))
+	}
+	return fmt.Sprintf("Seen %s, %s UTC, from %s.", Count(t.Count, "time"), when, applications(t.Applications...))
 }
 
 // share never rounds to none or all.

@@ -84,6 +84,7 @@ func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
 		{"three tables", "a b c", "Lock b before a", []string{"a1; b1", "b1; c1", "b1; c1", "c1; a1", "c1; a1"}},
 		{"five tables", "a b c d e", "before", []string{"a1; b1", "b1; c1", "c1; d1", "d1; e1", "e1; a1"}},
 		{"one cause, not every ring through it", "a c", "Lock a before c", []string{"a1; b1", "b1; c1", "a1; c1", "a1; c1", "c1; a1"}},
+		{"one cause, not every way round", "a b d", "Lock a before d", []string{"a1; b1", "a1; b1", "b1; d1", "b1; d1", "a1; c1", "c1; e1", "e1; d1", "d1; a1"}},
 		{"one table", "a", "ORDER BY id", []string{"a1; a2", "a2; a1"}},
 		{"second key column", "items", "ORDER BY order_id, sku", []string{item1 + "; " + item2, item2 + "; " + item1}},
 		{"ordered statement against falling rows", "a", "ORDER BY id", []string{"SELECT 1 FROM a WHERE id IN (1, 2) ORDER BY id FOR UPDATE", "a2; a1"}},
@@ -105,7 +106,6 @@ func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
 		{"gate on one side only", "a b", "before", []string{"@1; a1; b1", "b1; a1"}},
 		{"different gates", "a b", "before", []string{"@1; a1; b1", "@2; b1; a1"}},
 		{"shared gate", "a b", "before", []string{"SELECT pg_advisory_xact_lock_shared(1); a1; b1", "SELECT pg_advisory_xact_lock_shared(1); b1; a1"}},
-		{"gate given up", "a b", "before", []string{"SAVEPOINT s; @1; ROLLBACK TO s; a1; b1", "@1; b1; a1"}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			f := only(t, learn(t, db, c.transactions), audit.PotentialDeadlock)

@@ -57,6 +57,7 @@ func TestBadStateIsRefusedAndLeftAlone(t *testing.T) {
 		{good[:len(good)/2], "damaged"},
 		{good[:len(good)-2], "damaged"},
 		{good + good, "damaged"},
+		{strings.Replace(good, `"edges":[[`, `"edges":[[9999,`, 1), "damaged"},
 		{strings.Replace(good, `"version":1`, `"version":2,"coverage":"otherwise"`, 1), "newer pglockorder"},
 		{strings.Replace(strings.ReplaceAll(good, "FOR NO KEY", "FOR ANY"), `"version":1`, `"version":2`, 1), "newer pglockorder"},
 		{read(t, "testdata/baseline-v1.json"), "not a pglockorder state"},

@@ -1,0 +1,152 @@
+package audit
+
+import (
+	"slices"
+
+	"pglockorder/policy/lock"
+)
+
+// A graph has a node for each kind of lock that is held and for each kind of request. Edges lead
+// from the first sort to the second, and a request leads to the held locks that it can wait for.
+type graph struct {
+	ids  map[nodeKey]int
+	held map[table][]node
+	out  [][]arc
+}
+
+type table struct{ database, name string }
+
+type nodeKey struct {
+	database string
+	End
+	request bool
+	already lock.Mode
+}
+
+func heldNode(e *Edge) nodeKey    { return nodeKey{e.Database, e.Held, false, lock.NoMode} }
+func requestNode(e *Edge) nodeKey { return nodeKey{e.Database, e.Wants, true, e.Already} }
+
+type node struct {
+	id      int
+	example *Edge
+}
+
+type arc struct {
+	edge     *Edge // nil from a request to a held lock
+	from, to int
+}
+
+func newGraph(edges []*Edge) *graph {
+	g, requests := &graph{ids: map[nodeKey]int{}, held: map[table][]node{}}, map[table][]node{}
+	id := func(key nodeKey, e *Edge, list map[table][]node) int {
+		n, known := g.ids[key]
+		if t := (table{key.database, key.Table}); !known {
+			n, g.out = len(g.out), append(g.out, nil)
+			g.ids[key], list[t] = n, append(list[t], node{n, e})
+		}
+		return n
+	}
+	for _, e := range edges {
+		a := arc{e, id(heldNode(e), e, g.held), id(requestNode(e), e, requests)}
+		g.out[a.from] = append(g.out[a.from], a)
+	}
+	for t, asking := range requests {
+		for _, r := range asking {
+			for _, h := range g.held[t] {
+				if r.example.waitsFor(h.example) {
+					g.out[r.id] = append(g.out[r.id], arc{from: r.id, to: h.id})
+				}
+			}
+		}
+	}
+	return g
+}
+
+// components labels the strongly connected components, by Tarjan's method.
+func (g *graph) components() []int {
+	order, low, component := make([]int, len(g.out)), make([]int, len(g.out)), make([]int, len(g.out))
+	var stack []int
+	visited := 0
+	var visit func(n int)
+	visit = func(n int) {
+		visited++
+		order[n], low[n] = visited, visited
+		depth := len(stack)
+		stack = append(stack, n)
+		for _, a := range g.out[n] {
+			if order[a.to] == 0 {
+				visit(a.to)
+			}
+			if component[a.to] == 0 {
+				low[n] = min(low[n], low[a.to])
+			}
+		}
+		if low[n] == order[n] {
+			for _, member := range stack[depth:] {
+				component[member] = order[n]
+			}
+			stack = stack[:depth]
+		}
+	}
+	for n := range g.out {
+		if order[n] == 0 {
+			visit(n)
+		}
+	}
+	return component
+}
+
+// rings finds the shortest ring that starts with each suspect. That pair of tables then has to change,
+// so it is left out of further rings, which would only repeat the cause.
+func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool) {
+	component, visits := g.components(), 0
+	cameBy := make([]*arc, len(g.out))
+	for _, suspect := range suspects {
+		start := &arc{suspect, g.ids[heldNode(suspect)], g.ids[requestNode(suspect)]}
+		if component[start.from] != component[start.to] || !slices.Contains(g.out[start.from], *start) {
+			continue
+		}
+		if len(found) >= most || visits > maxVisits {
+			return found, false
+		}
+		cameBy[start.to] = start
+		queue := []int{start.to}
+		for next := 0; next < len(queue) && cameBy[start.from] == nil; next++ {
+			arcs := g.out[queue[next]]
+			visits += len(arcs)
+			for k := range arcs {
+				a := &arcs[k]
+				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.edge == nil || a.edge.commonGate(start.edge) == "") {
+					cameBy[a.to], queue = a, append(queue, a.to)
+				}
+			}
+		}
+		if ring := trace(cameBy, start); len(ring) > 2 && ring.possible() {
+			found = append(found, ring)
+			for _, n := range g.held[table{suspect.Database, suspect.Held.Table}] {
+				g.out[n.id] = slices.DeleteFunc(g.out[n.id], func(a arc) bool { return a.edge.Wants.Table == suspect.Wants.Table })
+			}
+		}
+		for _, n := range queue {
+			cameBy[n] = nil
+		}
+	}
+	return found, true
+}
+
+// trace follows a search back to its start. It gives nil if there is no ring of distinct tables.
+func trace(cameBy []*arc, start *arc) (ring cycle) {
+	for a := cameBy[start.from]; a != nil; a = cameBy[a.from] {
+		if a.edge == nil {
+			continue
+		}
+		if slices.ContainsFunc(ring, func(e *Edge) bool { return e.Held.Table == a.edge.Held.Table }) {
+			return nil
+		}
+		if ring = append(ring, a.edge); a == start {
+			break
+		}
+	}
+	slices.Reverse(ring)
+	return ring
+}

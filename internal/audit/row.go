@@ -1,0 +1,129 @@
+package audit
+
+import (
+	"encoding"
+	"strings"
+	"time"
+)
+
+// A row is an edge as the state file holds it: a list of numbers, with each word given by its place in the file's dictionary.
+// That takes a sixth of the room of an object, in a file that is written every few seconds. One walk both reads and writes it.
+type row struct {
+	numbers    []int64
+	dictionary []string
+	places     map[string]int // of the words, when writing; nil when reading
+	broken     bool
+}
+
+// walk is the layout of format version 1.
+func (r *row) walk(e *Edge) {
+	r.word(&e.Database)
+	for _, end := range [...]*End{&e.Held, &e.Wants} {
+		r.word(&end.Table)
+		r.text(&end.Mode)
+		r.text(&end.Origin)
+		number(r, &end.Row)
+	}
+	r.word((*string)(&e.Direction))
+	r.word(&e.Key)
+	number(r, &e.Column)
+	r.text(&e.Already)
+	r.flag(&e.Migration)
+	list(r, &e.Gates, maxGates, func(g *Gate) {
+		r.word(&g.Table)
+		r.text(&g.Mode)
+		number(r, &g.Row)
+		r.flag(&g.Owner)
+		r.flag(&g.Deliberate)
+	})
+	number(r, &e.Count)
+	r.time(&e.First)
+	r.time(&e.Last)
+	list(r, &e.Applications, maxNamed, r.word)
+	list(r, &e.Uses, maxUses, func(u *Use) {
+		r.text(&u.Held)
+		r.text(&u.Wants)
+		number(r, &u.Count)
+	})
+}
+
+// write makes the row of an edge, and adds its new words to the dictionary.
+func (r *row) write(e *Edge) {
+	r.numbers = r.numbers[:0]
+	r.walk(e)
+}
+
+// read fills in an edge from some numbers, and reports whether they make sense.
+func (r *row) read(numbers []int64, e *Edge) bool {
+	r.numbers, r.broken = numbers, false
+	r.walk(e)
+	return !r.broken && len(r.numbers) == 0 && len(e.Uses) > 0 && e.Column <= strings.Count(e.Key, keySeparator)
+}
+
+func (r *row) writing() bool { return r.places != nil }
+
+func number[N ~int | ~int64 | ~uint16](r *row, n *N) {
+	switch {
+	case r.writing():
+		r.numbers = append(r.numbers, int64(*n))
+	case len(r.numbers) == 0 || r.numbers[0] < 0:
+		r.broken = true
+	default:
+		*n, r.numbers = N(r.numbers[0]), r.numbers[1:]
+	}
+}
+
+func list[T any](r *row, items *[]T, most int, item func(*T)) {
+	length := len(*items)
+	if number(r, &length); length > most {
+		r.broken = true
+	} else if !r.writing() {
+		*items = make([]T, length)
+	}
+	for i := range *items {
+		item(&(*items)[i])
+	}
+}
+
+func (r *row) word(word *string) {
+	place, known := r.places[*word]
+	if r.writing() && !known {
+		place, r.dictionary = len(r.dictionary), append(r.dictionary, *word)
+		r.places[*word] = place
+	}
+	if number(r, &place); place < len(r.dictionary) {
+		*word = r.dictionary[place]
+	} else {
+		r.broken = true
+	}
+}
+
+func (r *row) text(value interface {
+	encoding.TextMarshaler
+	encoding.TextUnmarshaler
+}) {
+	var word string
+	if r.writing() {
+		spelled, _ := value.MarshalText() // these types cannot fail
+		word = string(spelled)
+	}
+	if r.word(&word); !r.writing() && value.UnmarshalText([]byte(word)) != nil {
+		r.broken = true
+	}
+}
+
+func (r *row) flag(set *bool) {
+	n := 0
+	if *set {
+		n = 1
+	}
+	number(r, &n)
+	*set = n != 0
+}
+
+func (r *row) time(t *time.Time) {
+	const latest = 1 << 37 // JSON cannot spell a year past 9999
+	seconds := t.Unix()
+	number(r, &seconds)
+	*t, r.broken = time.Unix(seconds, 0).UTC(), r.broken || seconds > latest
+}
