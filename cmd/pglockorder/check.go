@@ -19,7 +19,8 @@ type checkCommand struct {
 }
 
 func (checkCommand) Help() string {
-	return "The command gets PGHOST, PGPORT and DATABASE_URL that lead through the proxy. Without --upstream, DATABASE_URL names the server.\n\n" +
+	return "The command gets PGHOST, PGPORT and DATABASE_URL that lead through the proxy. Without --upstream, DATABASE_URL names the server. " +
+		"Unless their flags are given, the proxy listens on a free port and has no admin page.\n\n" +
 		"  pglockorder check --baseline deadlocks.json -- make test"
 }
 

@@ -10,7 +10,7 @@ import (
 // limitGarbage makes the collector run sooner as the heap grows. Most of a large heap is plans and the audit,
 // which stay, and by default as much again could lie unused beside them.
 func limitGarbage(ctx context.Context) {
-	const room, leastPercent, usualPercent = 24 << 20, 25, 100
+	const room, leastPercent, usualPercent = 16 << 20, 12, 100
 	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"runtime/debug"
 	"strings"
 
 	"pglockorder/config"
@@ -22,6 +23,8 @@ type sources struct {
 }
 
 func (s *sources) merge(ctx context.Context) (merged *audit.State, err error) {
+	// These commands keep nearly all that they read, and soon exit.
+	debug.SetGCPercent(400)
 	var token string
 	if s.TokenFile != "" {
 		if token, err = config.ReadToken(s.TokenFile); err != nil {

@@ -53,6 +53,9 @@ type pairs []*Edge
 func (s *State) pairs() pairs {
 	byPair := slices.Clone(s.Edges)
 	slices.SortFunc(byPair, func(a, b *Edge) int {
+		if a.Held.Table != b.Held.Table { // most often, and much sooner than in full
+			return strings.Compare(a.Held.Table, b.Held.Table)
+		}
 		if order := comparePairs(pairOf(a), pairOf(b)); order != 0 {
 			return order
 		}

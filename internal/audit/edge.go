@@ -116,6 +116,11 @@ func (e End) tableMode() lock.Mode { return (&lock.Claim{Mode: e.Mode, Origin: e
 
 func (e End) ordered() bool { return (&lock.Claim{Mode: e.Mode, Origin: e.Origin}).Ordered() }
 
+// ordered reports whether enforce judges the edge.
+func (e *Edge) ordered() bool {
+	return e.Wants.ordered() && (e.Held.ordered() || e.Direction == Upgrade)
+}
+
 // waitsFor reports whether e's request can wait for the lock that other holds on the same table.
 func (e *Edge) waitsFor(other *Edge) bool {
 	wants, held := e.Wants, other.Held

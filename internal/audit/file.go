@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/google/renameio/v2"
 )
@@ -50,7 +52,7 @@ func Open(path string) (*State, error) {
 	return state, err
 }
 
-// Write encodes the state. The edges go one at a time, so that a large state needs little extra memory.
+// Write encodes the state. Texts and edges go one at a time, so that a large state needs little extra memory.
 func (s *State) Write(w io.Writer) error {
 	r := row{places: map[string]int{}, dictionary: []string{}}
 	for _, e := range s.Edges {
@@ -65,15 +67,18 @@ func (s *State) Write(w io.Writer) error {
 	}
 	out := bufio.NewWriter(w)
 	_, _ = out.Write(head[:len(head)-len("}")]) // Flush reports any failure
-	_, _ = out.WriteString(`,"edges":[`)
-	encoder := json.NewEncoder(out)
-	for i, e := range s.Edges {
-		if r.write(e); i > 0 {
-			_ = out.WriteByte(',')
-		}
-		if err := encoder.Encode(&r.numbers); err != nil {
-			return err
-		}
+	_, _ = out.WriteString(`,"texts":{`)
+	encoder, separator := json.NewEncoder(out), ""
+	for _, id := range slices.Sorted(maps.Keys(s.Texts)) {
+		fmt.Fprintf(out, `%s"%016x":`, separator, uint64(id))
+		_, separator = encoder.Encode(s.Texts[id]), ","
+	}
+	_, _ = out.WriteString(`},"edges":[`)
+	separator = ""
+	for _, e := range s.Edges {
+		r.write(e)
+		_, _ = out.WriteString(separator)
+		_, separator = encoder.Encode(&r.numbers), ","
 	}
 	_, _ = out.WriteString("]}\n")
 	return out.Flush()

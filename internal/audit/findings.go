@@ -246,7 +246,7 @@ func (s *State) move(end End, statement TextID, row string) Move {
 func (byPair pairs) arrows() []Arrow {
 	arrows := make([]Arrow, 0, len(byPair))
 	for _, e := range byPair {
-		if !e.Held.ordered() || !e.Wants.ordered() {
+		if !e.ordered() {
 			continue
 		}
 		if a := (Arrow{From: e.Held.Table, To: e.Wants.Table}); len(arrows) == 0 || compareArrows(arrows[len(arrows)-1], a) != 0 {

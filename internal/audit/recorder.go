@@ -59,12 +59,7 @@ type Recorder struct {
 }
 
 // Reset readies the recorder for another transaction.
-func (rec *Recorder) Reset() {
-	const worthKeeping = 8
-	if *rec = (Recorder{steps: rec.steps[:0]}); cap(rec.steps) > worthKeeping {
-		rec.steps = nil
-	}
-}
+func (rec *Recorder) Reset() { *rec = Recorder{steps: rec.steps[:0]} }
 
 // Note records a request of the statement that the ledger opened last, before the request is added to it.
 func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref) {
@@ -114,7 +109,7 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	}
 
 	source := tx.Statement(tx.Statements() - 1)
-	at := rec.step(r, mode, source, tagOf(r))
+	at := rec.step(&r.Claim, mode, source, tagOf(r))
 	if at < 0 {
 		return
 	}
@@ -175,8 +170,7 @@ func firstFresh(held policy.Held, r *lock.Request) (row lock.Value, shared lock.
 func (rec *Recorder) inherit(session *lock.Ledger) {
 	for i := max(0, session.Len()-maxSessionLocks); i < session.Len(); i++ {
 		if l := session.At(i); l.State.Counts() {
-			r := &lock.Request{Claim: *l.Claim, Named: l.Value != nil, Rows: []lock.Value{l.Value}}
-			at := rec.step(r, l.Mode, session.Statement(l.Statement), tagOf(r))
+			at := rec.step(l.Claim, l.Mode, session.Statement(l.Statement), tagOfRow(l.Value))
 			rec.steps[at].inSession = l.Statement + 1
 			rec.Held, rec.session = rec.Held|1<<at, rec.session|1<<at
 		}
@@ -184,7 +178,7 @@ func (rec *Recorder) inherit(session *lock.Ledger) {
 }
 
 // step finds or adds a step. With no room left, it makes do with another statement's, or gives -1.
-func (rec *Recorder) step(r *lock.Request, mode lock.Mode, source *lock.Statement, row RowTag) int {
+func (rec *Recorder) step(r *lock.Claim, mode lock.Mode, source *lock.Statement, row RowTag) int {
 	full := len(rec.steps) == maxSteps
 	for i := range rec.steps {
 		s := &rec.steps[i]

@@ -116,7 +116,7 @@ func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool)
 			visits += len(arcs)
 			for k := range arcs {
 				a := &arcs[k]
-				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.edge == nil || a.edge.commonGate(start.edge) == "") {
+				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.edge == nil || suspect.commonGate(a.edge) == "") {
 					cameBy[a.to], queue = a, append(queue, a.to)
 				}
 			}

@@ -7,7 +7,7 @@ import (
 )
 
 // A row is an edge as the state file holds it: a list of numbers, with each word given by its place in the file's dictionary.
-// That takes a sixth of the room of an object, in a file that is written every few seconds. One walk both reads and writes it.
+// That takes a fifth of the room of an object, in a file that is written every few seconds. One walk both reads and writes it.
 type row struct {
 	numbers    []int64
 	dictionary []string
@@ -41,8 +41,8 @@ func (r *row) walk(e *Edge) {
 	r.time(&e.Last)
 	list(r, &e.Applications, maxNamed, r.word)
 	list(r, &e.Uses, maxUses, func(u *Use) {
-		r.text(&u.Held)
-		r.text(&u.Wants)
+		r.id(&u.Held)
+		r.id(&u.Wants)
 		number(r, &u.Count)
 	})
 }
@@ -88,8 +88,7 @@ func list[T any](r *row, items *[]T, most int, item func(*T)) {
 func (r *row) word(word *string) {
 	place, known := r.places[*word]
 	if r.writing() && !known {
-		place, r.dictionary = len(r.dictionary), append(r.dictionary, *word)
-		r.places[*word] = place
+		place = r.add(*word)
 	}
 	if number(r, &place); place < len(r.dictionary) {
 		*word = r.dictionary[place]
@@ -98,18 +97,34 @@ func (r *row) word(word *string) {
 	}
 }
 
+// text is for modes and origins, which go by name so that their numbers can change.
 func (r *row) text(value interface {
 	encoding.TextMarshaler
 	encoding.TextUnmarshaler
 }) {
-	var word string
+	var place int
 	if r.writing() {
 		spelled, _ := value.MarshalText() // these types cannot fail
-		word = string(spelled)
+		var known bool
+		if place, known = r.places[string(spelled)]; !known {
+			place = r.add(string(spelled))
+		}
 	}
-	if r.word(&word); !r.writing() && value.UnmarshalText([]byte(word)) != nil {
-		r.broken = true
-	}
+	number(r, &place)
+	r.broken = r.broken || !r.writing() && (place >= len(r.dictionary) || value.UnmarshalText([]byte(r.dictionary[place])) != nil)
+}
+
+func (r *row) add(word string) int {
+	r.places[word], r.dictionary = len(r.dictionary), append(r.dictionary, word)
+	return len(r.dictionary) - 1
+}
+
+// id takes two numbers, since tools for JSON round those of 64 bits.
+func (r *row) id(id *TextID) {
+	high, low := int64(*id>>32), int64(uint32(*id))
+	number(r, &high)
+	number(r, &low)
+	*id = TextID(high)<<32 | TextID(uint32(low))
 }
 
 func (r *row) flag(set *bool) {

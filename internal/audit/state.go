@@ -45,8 +45,8 @@ type State struct {
 	Observations map[string]*Observation    `json:"observations"` // by finding id
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
 	Tables       map[string]Table           `json:"tables"`
-	Texts        map[TextID]string          `json:"texts"`
-	Edges        []*Edge                    `json:"-"` // written as rows
+	Texts        map[TextID]string          `json:"-"` // these two are written piece by piece
+	Edges        []*Edge                    `json:"-"`
 
 	edgeIndex map[uint64]*Edge
 	variants  map[uint64]int // how many edges differ from this one only in their advisory keys

@@ -20,7 +20,7 @@ func (s *State) Suggest() string {
 	place := places(order)
 	into := map[string][]*Edge{}
 	for _, e := range s.Edges {
-		if e.Wants.ordered() && e.Direction != Across && (e.Held.ordered() || e.Direction == Upgrade) {
+		if e.ordered() && e.Direction != Across {
 			into[e.Wants.Table] = append(into[e.Wants.Table], e)
 		}
 	}
@@ -44,7 +44,10 @@ func (s *State) Suggest() string {
 	if changes == 0 {
 		out.WriteString("# Everything seen so far keeps it.\n")
 	} else {
-		fmt.Fprintf(&out, "# Change the %d pairs of statements marked CHANGE first: enforce would reject them.\n", changes)
+		fmt.Fprintf(&out, "# First change the statements marked CHANGE (pairs: %d): enforce would reject them.\n", changes)
+	}
+	if s.Dropped > 0 {
+		out.WriteString("# The audit reached one of its limits, so some transactions were left out.\n")
 	}
 	out.WriteString("# Run it in shadow until `pglockorder report` shows nothing to reject, then add `mode: enforce`.\n")
 	if len(order) == 0 {

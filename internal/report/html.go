@@ -65,7 +65,13 @@ func HTML(w io.Writer, r *audit.Report, live *Live) error {
 	}
 	const easilyRead = 25 // tables
 	if p.Whole != nil && len(p.Whole.Nodes) > easilyRead {
-		p.Offenders = drawGraph("offenders", r.Order, slices.DeleteFunc(slices.Clone(r.Graph), func(a audit.Arrow) bool { return !a.Offending }))
+		var offending []audit.Arrow
+		for _, a := range r.Graph {
+			if a.Offending {
+				offending = append(offending, a)
+			}
+		}
+		p.Offenders = drawGraph("offenders", r.Order, offending)
 	}
 	if live != nil {
 		p.Recent = live.Deadlocks[:min(len(live.Deadlocks), shownDeadlocks)]

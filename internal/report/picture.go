@@ -1,7 +1,6 @@
 package report
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -66,19 +65,27 @@ func drawGraph(id string, order []string, arrows []audit.Arrow) *graph {
 	}
 	g.Left, g.LabelWidth = g.room/2, int(letterWidth*float64(letters+6))
 	g.Width = g.Left + g.LabelWidth + g.room
-	drawn := 0
-	for _, a := range slices.SortedStableFunc(slices.Values(arrows), func(a, b audit.Arrow) int { return cmp.Compare(b.Count, a.Count) }) {
+	counts := make([]int64, len(arrows))
+	for i, a := range arrows {
+		counts[i] = a.Count
+	}
+	slices.Sort(counts)
+	// Arrows above this count all fit. Those that equal it get the room that is left.
+	rarest := counts[max(0, len(counts)-maxArcs)]
+	above, _ := slices.BinarySearch(counts, rarest+1)
+	room := maxArcs - (len(counts) - above)
+	for _, a := range arrows {
 		from, to := &g.Nodes[place[a.From]], &g.Nodes[place[a.To]]
 		switch {
 		case a.Offending:
 			from.Offending, to.Offending = true, true
 		case from == to:
 			continue
-		case drawn >= maxArcs:
+		case a.Count < rarest || a.Count == rarest && room == 0:
 			g.LeftOut++
 			continue
-		default:
-			drawn++
+		case a.Count == rarest:
+			room--
 		}
 		from.Arcs = append(from.Arcs, arc{g.arcPath(from.Y, to.Y), fmt.Sprintf("%s, then %s: %s", a.From, a.To, Count(a.Count, "time")), a.Offending})
 	}
@@ -91,7 +98,7 @@ func (g *graph) arcPath(from, to int) string {
 		x, room = g.Left, -float64(g.Left)
 	}
 	// Longer arcs reach further out, but never past the edge. They leave below the middle of a label and arrive above it.
-	rows := math.Abs(float64(to-from)) / rowHeight
+	rows := max(1, math.Abs(float64(to-from))/rowHeight)
 	reach := x + int(1.25*room*(rows+1)/(rows+1+float64(g.room)/30))
 	from, to = from+rowHeight/2+4, to+rowHeight/2-4
 	return fmt.Sprintf("M%d %d C%d %d %d %d %d %d", x, from, reach, from, reach, to, x, to)

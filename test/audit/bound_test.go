@@ -59,17 +59,21 @@ func BenchmarkBound(b *testing.B) {
 
 func sendShapes(c *testbed.Conn, length int) {
 	random := rand.New(rand.NewPCG(1, 2))
+	var sql strings.Builder
 	for shape := 0; shape < manyShapes; {
 		tables := slices.Sorted(slices.Values(random.Perm(manyTables)[:length]))
 		if random.IntN(100) == 0 {
 			slices.Reverse(tables)
 		}
-		var sql strings.Builder
+		sql.WriteString("BEGIN;")
 		for _, table := range tables {
 			fmt.Fprintf(&sql, "UPDATE business_table_%d AS t%d SET status = 'paid', updated_at = now() WHERE id = 1 /* app/models/order.rb:%[2]d */;", table, shape)
 			shape++
 		}
-		c.Must(sql.String())
+		if sql.WriteString("COMMIT;"); shape%100 == 0 {
+			c.Must(sql.String())
+			sql.Reset()
+		}
 	}
 }
 

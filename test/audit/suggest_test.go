@@ -24,6 +24,7 @@ func TestSuggestedConfigEnforcesTheCommonOrder(t *testing.T) {
 		{"guarded rows", "guarded_by: orders", []string{"orders1; " + item1 + "; " + item2, "orders1; " + item2 + "; " + item1}, "", item2 + "; " + item1},
 		{"advisory locks", "- pg_advisory", []string{"@1; @2; a1"}, "a1; @1", "@2; @1"},
 		{"upgrade", "upgrades a lock in a", []string{"a1; b1"}, "SELECT 1 FROM a WHERE id = 1 FOR SHARE; a1", ""},
+		{"foreign key's upgrade", "upgrades a lock in users", []string{"a1; b1"}, newOrder + "; " + lockUser, ""},
 		{"one name in two schemas", "- billing.a", []string{"a1; b1; billing.a1"}, "billing.a1; b1", "b1; a1"},
 		{"names that YAML would misread", "desc", []string{row("2") + "; " + row("1") + `; "null"1`}, "\"null\"1; " + row("1") + " /* one\nmode: [ */", row("1") + "; " + row("2")},
 	} {

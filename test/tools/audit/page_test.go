@@ -125,7 +125,7 @@ func TestPage(t *testing.T) {
 	t.Run("a shop", func(t *testing.T) {
 		b.t = t
 		db := testbed.NewDatabase(t, createTables("users", "carts", "orders", "seats", "payments", "invoices", "stock"))
-		p := db.Proxy(t, "order: [users, carts, orders, seats, payments]")
+		p := db.Proxy(t, "")
 		checkout, refunds := p.Connect(t, "application_name=checkout"), p.Connect(t, "application_name=refunds")
 		here := [2]string{update("orders", 10, "/* checkout.rb:41 */"), update("payments", 11, "/* checkout.rb:58 */")}
 		there := [2]string{update("payments", 11, "/* refund.go:17 */"), update("orders", 10, "/* refund.go:33 */")}
@@ -136,8 +136,8 @@ func TestPage(t *testing.T) {
 			refunds.Must(update("payments", 10, ";") + update("invoices", 10, ""))
 		}
 		cross(db, checkout, refunds, here, there)
-		b.open("shop", "http://"+p.Admin+"/", 1200)
-		testbed.Contains(t, b.text("#waits tbody tr"), "(refunds)", "refund.go:33", "(checkout)", "holds orders(id=10)", "checkout.rb:41")
+		b.open("shop", "http://"+p.Admin+"/", 1400)
+		testbed.Contains(t, b.text("#waits .wait"), "(refunds)", "refund.go:33", "(checkout)", "holds orders(id=10)", "checkout.rb:41")
 		testbed.Contains(t, b.text("#deadlocks .party"), "victim", "holds payments(id=11)", "refund.go:17", "checkout.rb:58")
 		testbed.Contains(t, b.text("#findings .interleaving"), "checkout.rb:41", "refund.go:33")
 		testbed.Contains(t, b.text("#order path.offending"), "orders, then payments", "payments, then orders")
