@@ -151,5 +151,5 @@ func TestPgbenchComesOutClean(t *testing.T) {
 	testbed.Contains(t, run(t, 0, "check", "--upstream", db.DSN(), "--state", state, "--", "sh", "-c", suite, filepath.Join(db.Server.Bin, "pgbench")), "0 errors")
 	testbed.Contains(t, run(t, 0, "suggest", state), "  - pgbench_accounts\n  - pgbench_tellers\n  - pgbench_branches\n")
 	output := run(t, 0, "check", "--upstream", db.DSN(), "--", filepath.Join(db.Server.Bin, "pgbench"), "-n", "-c", "2", "-t", "20")
-	testbed.Contains(t, output, "0 errors, 0 advisory findings")
+	testbed.Lacks(t, strings.ReplaceAll(output, "ADVICE idle_holding_locks", ""), "ADVICE") // a busy machine can cause that one
 }

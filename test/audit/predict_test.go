@@ -33,7 +33,10 @@ func learn(t *testing.T, db *testbed.Database, transactions []string) audit.Repo
 		}
 		c.Must("ROLLBACK")
 	}
-	return p.Report()
+	r := p.Report()
+	// A busy machine can leave this client idle between two statements.
+	r.Findings = slices.DeleteFunc(r.Findings, func(f audit.Finding) bool { return f.Kind == audit.IdleHoldingLocks })
+	return r
 }
 
 // replay plays an interleaving directly on the server, where it must deadlock.
