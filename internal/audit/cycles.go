@@ -110,6 +110,9 @@ func (byPair pairs) cycles(place map[string]int) (found []cycle, complete bool) 
 			found = append(found, withinTable(there)...)
 			continue
 		}
+		if pair.from > pair.to && !slices.ContainsFunc(there, isMigration) {
+			continue // it was looked at from the other side
+		}
 		back := byPair.between(pair.reversed())
 		if c := crossing(there, back, func(a, _ *Edge) bool { return a.Migration }); c != nil {
 			found = append(found, c)

@@ -152,7 +152,7 @@ func (e *Edge) clone() *Edge {
 }
 
 func (e *Edge) merge(other *Edge) {
-	e.Tally.merge(other.Tally)
+	e.addTally(other.Tally)
 	e.Held.Row, e.Wants.Row = e.Held.Row.with(other.Held.Row), e.Wants.Row.with(other.Wants.Row)
 	for i, g := range other.Gates[:min(len(other.Gates), len(e.Gates))] {
 		own := &e.Gates[i]

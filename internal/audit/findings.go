@@ -105,7 +105,7 @@ func (s *State) Report() *Report {
 	for _, c := range cycles {
 		f := s.predict(c, byPair)
 		if i, known := predicted[f.ID]; known {
-			r.Findings[i].Tally.merge(f.Tally) // the same cycle in another database
+			r.Findings[i].addTally(f.Tally) // the same cycle in another database
 		} else {
 			predicted[f.ID], r.Findings = len(r.Findings), append(r.Findings, f)
 		}
@@ -197,7 +197,7 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 					}
 				}
 			}
-			f.Tally.merge(edge.Tally)
+			f.addTally(edge.Tally)
 			count += edge.Count
 		}
 		f.Tables, rarest = append(f.Tables, e.Held.Table), min(rarest, count)

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"hash/maphash"
 	"slices"
 
 	"pglockorder/policy/lock"
@@ -34,6 +35,15 @@ type node struct {
 type arc struct {
 	edge     *Edge // nil from a request to a held lock
 	from, to int
+	gates    uint64 // a bit for each of the edge's gates, which spares the search most looks at the edge
+}
+
+func arcOf(e *Edge, from, to int) arc {
+	a := arc{edge: e, from: from, to: to}
+	for _, g := range e.Gates {
+		a.gates |= 1 << (maphash.String(seed, g.Table) % 64)
+	}
+	return a
 }
 
 func newGraph(edges []*Edge) *graph {
@@ -47,7 +57,7 @@ func newGraph(edges []*Edge) *graph {
 		return n
 	}
 	for _, e := range edges {
-		a := arc{e, id(heldNode(e), e, g.held), id(requestNode(e), e, requests)}
+		a := arcOf(e, id(heldNode(e), e, g.held), id(requestNode(e), e, requests))
 		g.out[a.from] = append(g.out[a.from], a)
 	}
 	for t, asking := range requests {
@@ -102,7 +112,7 @@ func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool)
 	component, visits := g.components(), 0
 	cameBy := make([]*arc, len(g.out))
 	for _, suspect := range suspects {
-		start := &arc{suspect, g.ids[heldNode(suspect)], g.ids[requestNode(suspect)]}
+		start := new(arcOf(suspect, g.ids[heldNode(suspect)], g.ids[requestNode(suspect)]))
 		if component[start.from] != component[start.to] || !slices.Contains(g.out[start.from], *start) {
 			continue
 		}
@@ -116,7 +126,7 @@ func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool)
 			visits += len(arcs)
 			for k := range arcs {
 				a := &arcs[k]
-				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.edge == nil || suspect.commonGate(a.edge) == "") {
+				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.gates&start.gates == 0 || suspect.commonGate(a.edge) == "") {
 					cameBy[a.to], queue = a, append(queue, a.to)
 				}
 			}

@@ -88,7 +88,7 @@ type Tally struct {
 	Applications []string  `json:"applications"`
 }
 
-func (t *Tally) merge(other Tally) {
+func (t *Tally) addTally(other Tally) {
 	if t.Count == 0 || other.First.Before(t.First) {
 		t.First = other.First
 	}
@@ -212,7 +212,7 @@ func (s *State) addObservation(id string, o *Observation) {
 		known = new(*o)
 		s.Observations[id], known.Tally = known, Tally{}
 	}
-	if known.Tally.merge(o.Tally); o.Severity == Error {
+	if known.addTally(o.Tally); o.Severity == Error {
 		known.Severity = Error
 	}
 	for _, text := range o.Statements {

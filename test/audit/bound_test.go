@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"pglockorder/internal/testbed"
 )
@@ -21,7 +22,7 @@ const (
 )
 
 // BenchmarkBound sends 50,000 statement shapes on 1,000 tables through the built program, in transactions of several
-// lengths. One in a hundred runs backward. It reports the peak resident memory of serve, and the CPU time of the commands.
+// lengths. One in a hundred runs backward. It reports the peak resident memory of serve, and the least CPU time of three runs of each command.
 func BenchmarkBound(b *testing.B) {
 	db := testbed.NewDatabase(b, "")
 	for n := range manyTables {
@@ -47,9 +48,13 @@ func BenchmarkBound(b *testing.B) {
 				testbed.Must(b, err)
 				b.ReportMetric(float64(info.Size())/1e6, "file-MB")
 				for name, args := range map[string][]string{"report": {"report", state}, "html": {"report", "--format=html", state}, "suggest": {"suggest", state}} {
-					command := exec.Command(testbed.Binary(b), args...)
-					testbed.Must(b, command.Run())
-					b.ReportMetric((command.ProcessState.UserTime() + command.ProcessState.SystemTime()).Seconds(), name+"-cpu-s")
+					best := time.Hour
+					for range 3 {
+						command := exec.Command(testbed.Binary(b), args...)
+						testbed.Must(b, command.Run())
+						best = min(best, command.ProcessState.UserTime()+command.ProcessState.SystemTime())
+					}
+					b.ReportMetric(best.Seconds(), name+"-cpu-s")
 				}
 			}
 			b.ReportMetric(0, "ns/op")
