@@ -10,9 +10,9 @@ import (
 // limitGarbage makes the collector run sooner as the heap grows. Most of a large heap is plans and the audit,
 // which stay, and by default as much again could lie unused beside them.
 func limitGarbage(ctx context.Context) {
-	const room, leastPercent, usualPercent = 16 << 20, 12, 100
+	const room, leastPercent, usualPercent = 10 << 20, 8, 100
 	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
-	tick := time.NewTicker(time.Second)
+	tick := time.NewTicker(time.Second / 4)
 	defer tick.Stop()
 	for present := uint64(usualPercent); ; {
 		select {
