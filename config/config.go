@@ -35,9 +35,10 @@ const (
 // Driver says what moves the bytes.
 type Driver string
 
-// The drivers. Auto is event loops on Linux, and Portable elsewhere.
+// The drivers. On Linux, Epoll is event loops, and Auto adds io_uring where that is allowed. Elsewhere all are Portable.
 const (
 	Auto     Driver = "auto"
+	Epoll    Driver = "epoll"
 	Portable Driver = "portable"
 )
 

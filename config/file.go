@@ -97,7 +97,7 @@ func (c *Config) fields(dir string) fields {
 	}
 	f["admin_token_file"] = beside(dir, c.readToken)
 	f["state"] = beside(dir, text(&c.State))
-	f["driver"] = scalar(oneOf(&c.Driver, Auto, Portable))
+	f["driver"] = scalar(oneOf(&c.Driver, Auto, Epoll, Portable))
 	f["order"] = c.readOrder
 	f["values"] = scalar(oneOf(&c.Values, NoValues, KeyValues, AllValues))
 	f["annotate"] = boolean(&c.Annotate)

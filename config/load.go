@@ -22,7 +22,7 @@ type Flags struct {
 	Mode           string `placeholder:"MODE" help:"shadow, guard or enforce (default shadow)."`
 	DDLLockTimeout string `placeholder:"2s" name:"ddl-lock-timeout" help:"How long DDL may wait for a lock; 0 for no limit."`
 	State          string `placeholder:"FILE" help:"Keep the audit in this file across restarts."`
-	Driver         string `placeholder:"NAME" help:"auto or portable (default auto)."`
+	Driver         string `placeholder:"NAME" help:"auto, epoll or portable (default auto)."`
 }
 
 // Load reads the file that f names, if any, and applies f over it. A mistake is an *Error.
@@ -73,7 +73,7 @@ func (c *Config) apply(f Flags) error {
 		{"mode", f.Mode, c.base.setMode},
 		{"ddl-lock-timeout", f.DDLLockTimeout, optionalDuration(&c.base.lockTimeout)},
 		{"state", f.State, text(&c.State)},
-		{"driver", f.Driver, oneOf(&c.Driver, Auto, Portable)},
+		{"driver", f.Driver, oneOf(&c.Driver, Auto, Epoll, Portable)},
 	} {
 		if flag.value == "" {
 			continue

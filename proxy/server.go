@@ -128,7 +128,7 @@ func (s *Server) listen(cfg *config.Config) (err error) {
 	}
 	if cfg.Driver == config.Portable {
 		s.driver = relay.NewPortable()
-	} else if s.driver, err = relay.New(); err != nil {
+	} else if s.driver, err = relay.New(cfg.Driver == config.Auto); err != nil {
 		s.driver = nil
 	}
 	return err

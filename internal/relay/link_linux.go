@@ -19,6 +19,7 @@ type link struct {
 	slowOutput     Output
 	started        bool
 	hungUp         bool
+	unsettled      bool
 
 	owner   atomic.Pointer[loop]
 	dropped atomic.Bool
@@ -30,6 +31,7 @@ type side struct {
 	fd      int
 	watched uint32
 	pending []byte // bytes that the socket would not take yet
+	batched bool   // it has a parcel in the loop's batch
 	ended   bool   // nothing more can be read
 	broken  bool   // nothing more can be written
 }
@@ -70,37 +72,10 @@ func (s *side) wants(reading bool) (events uint32) {
 	return events
 }
 
-// The sockets never block, so these calls skip the scheduler's bookkeeping.
-
+// receive skips the scheduler's bookkeeping, since the sockets never block.
 func receive(fd int, buffer []byte) (int, unix.Errno) {
 	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)), 0, 0, 0)
 	return int(n), errno
-}
-
-func transmit(fd int, data []byte) (int, unix.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&data[0])), uintptr(len(data)), unix.MSG_NOSIGNAL, 0, 0)
-	return int(n), errno
-}
-
-// send writes what is pending and then data, and keeps what the socket does not take.
-func (s *side) send(data []byte) {
-	queued := len(s.pending) > 0
-	if queued {
-		data = append(s.pending, data...)
-	}
-	if s.pending = nil; len(data) == 0 || s.broken {
-		return
-	}
-	n, errno := transmit(s.fd, data)
-	if errno != 0 {
-		n, s.broken = 0, errno != unix.EAGAIN && errno != unix.EINTR
-	}
-	if n == len(data) || s.broken {
-		return
-	}
-	if s.pending = data[n:]; !queued {
-		s.pending = append([]byte(nil), s.pending...)
-	}
 }
 
 // write sends and empties one of the loop's output buffers.
@@ -109,7 +84,7 @@ func (l *loop) write(s *side, buffer *[]byte) {
 		return
 	}
 	if s.TLS == nil {
-		s.send(*buffer)
+		l.batch.send(s, *buffer)
 	} else {
 		s.Socket.written = &l.encrypted
 		_, err := s.TLS.Write(*buffer)
@@ -121,7 +96,7 @@ func (l *loop) write(s *side, buffer *[]byte) {
 
 func (l *loop) sendEncrypted(s *side) {
 	if len(l.encrypted) > 0 {
-		s.send(l.encrypted)
+		l.batch.send(s, l.encrypted)
 		l.encrypted = emptied(l.encrypted)
 	}
 }

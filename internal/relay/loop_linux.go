@@ -3,7 +3,9 @@ package relay
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -17,6 +19,8 @@ type loop struct {
 	received, decrypted []byte
 	encrypted           []byte
 	out                 Output
+	batch               batch
+	unsettled           []*link // those served in this round
 
 	mu      sync.Mutex
 	inbox   []letter
@@ -36,7 +40,7 @@ type letter struct {
 	errand errand
 }
 
-func newLoop(d *loops) (*loop, error) {
+func newLoop(d *loops, batching bool) (*loop, error) {
 	l := &loop{driver: d, sides: map[int32]*side{}}
 	var epollErr, bellErr error
 	l.epoll, epollErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
@@ -48,6 +52,9 @@ func newLoop(d *loops) (*loop, error) {
 	if err != nil {
 		closeAll(l.epoll, l.bell)
 		return nil, fmt.Errorf("starting an event loop: %w; try --driver portable", err)
+	}
+	if batching {
+		l.batch.ring, _ = newRing(maxParcels) // without one, it only costs more
 	}
 	return l, nil
 }
@@ -68,9 +75,12 @@ func (l *loop) post(k *link, e errand) {
 	}
 }
 
+// yieldEvery is under the 10 ms after which the runtime takes the loop for a runaway, and then watches it at great cost.
+const yieldEvery = 8 * time.Millisecond
+
 func (l *loop) run() {
-	events := make([]unix.EpollEvent, 128)
-	for {
+	events := make([]unix.EpollEvent, maxEvents)
+	for yielded := time.Now(); ; {
 		n, err := unix.EpollWait(l.epoll, events, -1)
 		if err != nil {
 			continue // EINTR
@@ -83,11 +93,25 @@ func (l *loop) run() {
 				rung = rung || int(e.Fd) == l.bell
 			}
 		}
-		// Letters come last, so that no event of this batch can be taken for a new link with the same descriptor.
-		if rung && !l.readInbox() {
+		// Letters come last, so that no event of this round can be taken for a new link with the same descriptor.
+		if l.endRound(); rung && !l.readInbox() {
 			return
 		}
+		if time.Since(yielded) > yieldEvery {
+			runtime.Gosched()
+			yielded = time.Now()
+		}
 	}
+}
+
+func (l *loop) endRound() {
+	l.batch.flush()
+	for _, k := range l.unsettled {
+		k.unsettled = false
+		l.settle(k)
+	}
+	clear(l.unsettled)
+	l.unsettled = l.unsettled[:0]
 }
 
 func (l *loop) readInbox() (running bool) {
@@ -103,7 +127,9 @@ func (l *loop) readInbox() (running bool) {
 			l.mu.Lock()
 			l.stopped = true
 			l.mu.Unlock()
-			closeAll(l.epoll, l.bell)
+			if closeAll(l.epoll, l.bell); l.batch.ring != nil {
+				l.batch.ring.close()
+			}
 			return false
 		case letter.errand == adopt:
 			l.adopt(k)
@@ -136,7 +162,8 @@ func (l *loop) adopt(k *link) {
 
 func (l *loop) resume(k *link) {
 	k.machine.Resume(false, &l.out)
-	l.settle(k)
+	l.collect(k)
+	l.endRound()
 }
 
 // leave stops serving a link, whose sockets stay open.
@@ -176,16 +203,23 @@ func (l *loop) serve(s *side, events uint32) {
 		}
 	}
 	if events&^unix.EPOLLIN != 0 {
-		s.send(nil)
+		l.batch.send(s, nil)
 	}
-	l.settle(k)
+	l.collect(k)
 }
 
-// settle sends the machine's output, and decides what the link waits for next.
-func (l *loop) settle(k *link) {
+// collect takes the machine's output.
+func (l *loop) collect(k *link) {
 	k.state = l.out.State
 	l.write(&k.server, &l.out.ToServer)
 	l.write(&k.client, &l.out.ToClient)
+	if !k.unsettled {
+		k.unsettled, l.unsettled = true, append(l.unsettled, k)
+	}
+}
+
+// settle decides what a link waits for next, once its output has been tried.
+func (l *loop) settle(k *link) {
 	if k.state.Hangup && !k.hungUp && len(k.server.pending) == 0 {
 		k.hungUp = true
 		_ = unix.Shutdown(k.server.fd, unix.SHUT_WR) // if the server is gone, reading shows it

@@ -34,13 +34,14 @@ type loops struct {
 
 // New returns the best driver for this system. It leaves one of GOMAXPROCS to the rest of the
 // program: with none idle, the runtime takes a loop's processor away at each wait.
-func New() (Driver, error) { return newLoops(max(1, runtime.GOMAXPROCS(0)-1)) }
+// With batching, it sends through io_uring where that is allowed.
+func New(batching bool) (Driver, error) { return newLoops(max(1, runtime.GOMAXPROCS(0)-1), batching) }
 
-func newLoops(count int) (*loops, error) {
+func newLoops(count int, batching bool) (*loops, error) {
 	d := &loops{stop: make(chan struct{}), links: map[*link]bool{}}
 	d.active.Store(1)
 	for range count {
-		l, err := newLoop(d)
+		l, err := newLoop(d, batching)
 		if err != nil {
 			d.Close()
 			return nil, err

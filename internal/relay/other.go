@@ -3,4 +3,4 @@
 package relay
 
 // New returns the best driver for this system.
-func New() (Driver, error) { return NewPortable(), nil }
+func New(bool) (Driver, error) { return NewPortable(), nil }
