@@ -22,6 +22,7 @@ demo: build
 test:
 	$(POSTGRES) && go test -race -count=1 -timeout 30m ./... && \
 	PGLOCKORDER_DRIVER=portable go test -race -count=1 -timeout 30m ./proxy ./test ./test/operations && \
+	PGLOCKORDER_DRIVER=epoll go test -race -count=1 -run 'Differential|MidMessage|Programs' ./proxy ./test && \
 	go test -count=1 -run Allocat ./proxy
 
 test-clients:

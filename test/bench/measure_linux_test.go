@@ -23,7 +23,7 @@ func setting(name string, fallback int) int {
 	return cmp.Or(n, fallback)
 }
 
-var rounds, seconds = setting("ROUNDS", 7), setting("RUN_SECONDS", 3)
+var rounds, seconds = setting("ROUNDS", 9), setting("RUN_SECONDS", 2)
 
 // A route is a way to the database.
 type route struct {

@@ -69,7 +69,8 @@ func BenchmarkOverhead(b *testing.B) {
 	var lines []string
 	for _, w := range workloads(b) {
 		b.Run(w.name, func(b *testing.B) {
-			yaml, pooler := enforcePgbench, "pool_mode = session\nmax_client_conn = 500\ndefault_pool_size = 250\nlog_connections = 0\nlog_disconnections = 0\n"
+			// Backends that PgBouncer kept from an earlier round would have warm caches and page tables, which the other routes' lack.
+			yaml, pooler := enforcePgbench, "pool_mode = session\nserver_lifetime = 0\nmax_client_conn = 500\ndefault_pool_size = 250\nlog_connections = 0\nlog_disconnections = 0\n"
 			if w.tls {
 				yaml += identity.Config(true) + "upstream: " + strings.Replace(db.DSN(), "disable", "require", 1)
 				pooler += fmt.Sprintf("client_tls_sslmode = require\nserver_tls_sslmode = require\nclient_tls_cert_file = %s/data/server.crt\nclient_tls_key_file = %[1]s/data/server.key\n", server.Dir)
