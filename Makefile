@@ -40,7 +40,7 @@ fuzz:
 
 bench:
 	scripts/need pgbouncer
-	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./proxy
+	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./proxy ./test/audit
 
 dist:
 	scripts/dist $(VERSION)

@@ -42,7 +42,7 @@ func (s *session) settled() bool {
 // doomed reports whether the server will refuse a statement before it locks anything. Wrapping it could change that.
 func (s *session) doomed(ddl sqltext.DDL) bool {
 	if t := s.sending; t != nil {
-		return t.failed || ddl.Commits && !ddl.Procedural
+		return t.failed
 	}
 	return ddl.Lock
 }
@@ -89,7 +89,6 @@ func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, 
 		m.sendHidden(wire.Close, "P", portal, "\x00")
 		if m.sending != nil || next != wire.Sync && !ddl.Commits {
 			if m.runInTransaction(p); m.hasSavepoint() {
-				m.sendSync()
 				m.failPastSavepoint()
 				m.sendFlush()
 			}
@@ -161,17 +160,22 @@ func (m *migration) runInTransaction(p *prepared) {
 	for m.failure == nil {
 		x := m.resolveNow(&p.statement)
 		at := m.newAttempt(&x)
-		at.repeatable = saves || first && len(m.portals) == 0
+		at.saved, at.repeatable = saves, saves || first && len(m.portals) == 0
 		m.inject(at.apply(how)...)
 		m.executeCopy(p, &x, at)
 		if m.inject(at.restore(how)...); saves {
 			m.inject(releaseAside)
 		}
-		if m.sendFlush(); !m.retry() {
+		if m.sendFlush(); saves && m.failure != nil {
+			m.sendSync() // the error comes before the attempt's locks are released
+		}
+		if !m.retry() {
 			return
 		}
-		if m.sendSync(); saves {
+		if saves {
 			m.inject(rollbackToAside)
+		} else {
+			m.sendSync()
 		}
 	}
 }

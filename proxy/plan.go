@@ -51,9 +51,9 @@ func (s *session) planOf(st *sqltext.Statement, known *statement.Plan) (plan *st
 	if s.blind {
 		return nil, true
 	}
-	// DDL does not wait for the catalog, or a restore would wait once for each of its statements.
-	if s.stale && !s.impatient && !st.DDL().Changes {
-		if s.db.Loading() && !s.awaitCatalog() {
+	// DDL waits only for the first load, or a restore would wait once for each of its statements.
+	if s.stale = s.stale && s.db.Loading(); s.stale && !s.impatient && (!st.DDL().Changes || s.db.schema.Load() == nil) {
+		if !s.awaitCatalog() {
 			return nil, false
 		}
 		s.stale = false
@@ -71,7 +71,7 @@ func (s *session) planOf(st *sqltext.Statement, known *statement.Plan) (plan *st
 	if !s.canBlock() {
 		return nil, false
 	}
-	if plan = s.makePlan(st); plan != nil && plan.Missing && !s.hasNewTables() && !s.impatient && s.db.lookups.Allow() {
+	if plan = s.makePlan(st); plan != nil && plan.Missing && !s.hasNewTables() && !s.stale && !s.impatient && s.db.lookups.Allow() {
 		s.db.Suspect(0)
 		if s.db.Loading() {
 			s.awaitCatalog()

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -36,10 +37,10 @@ type attempt struct {
 	limits     []limit
 	lockWait   time.Duration // the lock_timeout in force; 0 if none is
 	repeatable bool
+	saved    bool // a hidden savepoint comes before it
 
 	// In a script.
 	start    int
-	saved    bool // a hidden savepoint comes before it
 	settings settings
 }
 
@@ -92,7 +93,10 @@ func (m *migration) retry() bool {
 	r.count++
 	backends := m.watch.take()
 	var blockers []event.Blocker
-	m.unlocked(func() { blockers = m.server.blockers(m.PID, backends) })
+	m.unlocked(func() {
+		blockers = m.server.blockers(m.PID, backends)
+		at.repeatable = at.repeatable && (!at.saved || !m.holdsTables())
+	})
 	m.server.reporter.DDLTimeout(&event.DDLTimeout{
 		Client: m.Client, Statement: m.View.Statement(&lock.Statement{Text: at.text}, 0), Attempt: r.count, Blockers: blockers,
 	})
@@ -113,6 +117,14 @@ func (m *migration) retry() bool {
 	m.server.reporter.DDLRetries.Inc()
 	r.evict, m.outcome = len(backends) > 0 && !slices.ContainsFunc(backends, stays), outcome{}
 	return true
+}
+
+// holdsTables asks the server what the ledger cannot know of tables that the catalog lacks. Without an answer, the ledger stands.
+func (m *migration) holdsTables() bool {
+	ctx, cancel := context.WithTimeout(m.server.ctx, lookTimeout)
+	defer cancel()
+	holds, _ := m.db.Monitor.BlocksTraffic(ctx, m.PID)
+	return holds
 }
 
 // stays reports whether a blocker is anything but an autovacuum that the server cancels for a waiter.

@@ -19,6 +19,7 @@ const (
 	migrated = seats + `
 		CREATE TABLE notes (id int);
 		CREATE INDEX by_holder ON seats (holder);
+		CREATE INDEX schema ON seats (id, holder);
 		CREATE MATERIALIZED VIEW totals AS SELECT 1;
 		CREATE VIEW free AS SELECT id FROM seats;
 		CREATE TABLE parts (id int) PARTITION BY LIST (id);
@@ -96,7 +97,7 @@ func TestDDLTimesOutHoweverItIsSent(t *testing.T) {
 		{"DO $$BEGIN IF true THEN " + addPrice + "; END IF; END$$"},
 		{"DO $$BEGIN EXECUTE format('ALTER TABLE %I ADD price int', 'seats'); END$$"},
 		{"DO $$BEGIN SET lock_timeout = 0; " + addPrice + "; END$$"},
-		{"BEGIN", "LOCK seats IN SHARE MODE"},
+		{"BEGIN", "LOCK seats IN SHARE MODE"}, {"BEGIN", "REINDEX INDEX schema"},
 	}
 	kinds := []string{
 		"TRUNCATE seats", "VACUUM FULL seats", "VACUUM (ANALYZE, FULL) seats", "CLUSTER seats USING seats_pkey", "REINDEX TABLE seats", "REINDEX INDEX by_holder",
@@ -272,7 +273,8 @@ func TestNoRetryWhileHoldingUpOthers(t *testing.T) {
 	p := db.Proxy(t, retrying)
 	hold(t, db.Endpoint)
 	for _, send := range ways {
-		for _, earlier := range []string{book(1), "ALTER TABLE notes ADD x int", "DO 'BEGIN END'"} {
+		db.Admin.Must("DROP TABLE IF EXISTS unheard_of; CREATE TABLE unheard_of ()")
+		for _, earlier := range []string{"DROP TABLE unheard_of", book(1), "ALTER TABLE notes ADD x int", "DO 'BEGIN END'"} {
 			c := p.Connect(t)
 			testbed.Contains(t, expectCode(t, send(c, "BEGIN", earlier, addPrice), "55P03").Hint, "did not retry")
 			if len(c.Notices()) > 0 || c.TxStatus() != 'E' {
@@ -280,6 +282,16 @@ func TestNoRetryWhileHoldingUpOthers(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestRetryInADatabaseNotSeenBefore(t *testing.T) {
+	t.Parallel()
+	p, db := testbed.NewDatabase(t, "").Proxy(t, retrying), testbed.NewDatabase(t, migrated)
+	holder, c := hold(t, db.Endpoint), p.Connect(t, "dbname="+db.Name)
+	migration := c.Start("CREATE TABLE fresh (); " + addPrice)
+	testbed.Eventually(t, "an attempt has failed", func() bool { return len(c.Notices()) > 0 || migration.Done() })
+	holder.Must("COMMIT")
+	migration.Must()
 }
 
 func TestRetriesEnd(t *testing.T) {
@@ -347,7 +359,12 @@ func TestShadowLeavesDDLAlone(t *testing.T) {
 
 func TestLargeIndexSuggestsConcurrently(t *testing.T) {
 	t.Parallel()
-	db := testbed.NewDatabase(t, migrated+"INSERT INTO notes SELECT generate_series(1, 100000)")
+	db := testbed.NewDatabase(t, migrated)
+	early := db.Proxy(t, "mode: guard").Connect(t)
+	db.Admin.Must("INSERT INTO notes SELECT generate_series(1, 100000); CREATE TABLE unheard_of AS TABLE notes")
+	if early.Must("CREATE INDEX ON unheard_of (id)"); len(early.Notices()) != 1 {
+		t.Errorf("for a table made behind the proxy's back: %v", early.Notices())
+	}
 	for _, c := range []struct {
 		mode, sql string
 		notices   int

@@ -92,10 +92,17 @@ func (m *Monitor) Waits(ctx context.Context) ([]Backend, error) {
 		"pid IN (SELECT unnest(pg_blocking_pids(l.pid) || l.pid) FROM pg_locks l WHERE NOT granted)")
 }
 
+const blockingLocksSQL = `SELECT to_json(count(*) > 0) FROM pg_locks WHERE pid = $1 AND locktype = 'relation'
+	AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock') AND `
+
 // QueuesTraffic reports whether pid is waiting for a table lock that reads or writes must wait behind.
 func (m *Monitor) QueuesTraffic(ctx context.Context, pid uint32) (bool, error) {
-	return ask[bool](ctx, m, `SELECT to_json(count(*) > 0) FROM pg_locks WHERE pid = $1 AND NOT granted AND locktype = 'relation'
-		AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')`, number(pid))
+	return ask[bool](ctx, m, blockingLocksSQL+"NOT granted", number(pid))
+}
+
+// BlocksTraffic reports whether pid holds such a lock, on a relation of the monitor's database that others can use.
+func (m *Monitor) BlocksTraffic(ctx context.Context, pid uint32) (bool, error) {
+	return ask[bool](ctx, m, blockingLocksSQL+"granted AND relation IN (SELECT oid FROM pg_class WHERE relpersistence <> 't')", number(pid))
 }
 
 // Deadlocks returns the server's own count of deadlocks, by database.

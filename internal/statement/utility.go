@@ -91,6 +91,13 @@ func (p *planner) lockNamed(name *pg.RangeVar, mode lock.Mode) *table {
 	return t
 }
 
+// lockSubject is lockNamed for a table that is worth a look at the catalog if it is unknown.
+func (p *planner) lockSubject(name *pg.RangeVar, mode lock.Mode) *table {
+	_, unknown := p.find(name.Schemaname, name.Relname)
+	p.plan.Missing = unknown && p.indexed(name.Schemaname, name.Relname) == nil
+	return p.lockNamed(name, mode)
+}
+
 func (p *planner) lockRelation(t *table, mode lock.Mode) {
 	if t != nil {
 		p.add(p.tableLock(t, mode, lock.DDL))
@@ -114,7 +121,7 @@ func (p *planner) ddl(node *pg.Node) {
 	case *pg.Node_TruncateStmt:
 		p.truncate(n.TruncateStmt)
 	case *pg.Node_IndexStmt:
-		if t := p.lockNamed(n.IndexStmt.Relation, weakIf(weak, lock.Share)); t != nil && !weak {
+		if t := p.lockSubject(n.IndexStmt.Relation, weakIf(weak, lock.Share)); t != nil && !weak {
 			p.plan.IndexedTable = t.lock
 		}
 	case *pg.Node_CreateStmt:
@@ -196,7 +203,7 @@ func (p *planner) alter(a *pg.AlterTableStmt) {
 		blocks = blocks || mode.BlocksTraffic() || cmd.Subtype == pg.AlterTableType_AT_AttachPartition
 	}
 	p.plan.DDL.Blocks = p.plan.DDL.Blocks && blocks
-	t := p.lockNamed(a.Relation, mode)
+	t := p.lockSubject(a.Relation, mode)
 	p.referenced(a)
 	for _, node := range a.Cmds {
 		cmd := node.GetAlterTableCmd()

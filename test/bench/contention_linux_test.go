@@ -39,7 +39,7 @@ func BenchmarkGuard(b *testing.B) {
 	table := alternate(len(setups), func(i int) sample {
 		s := setups[i]
 		return route{Endpoint: s.through}.pgbench(b, []string{"PGOPTIONS=-c deadlock_timeout=" + s.deadlockTimeout},
-			"-f", s.script, "-c", "8", "-j", "2", "--max-tries", "100", "-T", strconv.Itoa(2*seconds))
+			"-f", s.script, "-c", "8", "-j", "2", "--max-tries", "100", "-T", strconv.Itoa(5*seconds))
 	})
 	fmt.Println("| | Commits per s | Guard / this |\n|---|--:|--:|")
 	for i, s := range setups {

@@ -4,15 +4,11 @@
 package audit_test
 
 import (
-	"fmt"
-	"net"
 	"os"
 	"os/exec"
-	"strings"
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
 )
 
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
@@ -39,20 +35,7 @@ func TestSysbenchFailsCheck(t *testing.T) {
 
 func TestDoctorFindsAPoolerUpstream(t *testing.T) {
 	db := testbed.NewDatabase(t, "")
-	port, err := throwaway.FreePort()
-	testbed.Must(t, err)
-	config := fmt.Sprintf("[databases]\n* = host=127.0.0.1 port=%d user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %d\nunix_socket_dir =\nauth_type = any\n", db.Server.Port, port)
-	if os.Geteuid() == 0 {
-		config += "user = nobody\n"
-	}
-	pooler := exec.CommandContext(t.Context(), "pgbouncer", testbed.WriteFile(t, "pgbouncer.ini", config))
-	testbed.Must(t, pooler.Start())
-	t.Cleanup(func() { _ = pooler.Wait() }) // the end of the test kills it
-	address := fmt.Sprint("127.0.0.1:", port)
-	testbed.Eventually(t, "PgBouncer listens", func() bool {
-		conn, err := net.Dial("tcp", address)
-		return err == nil && conn.Close() == nil
-	})
-	output := fails(t, "doctor", "--upstream", strings.Replace(db.DSN(), db.Addr, address, 1))
+	pooler, _ := db.PgBouncer(t, "")
+	output := fails(t, "doctor", "--upstream", pooler.DSN())
 	testbed.Contains(t, output, "FAIL  pooler", "put the pooler in front")
 }
