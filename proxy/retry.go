@@ -37,7 +37,7 @@ type attempt struct {
 	limits     []limit
 	lockWait   time.Duration // the lock_timeout in force; 0 if none is
 	repeatable bool
-	saved    bool // a hidden savepoint comes before it
+	saved      bool // a hidden savepoint comes before it
 
 	// In a script.
 	start    int

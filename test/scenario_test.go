@@ -253,9 +253,13 @@ func interleave(t testing.TB, db *testbed.Database, through testbed.Endpoint, mo
 			}
 		}()
 		testbed.Eventually(t, fmt.Sprintf("move %d ends or waits", i+1), func() bool {
-			// The server's answer is not one snapshot, so it has to be given twice.
 			pids := busy()
-			return len(pids) == 0 || allWait(db, pids) && allWait(db, pids) && slices.Equal(pids, busy())
+			for range 2 { // the server's answer is not one snapshot
+				if len(pids) > 0 && !allWait(db, pids) {
+					return false
+				}
+			}
+			return slices.Equal(pids, busy())
 		})
 	}
 	if len(busy()) > 0 {

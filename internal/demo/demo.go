@@ -136,12 +136,11 @@ func (s *stage) disconnect() {
 	s.open = nil
 }
 
-func (s *stage) exec(conn *pgx.Conn, sql string, args ...any) {
-	_, err := conn.Exec(s.ctx, sql, args...)
+func (s *stage) exec(conn *pgx.Conn, sql string) {
+	_, err := conn.Exec(s.ctx, sql)
 	must(err)
 }
 
-// inBackground runs statements until one fails, and sends the outcome.
 func (s *stage) inBackground(work func() error) <-chan error {
 	done := make(chan error, 1)
 	go func() { done <- work() }()

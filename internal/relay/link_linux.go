@@ -118,8 +118,10 @@ func (l *loop) deliver(s *side, data []byte) {
 	var err error
 	for err == nil {
 		filled := 0
-		for n := 0; err == nil && filled < len(l.decrypted); filled += n {
+		for err == nil && filled < len(l.decrypted) {
+			var n int
 			n, err = s.TLS.Read(l.decrypted[filled:])
+			filled += n
 		}
 		l.feed(s, l.decrypted[:filled])
 	}

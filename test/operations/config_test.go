@@ -73,7 +73,7 @@ func TestManualsExampleLoads(t *testing.T) {
 	_, example, _ := strings.Cut(string(page), "```yaml\n")
 	example, _, _ = strings.Cut(example, "```")
 	file, id := testbed.WriteFile(t, "pglockorder.yaml", example), testbed.NewIdentity(t, "proxy")
-	for name, content := range map[string][]byte{"server.crt": id.Cert, "server.Key": id.Key, "token": []byte("sesame")} {
+	for name, content := range map[string][]byte{"server.crt": id.Cert, "server.key": id.Key, "token": []byte("sesame")} {
 		testbed.Must(t, os.WriteFile(filepath.Join(filepath.Dir(file), name), content, 0o600))
 	}
 	cfg, err := config.Load(config.Flags{Config: file})

@@ -24,7 +24,7 @@ func TestTLS(t *testing.T) {
 	s := secured{own: testbed.NewIdentity(t, "database"), watcher: testbed.NewIdentity(t, "watcher"), proxy: testbed.NewIdentity(t, "proxy")}
 	s.Database = testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{
 		Settings: []string{"ssl = on", "ssl_ca_file = 'clients.crt'"},
-		Files:    map[string][]byte{"server.crt": s.own.Cert, "server.Key": s.own.Key, "clients.crt": s.watcher.Cert},
+		Files:    map[string][]byte{"server.crt": s.own.Cert, "server.key": s.own.Key, "clients.crt": s.watcher.Cert},
 		Access:   []string{"hostssl all watcher 127.0.0.1/32 cert", "hostnossl all only_tls,watcher 127.0.0.1/32 reject", "hostssl all only_plain 127.0.0.1/32 reject"},
 	}), "CREATE USER watcher; CREATE USER ann PASSWORD 'pw'; CREATE USER only_tls PASSWORD 'pw'; CREATE USER only_plain PASSWORD 'pw'")
 	t.Run("each pairing with SCRAM", s.pairings)
