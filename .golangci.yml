@@ -20,7 +20,6 @@ linters:
       exclude-functions:
         - (*pglockorder/internal/testbed.Conn).Fails
         - (*pglockorder/internal/testbed.Pending).Fails
-        - pglockorder/test.expectCode
     misspell:
       ignore-rules: [analyses]
   exclusions:

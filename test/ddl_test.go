@@ -68,13 +68,13 @@ var ways = map[string]way{
 	},
 }
 
-func expectCode(t *testing.T, err error, code string) *pgconn.PgError {
+func expectCode(t *testing.T, err error, code string) pgconn.PgError {
 	t.Helper()
 	failure, _ := errors.AsType[*pgconn.PgError](err)
-	if testbed.Code(failure) != code || failure == nil && err != nil {
+	if testbed.Code(failure) != code {
 		t.Fatalf("got %v, want %q", err, code)
 	}
-	return failure
+	return *failure
 }
 
 // hold opens a transaction that every kind of DDL has to wait for.
