@@ -22,12 +22,12 @@ import (
 
 // A scenario is a file of testdata/scenarios, whose README has the format.
 type scenario struct {
-	About, Schema       string
-	Order               yaml.Node
-	Deadlocks, Provable bool
-	SimpleOnly          bool `yaml:"simple_only"`
-	Tolerates           []string
-	Steps               []scenarioStep
+	About, Needs, Schema string
+	Order                yaml.Node
+	Deadlocks, Provable  bool
+	SimpleOnly           bool `yaml:"simple_only"`
+	Tolerates            []string
+	Steps                []scenarioStep
 }
 
 type scenarioStep struct {
@@ -63,6 +63,9 @@ func TestScenarios(t *testing.T) {
 			decoder := yaml.NewDecoder(bytes.NewReader(text))
 			decoder.KnownFields(true)
 			testbed.Must(t, decoder.Decode(&s))
+			if s.Needs != "" && testbed.NewDatabase(t, "").Admin.Value("SELECT "+s.Needs) != "t" {
+				t.Skip("this server does not meet " + s.Needs)
+			}
 			for i, mode := range []string{"shadow", "guard", "enforce"} {
 				how := []style{inlined, asText, binary}[(n+i)%3]
 				if s.SimpleOnly {
