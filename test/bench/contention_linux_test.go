@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -38,8 +39,9 @@ func BenchmarkGuard(b *testing.B) {
 	const guarded = 2
 	table := alternate(len(setups), func(i int) sample {
 		s := setups[i]
-		return route{Endpoint: s.through}.pgbench(b, []string{"PGOPTIONS=-c deadlock_timeout=" + s.deadlockTimeout},
+		r := route{Endpoint: s.through}.pgbench(b, []string{"PGOPTIONS=-c deadlock_timeout=" + s.deadlockTimeout},
 			"-f", s.script, "-c", "8", "-j", "2", "--max-tries", "100", "-T", strconv.Itoa(5*seconds))
+		return sample{perSecond: r.perSecond}
 	})
 	fmt.Println("| | Commits per s | Guard / this |\n|---|--:|--:|")
 	for i, s := range setups {
@@ -71,6 +73,6 @@ func BenchmarkMigration(b *testing.B) {
 		s := route{Endpoint: through}.pgbench(b, nil, "-c", "8", "-j", "2", "-T", "15")
 		testbed.Must(b, <-migrated)
 		testbed.Must(b, <-migrated)
-		fmt.Printf("| %s | %.0f ms | %.0f | %d |\n", []string{"directly", "through the proxy"}[i], s.worst/1000, s.perSecond, len(migration.Notices())+1)
+		fmt.Printf("| %s | %.0f ms | %.0f | %d |\n", []string{"directly", "through the proxy"}[i], slices.Max(sortedLatencies(s.commits))/1000, s.perSecond, len(migration.Notices())+1)
 	}
 }

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"cmp"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -40,39 +41,82 @@ func (r route) cpu(b *testing.B) time.Duration {
 	return time.Duration(used.Nano())
 }
 
-// A sample is one run of pgbench. Times are in microseconds.
-type sample struct{ perSecond, p99, worst, cpu float64 }
+// A sample is one measurement of a route. Times are in microseconds.
+type sample struct{ perSecond, p99, cpu float64 }
+
+// A transaction is a line of pgbench's log. Times are in microseconds.
+type transaction struct {
+	client         int
+	latency, ended float64
+}
+
+// A run is what one pgbench did: its own figure for throughput, its commits in order of time, and the relay's CPU time.
+type run struct {
+	perSecond float64
+	commits   []transaction
+	cpu       time.Duration
+}
 
 var tpsLine = regexp.MustCompile(`tps = ([\d.]+)`)
 
-func (r route) pgbench(b *testing.B, env []string, args ...string) sample {
+func (r route) pgbench(b *testing.B, env []string, args ...string) (result run) {
 	dir := b.TempDir()
 	command := r.Program(b, "pgbench", append([]string{"-n", "--log", "--log-prefix", filepath.Join(dir, "log")}, args...)...)
 	command.Env = append(command.Env, env...)
 	before := r.cpu(b)
 	output, err := command.CombinedOutput()
-	used := r.cpu(b) - before
+	result.cpu = r.cpu(b) - before
 	if err != nil {
 		b.Fatalf("pgbench %q: %v\n%s", args, err, output)
 	}
-	var latencies []float64
 	logs, err := filepath.Glob(filepath.Join(dir, "log*"))
 	testbed.Must(b, err)
 	for _, path := range logs {
 		text, err := os.ReadFile(path)
 		testbed.Must(b, err)
 		for line := range strings.Lines(string(text)) {
-			if latency, err := strconv.ParseFloat(strings.Fields(line)[2], 64); err == nil { // a failed transaction has none
-				latencies = append(latencies, latency)
+			var t transaction
+			var number, script, second, microsecond int
+			if _, err := fmt.Sscan(line, &t.client, &number, &t.latency, &script, &second, &microsecond); err == nil { // a failed one has no latency
+				t.ended = float64(second*1e6 + microsecond)
+				result.commits = append(result.commits, t)
 			}
 		}
 	}
 	testbed.Must(b, os.RemoveAll(dir))
-	slices.Sort(latencies)
-	n := len(latencies)
-	perSecond, err := strconv.ParseFloat(string(tpsLine.FindSubmatch(output)[1]), 64)
+	slices.SortFunc(result.commits, func(x, y transaction) int { return cmp.Compare(x.ended, y.ended) })
+	result.perSecond, err = strconv.ParseFloat(string(tpsLine.FindSubmatch(output)[1]), 64)
 	testbed.Must(b, err)
-	return sample{perSecond, latencies[n*99/100], latencies[n-1], float64(used.Microseconds()) / float64(n)}
+	return result
+}
+
+func sortedLatencies(commits []transaction) []float64 {
+	latencies := make([]float64, len(commits))
+	for i, t := range commits {
+		latencies[i] = t.latency
+	}
+	slices.Sort(latencies)
+	return latencies
+}
+
+// settled measures from the moment when every client has committed once. PgBouncer starts a backend only at a client's
+// first query, so pgbench's own figure would charge that to PgBouncer alone.
+func (r run) settled(b *testing.B) sample {
+	from, seen := 0, map[int]bool{}
+	for i, t := range r.commits {
+		if !seen[t.client] {
+			from, seen[t.client] = i, true
+		}
+	}
+	counted := r.commits[from+1:]
+	if len(counted) == 0 {
+		b.Fatal("the run ended before every client had committed: raise RUN_SECONDS")
+	}
+	return sample{
+		perSecond: 1e6 * float64(len(counted)) / (counted[len(counted)-1].ended - r.commits[from].ended),
+		p99:       sortedLatencies(counted)[len(counted)*99/100],
+		cpu:       float64(r.cpu.Microseconds()) / float64(len(r.commits)),
+	}
 }
 
 // alternate measures each of several things once per round, starting each round with another.

@@ -26,8 +26,9 @@ func pgbenchWorkload(script, protocol string, clients int, tls bool) workload {
 	if tls {
 		name, env = name+"-tls", []string{"PGSSLMODE=require"}
 	}
+	length := seconds * (1 + clients/100) // many backends take a while to start
 	return workload{name, tls, func(b *testing.B, r route) sample {
-		return r.pgbench(b, env, "-b", script, "-M", protocol, "-c", strconv.Itoa(clients), "-j", strconv.Itoa(min(clients, 2)), "-T", strconv.Itoa(seconds))
+		return r.pgbench(b, env, "-b", script, "-M", protocol, "-c", strconv.Itoa(clients), "-j", strconv.Itoa(min(clients, 2)), "-T", strconv.Itoa(length)).settled(b)
 	}}
 }
 
@@ -41,7 +42,9 @@ func workloads(b *testing.B) (all []workload) {
 	large := testbed.WriteFile(b, "large.sql", "SELECT * FROM pgbench_accounts LIMIT 100000")
 	rows := strings.Repeat("1\t"+strings.Repeat("x", 100)+"\n", 100_000)
 	return append(all, pgbenchWorkload("tpcb-like", "prepared", 16, true),
-		workload{"large-result", false, func(b *testing.B, r route) sample { return r.pgbench(b, nil, "-f", large, "-T", strconv.Itoa(seconds)) }},
+		workload{"large-result", false, func(b *testing.B, r route) sample {
+			return r.pgbench(b, nil, "-f", large, "-T", strconv.Itoa(seconds)).settled(b)
+		}},
 		workload{"copy-in", false, func(b *testing.B, r route) (s sample) {
 			c := r.Connect(b)
 			defer c.Close()
@@ -50,7 +53,7 @@ func workloads(b *testing.B) (all []workload) {
 				began := time.Now()
 				_, err := c.CopyFrom(b.Context(), strings.NewReader(rows), "COPY loaded FROM STDIN")
 				testbed.Must(b, err)
-				s.p99 = max(s.p99, float64(time.Since(began).Microseconds())) // there are about a hundred
+				s.p99 = max(s.p99, float64(time.Since(began).Microseconds())) // there are under a hundred
 			}
 			s.perSecond, s.cpu = copies/time.Since(start).Seconds(), float64((r.cpu(b)-before).Microseconds())/copies
 			return s
