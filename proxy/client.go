@@ -31,6 +31,7 @@ func (s *session) readClient() {
 		if !s.clientMessage(kind, size) {
 			return
 		}
+		s.cancelled = s.cancelled && s.migration != nil
 	}
 }
 
@@ -136,7 +137,7 @@ func (s *session) execute(body []byte, size int) bool {
 	name := c.Text()
 	p := s.findPortal(name)
 	switch {
-	case p == nil || p.prepared == nil:
+	case p == nil || p.prepared == nil || p.prepared.refused:
 		s.unread(&s.queue.Push(wire.Execute, false).Note, "a statement or portal that was not followed")
 	case len(p.prepared.statement.Shape) == 0:
 		s.queue.Push(wire.Execute, false) // an empty statement begins no transaction

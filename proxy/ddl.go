@@ -60,9 +60,12 @@ func (s *session) governQuery(sql []byte, ddl sqltext.DDL, size int) handling {
 	p := new(prepared).read(sql, s.View.Dialect)
 	s.migrate(size, func(m *migration) {
 		m.runAlone(p, func(x *execution, at *attempt) {
-			m.submit(x, wire.Statement).extra().attempt = at
+			step, text := m.submit(x, wire.Statement), p.text
+			if step.extra().attempt = at; step.rejection() != nil {
+				text = []byte(step.rejection().sql())
+			}
 			m.sync(wire.Query, false)
-			m.out.ToServer = wire.Append(m.out.ToServer, wire.Query, p.text, []byte{0})
+			m.out.ToServer = wire.Append(m.out.ToServer, wire.Query, text, []byte{0})
 			m.awaitReplies()
 		})
 		m.endQuery()
@@ -73,37 +76,65 @@ func (s *session) governQuery(sql []byte, ddl sqltext.DDL, size int) handling {
 // governExecute handles an Execute. The proxy runs a copy of the statement, since a portal can run only once
 // and does not outlive a Sync.
 func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, size int) handling {
-	next, arrived := s.fromClient.After(size)
+	next, _, _ := s.fromClient.After(size)
+	last, known := s.endsPipeline(size, ddl.MayCommit)
 	switch {
-	case !s.settled(), s.sending == nil && !arrived:
+	case !s.settled(), s.sending == nil && !known:
 		return later
-	case s.doomed(ddl):
+	case s.doomed(ddl), source.statement.HasParameters(): // real DDL can have none
 		return asUsual
 	}
 	p, portal := new(prepared).read(source.text, s.View.Dialect), string(name)
 	s.unexecuted = nil
-	if s.closePortal(name); portal == "" {
-		s.portal.prepared = nil
-	}
+	s.closePortal(name)
 	s.migrate(size, func(m *migration) {
+		// The copy may run only if the portal would have: the end of a transaction or a rollback can drop that unseen.
+		m.sendHidden(wire.Describe, "P", portal, "\x00")
 		m.sendHidden(wire.Close, "P", portal, "\x00")
-		if m.sending != nil || next != wire.Sync && !ddl.Commits {
-			if m.runInTransaction(p); m.hasSavepoint() {
-				m.failPastSavepoint()
-				m.sendFlush()
-			}
+		switch m.sendFlush(); {
+		case m.failure != nil:
 			m.deliver()
-			return
-		}
-		m.runAlone(p, func(x *execution, at *attempt) {
-			m.executeCopy(p, x, at)
-			m.sendSync()
-		})
-		if m.deliver(); next != wire.Sync {
-			m.rejoinPipeline()
+		case m.sending != nil || !last && !ddl.Commits:
+			m.runInTransaction(p)
+			m.resumeSkipping()
+			m.deliver()
+		default:
+			m.runAlone(p, func(x *execution, at *attempt) {
+				m.executeCopy(p, x, at)
+				m.sendSync()
+			})
+			if m.deliver(); next != wire.Sync {
+				m.rejoinPipeline()
+			}
 		}
 	})
 	return taken
+}
+
+// endsPipeline reports whether a Sync follows the next message. If lenient, a Close and a Flush may come between, as some drivers send them.
+func (s *session) endsPipeline(size int, lenient bool) (ends, known bool) {
+	next, length, known := s.fromClient.After(size)
+	if lenient && next == wire.Close && length <= prefixSize {
+		size += length
+		next, length, known = s.fromClient.After(size)
+	}
+	if lenient && next == wire.Flush && length == wire.HeaderSize {
+		next, _, _ = s.fromClient.After(size + length) // the client may send nothing more until it has its reply
+	}
+	return next == wire.Sync, known
+}
+
+// resumeSkipping leaves the server as an error of the client's statement would have: failed, and skipping to the client's Sync.
+func (m *migration) resumeSkipping() {
+	switch {
+	case m.hasSavepoint():
+		m.failPastSavepoint()
+	case m.failure != nil && !m.queue.Skipping():
+		m.failAgain()
+	default:
+		return
+	}
+	m.sendFlush()
 }
 
 // rejoinPipeline undoes the proxy's Syncs, as far as the rest of the client's pipeline can tell.
@@ -136,7 +167,7 @@ func (m *migration) runAlone(p *prepared, send func(*execution, *attempt)) {
 	for m.askTimeouts(m.sendSync); m.failure == nil; m.retry() {
 		x := m.resolveNow(&p.statement)
 		at := m.newAttempt(&x)
-		at.repeatable = !at.ddl.Procedural || !at.ddl.Commits
+		at.repeatable = at.ddl.Repeatable()
 		m.inject(at.apply(setForSession)...)
 		if m.sendSync(); m.failure == nil {
 			send(&x, at)
@@ -147,7 +178,7 @@ func (m *migration) runAlone(p *prepared, send func(*execution, *attempt)) {
 	}
 }
 
-// runInTransaction runs an Execute that shares its transaction. After an error it leaves the server skipping to the client's Sync.
+// runInTransaction runs an Execute that shares its transaction.
 func (m *migration) runInTransaction(p *prepared) {
 	first, inBlock := m.sending == nil, m.sending != nil && m.sending.explicit
 	how, saves := setInPipeline, inBlock && m.maySave()
@@ -160,7 +191,7 @@ func (m *migration) runInTransaction(p *prepared) {
 	for m.failure == nil {
 		x := m.resolveNow(&p.statement)
 		at := m.newAttempt(&x)
-		at.saved, at.repeatable = saves, saves || first && len(m.portals) == 0
+		at.saved, at.repeatable = saves, saves || first && len(m.portals) == 0 && at.ddl.Repeatable()
 		m.inject(at.apply(how)...)
 		m.executeCopy(p, &x, at)
 		if m.inject(at.restore(how)...); saves {

@@ -27,6 +27,7 @@ const shop = `
 	CREATE TABLE part1 PARTITION OF parts FOR VALUES FROM (0) TO (10);
 	CREATE INDEX ON parts (id);
 	CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM seats;
+	CREATE PROCEDURE commits() LANGUAGE plpgsql AS 'BEGIN COMMIT; END';
 	CREATE TYPE mood AS ENUM ('calm')`
 
 // outcome shows everything that a script may have left behind.
@@ -48,31 +49,42 @@ func TestProtocolDifferential(t *testing.T) {
 		script
 		shows string
 	}{
-		"several statements":  {query("SELECT 1; "+bump+"; SELECT 1/0; SELECT 2", "", ";;", "-- nothing", "SELEC"), "22012"},
-		"transactions":        {query("BEGIN", bump, "SAVEPOINT s", "SELECT 1/0", bump, "ROLLBACK TO s", "COMMIT AND CHAIN", bump, "END"), "25P02"},
-		"pipeline":            {join(run(bump, "SELECT 1/0", bump), query(bump), sync, run(bump), sync, sync), "22012"},
-		"flush":               {join(run(bump), flush, until("CommandComplete"), run("SELECT 1/0"), until("Error"), run(bump), sync), "22012"},
-		"named statements":    {join(parse("a", "SELECT $1::int"), describe('S', "a"), sync, parse("a", bump), sync, bind("p", "a", "7"), execute("p", 0), closeIt('S', "a"), bind("", "a"), sync), "42P05"},
-		"suspended portal":    {join(query("BEGIN"), parse("", "SELECT id FROM seats ORDER BY id FOR UPDATE"), bind("p", ""), execute("p", 2), sync, run(bump), execute("p", 3), execute("p", 0), execute("p", 0), sync), "PortalSuspended"},
-		"missing portal":      {join(execute("none", 0), sync, describe('P', "none"), sync), "34000"},
-		"empty statement":     {synced("", "/* */"), "EmptyQueryResponse"},
-		"error at commit":     {join(synced("INSERT INTO tickets VALUES (99)"), query("INSERT INTO tickets VALUES (99)")), "23503"},
-		"copy in":             {join(query(copyNotes), until("CopyIn"), copyData("1\ta\n2"), sync, flush, copyData("\tb\n"), copyDone), "COPY 2"},
-		"copy in, unawaited":  {join(query(copyNotes+"; "+copyNotes+"; "+bump), copyData("1\ta\n"), copyDone, copyData("1\t"+large+"\n"), copyDone), "UPDATE 1"},
-		"copy in, extended":   {join(synced(copyNotes), until("CopyIn"), copyData("1\ta\n"), copyDone, sync, synced(bump)), "COPY 1"},
-		"copy of bad data":    {join(synced(copyNotes), copyData("x\ta\n"), copyData("2\tb\n"), copyDone, sync, synced(bump)), "22P02"},
-		"copy that fails":     {join(synced(copyNotes), copyFail, sync, query(copyNotes), copyFail), "57014"},
-		"copy into nothing":   {join(synced("COPY missing FROM STDIN"), copyData("1\n"), copyDone, sync, synced(bump)), "42P01"},
-		"copy that is barred": {join(synced("COPY refusing FROM STDIN"), copyData("1\n"), copyDone, sync, query("ALTER TABLE notes ALTER id SET DEFAULT 0")), "P0001"},
-		"copy out":            {join(query("COPY seats TO STDOUT"), synced("COPY (SELECT repeat('x', 200000)) TO STDOUT (FORMAT binary)")), "COPY 9"},
-		"notices":             {query("DO 'BEGIN RAISE NOTICE ''hello''; END'", "COMMIT"), "hello"},
-		"notifications":       {join(query("LISTEN news", "NOTIFY news, 'extra'"), until("Notification")), "extra"},
-		"reported settings":   {query("SET TimeZone = 'Asia/Tokyo'", "SET client_encoding = SJIS", "SELECT '\x95\x5c'; "+bump, "DISCARD ALL"), "Tokyo"},
-		"function call":       {script{&pgproto3.FunctionCall{Function: 1397, Arguments: [][]byte{[]byte("-4")}}, &pgproto3.FunctionCall{Function: 1}}, "FunctionCallResponse"},
-		"large messages":      {join(parse("", "SELECT length($1::text), $1"), bind("", "", large), execute("", 0), sync, query("SELECT '"+large+"'::int")), "22P02"},
-		"too deep to parse":   {query("SELECT " + strings.Repeat("1+", 2000) + "1"), "2001"},
-		"cursor":              {query("BEGIN; DECLARE c CURSOR FOR SELECT id FROM seats ORDER BY id FOR UPDATE", "FETCH 2 c", "UPDATE seats SET n = n + 1 WHERE CURRENT OF c"), "FETCH 2"},
-		"two-phase commit":    {query("BEGIN", bump, "PREPARE TRANSACTION 'differential'", "COMMIT PREPARED 'differential'"), "COMMIT PREPARED"},
+		"several statements":   {query("SELECT 1; "+bump+"; SELECT 1/0; SELECT 2", "", ";;", "-- nothing", "SELEC"), "22012"},
+		"transactions":         {query("BEGIN", bump, "SAVEPOINT s", "SELECT 1/0", bump, "ROLLBACK TO s", "COMMIT AND CHAIN", bump, "END"), "25P02"},
+		"pipeline":             {join(run(bump, "SELECT 1/0", bump), query(bump), sync, run(bump), sync, sync), "22012"},
+		"flush":                {join(run(bump), flush, until("CommandComplete"), run("SELECT 1/0"), until("Error"), run(bump), sync), "22012"},
+		"named statements":     {join(parse("a", "SELECT $1::int"), describe('S', "a"), sync, parse("a", bump), sync, bind("p", "a", "7"), execute("p", 0), closeIt('S', "a"), bind("", "a"), sync), "42P05"},
+		"suspended portal":     {join(query("BEGIN"), parse("", "SELECT id FROM seats ORDER BY id FOR UPDATE"), bind("p", ""), execute("p", 2), sync, run(bump), execute("p", 3), execute("p", 0), execute("p", 0), sync), "PortalSuspended"},
+		"missing portal":       {join(execute("none", 0), sync, describe('P', "none"), sync), "34000"},
+		"empty statement":      {synced("", "/* */"), "EmptyQueryResponse"},
+		"error at commit":      {join(synced("INSERT INTO tickets VALUES (99)"), query("INSERT INTO tickets VALUES (99)")), "23503"},
+		"copy in":              {join(query(copyNotes), until("CopyIn"), copyData("1\ta\n2"), sync, flush, copyData("\tb\n"), copyDone), "COPY 2"},
+		"copy in, unawaited":   {join(query(copyNotes+"; "+copyNotes+"; "+bump), copyData("1\ta\n"), copyDone, copyData("1\t"+large+"\n"), copyDone), "UPDATE 1"},
+		"copy in, extended":    {join(synced(copyNotes), until("CopyIn"), copyData("1\ta\n"), copyDone, sync, synced(bump)), "COPY 1"},
+		"copy of bad data":     {join(synced(copyNotes), copyData("x\ta\n"), copyData("2\tb\n"), copyDone, sync, synced(bump)), "22P02"},
+		"copy that fails":      {join(synced(copyNotes), copyFail, sync, query(copyNotes), copyFail), "57014"},
+		"copy into nothing":    {join(synced("COPY missing FROM STDIN"), copyData("1\n"), copyDone, sync, synced(bump)), "42P01"},
+		"copy that is barred":  {join(synced("COPY refusing FROM STDIN"), copyData("1\n"), copyDone, sync, query("ALTER TABLE notes ALTER id SET DEFAULT 0")), "P0001"},
+		"copy after DDL":       {join(query("TRUNCATE notes; COPY refusing FROM STDIN"), copyData("1\n"), sync, copyDone), "P0001"},
+		"copy out":             {join(query("COPY seats TO STDOUT"), synced("COPY (SELECT repeat('x', 200000)) TO STDOUT (FORMAT binary)")), "COPY 9"},
+		"notices":              {query("DO 'BEGIN RAISE NOTICE ''hello''; END'", "COMMIT"), "hello"},
+		"notifications":        {join(query("LISTEN news", "NOTIFY news, 'extra'"), until("Notification")), "extra"},
+		"reported settings":    {query("SET TimeZone = 'Asia/Tokyo'", "SET client_encoding = SJIS", "SELECT '\x95\x5c'; "+bump, "DISCARD ALL"), "Tokyo"},
+		"function call":        {script{&pgproto3.FunctionCall{Function: 1397, Arguments: [][]byte{[]byte("-4")}}, &pgproto3.FunctionCall{Function: 1}}, "FunctionCallResponse"},
+		"large messages":       {join(parse("", "SELECT length($1::text), $1"), bind("", "", large), execute("", 0), sync, query("SELECT '"+large+"'::int")), "22P02"},
+		"too deep to parse":    {query("SELECT " + strings.Repeat("1+", 2000) + "1"), "2001"},
+		"cursor":               {query("BEGIN; DECLARE c CURSOR FOR SELECT id FROM seats ORDER BY id FOR UPDATE", "FETCH 2 c", "UPDATE seats SET n = n + 1 WHERE CURRENT OF c"), "FETCH 2"},
+		"refused Parse":        {join(parse("a", "SELECT 1"), sync, parse("a", alter(21)), sync, bind("", "a"), execute("", 0), sync), "42P05"},
+		"skipped Parse":        {join(parse("", "SELECT 1"), sync, bind("", "none"), parse("", alter(22)), sync, bind("", ""), execute("", 0), sync), "26000"},
+		"refused Bind":         {join(parse("", alter(23)), bind("", "", "1"), sync, execute("", 0), sync), "34000"},
+		"ended portal":         {join(parse("", alter(24)), bind("", ""), sync, execute("", 0), sync), "34000"},
+		"closed portal":        {join(parse("", alter(25)), bind("", ""), closeIt('P', ""), execute("", 0), sync), "34000"},
+		"Close before Sync":    {join(run("REINDEX TABLE parts"), closeIt('P', ""), sync, run("DO $$BEGIN CALL commits(); "+alter(26)+"; END$$"), closeIt('P', ""), sync), "CommandComplete DO"},
+		"DDL's words as names": {join(parse("", "CREATE TEMP TABLE z AS SELECT $1::int AS references"), bind("", "", "1"), execute("", 0), sync), "SELECT 1"},
+		"CASE and END as names": {query(`SELECT 1 AS case; SELECT 2 end; CREATE TEMP TABLE v AS SELECT begin atomic, 1 AS end FROM (SELECT 1 AS begin) b;
+			CREATE OR REPLACE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1 end; SELECT n.end FROM (SELECT 1 AS end) n; SELECT 1 case; SELECT CASE WHEN true THEN 1 END end; END;
+			CREATE OR REPLACE PROCEDURE g() BEGIN ATOMIC END; TRUNCATE notes; SELECT 55`), "55"},
+		"two-phase commit": {query("BEGIN", bump, "PREPARE TRANSACTION 'differential'", "COMMIT PREPARED 'differential'"), "COMMIT PREPARED"},
 	}
 	for _, config := range []string{"mode: shadow", governsDDL} {
 		tw := newTwins(t, shop, config)
@@ -81,6 +93,22 @@ func TestProtocolDifferential(t *testing.T) {
 				testbed.Contains(t, strings.Join(tw.compare(t, join(c.script, outcome)), "\n"), c.shows)
 			})
 		}
+	}
+}
+
+func TestDDLInAPortalThatIsGoneDoesNotRun(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, shop+"; INSERT INTO notes VALUES (1)")
+	p := db.Proxy(t, governsDDL)
+	for _, s := range []script{
+		join(query("BEGIN", "SAVEPOINT s"), parse("a", "TRUNCATE notes"), bind("p", "a"), sync, query("ROLLBACK TO s"), execute("p", 0)),
+		join(query("BEGIN"), parse("a", "TRUNCATE notes"), bind("p", "a"), sync, query("CLOSE p"), execute("p", 0)),
+		join(parse("a", "TRUNCATE notes"), bind("", "a"), sync, parse("b", ""), execute("", 0)),
+	} {
+		replies := strings.Join(join(s, run("SELECT 'skipped'"), sync, query("COMMIT")).play(p.Raw(t)), "\n")
+		testbed.Contains(t, replies, "Error 34000")
+		testbed.Lacks(t, replies, "TRUNCATE", "skipped", "25P02")
+		db.Admin.Expect("SELECT count(*) FROM notes", "1")
 	}
 }
 
@@ -173,6 +201,7 @@ func TestRandomScripts(t *testing.T) {
 				portal := name()
 				return join(bind(portal, name()), execute(portal, uint32(random.IntN(3))), closeIt('P', portal))
 			},
+			func() script { return bind(name(), name()) },
 			func() script { return describe('S', name()) },
 			func() script { return closeIt('S', name()) },
 			func() script { return flush },

@@ -62,6 +62,7 @@ type environment struct {
 	hasDefaults     bool
 
 	values         keyvalue.Settings
+	encoding       string
 	unsafeEncoding bool // bytes of a character can look like quotes
 	serverASCII    bool
 
@@ -206,7 +207,7 @@ func (s *session) parameterStatus(body []byte) {
 	case "server_encoding":
 		s.serverASCII = value == "SQL_ASCII"
 	case "client_encoding":
-		s.values.ASCIIOnly = value != "UTF8"
+		s.encoding, s.values.ASCIIOnly = value, value != "UTF8"
 		s.unsafeEncoding = slices.Contains([]string{"SJIS", "SHIFT_JIS_2004", "BIG5", "GBK", "GB18030", "UHC", "JOHAB"}, value)
 	}
 }

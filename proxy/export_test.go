@@ -39,6 +39,16 @@ func (c chopped) chop(data []byte, out *relay.Output, feed func([]byte, *relay.O
 	}
 }
 
+// Holds reports whether a connection's next message is waiting for slow work.
+func (s *Server) Holds(pid uint32) bool {
+	s.mu.Lock()
+	c := s.byPID[pid]
+	s.mu.Unlock()
+	c.Lock()
+	defer c.Unlock()
+	return c.out != nil
+}
+
 // Sabotage makes the analysis of a connection panic at its next statement.
 func (s *Server) Sabotage(pid uint32) {
 	s.mu.Lock()

@@ -29,9 +29,12 @@ type migration struct {
 
 	values   []string // the first column of each hidden result row
 	withheld []byte   // a CommandComplete that waits for a hidden COMMIT
+	strays   int      // answers to Syncs among a failed COPY's data, which must follow its error
 	outcome
 
 	deadlockTimeout time.Duration
+	checksClient    bool // the server ends a statement whose client has left
+	pausing         bool
 	retries         retries
 	watch           *watcher
 }
@@ -49,7 +52,6 @@ type abandoned struct{}
 // migrate takes the client's next message, and hands the connection to a script.
 func (s *session) migrate(size int, script func(*migration)) {
 	s.fromClient.Skip(size)
-	s.cancelled.Store(false)
 	m := &migration{session: s, limits: s.behaviour.DDL, until: func() bool { return true }, watch: s.watchBlockers()}
 	m.resume, m.abandon = iter.Pull(func(yield func(struct{}) bool) {
 		defer func() {
@@ -71,7 +73,7 @@ func (s *session) resumeMigration() bool {
 		}
 		if _, running := s.migration.resume(); !running {
 			s.migration.stop()
-			s.migration = nil
+			s.migration, s.cancelled = nil, false
 		}
 	}
 	return true
@@ -199,5 +201,7 @@ func (m *migration) deliver() {
 // endQuery completes the answer to a Query.
 func (m *migration) endQuery() {
 	m.deliver()
-	m.out.ToClient = wire.Append(m.out.ToClient, wire.ReadyForQuery, []byte{byte(m.status)})
+	for range 1 + m.strays {
+		m.out.ToClient = wire.Append(m.out.ToClient, wire.ReadyForQuery, []byte{byte(m.status)})
+	}
 }

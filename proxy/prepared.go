@@ -28,6 +28,7 @@ type prepared struct {
 	types     []uint32
 	typeNames []string
 	edition   uint32 // of the unnamed statement, which is reused
+	refused   bool   // its Parse failed or was skipped, so what was bound under its name is another
 }
 
 // A portal is a statement with its values.
@@ -36,6 +37,7 @@ type portal struct {
 	values   []byte    // the Bind message from its formats on; empty if that was too large
 	started  step      // of its first Execute
 	begun    uint32    // the transaction of that
+	edition  uint32    // of the unnamed portal, which is reused
 }
 
 // statements is what a session has prepared and bound.
@@ -65,7 +67,7 @@ func (p *prepared) size() int {
 }
 
 func (p *prepared) read(sql []byte, d sqltext.Dialect) *prepared {
-	p.text, p.plan = append(p.text[:0], sql...), nil
+	p.text, p.plan, p.refused = append(p.text[:0], sql...), nil, false
 	p.edition++
 	for at := p.statement.Scan(p.text, 0, d); len(p.statement.Shape) == 0 && at < len(p.text); {
 		at = p.statement.Scan(p.text, at, d)
@@ -166,7 +168,9 @@ func (s *statements) findPortal(name []byte) *portal {
 }
 
 func (s *statements) closePortal(name []byte) {
-	if p := s.portals[string(name)]; p != nil {
+	if len(name) == 0 {
+		s.portal.prepared = nil
+	} else if p := s.portals[string(name)]; p != nil {
 		s.portalBytes -= len(p.values)
 		delete(s.portals, string(name))
 	}
@@ -174,7 +178,7 @@ func (s *statements) closePortal(name []byte) {
 
 // bind records a Bind message, of which body may be only the start.
 func (s *session) bind(body []byte, whole bool) {
-	s.queue.Push(wire.Bind, false)
+	step := &s.queue.Push(wire.Bind, false).Note
 	c := wire.Read(body)
 	name, source := c.Text(), s.find(c.Text())
 	values := c.Rest()
@@ -188,11 +192,26 @@ func (s *session) bind(body []byte, whole bool) {
 			whole = whole && s.portalBytes+len(values) <= maxPortalBytes
 		}
 	}
+	p.edition++
+	step.portal, step.edition = p, p.edition
 	if p.prepared, p.values, p.started.txn = source, p.values[:0], nil; whole {
 		p.values = append(p.values, values...)
 	}
 	if s.unexecuted = source; len(name) > 0 {
 		s.portalBytes += len(p.values)
+	}
+}
+
+// disown undoes what was assumed of a Parse or Bind that failed or was skipped.
+func (s *statements) disown(request *wire.Request[step]) {
+	step := &request.Note
+	if p := step.prepared; request.Kind == wire.Parse && p != nil && p.edition == step.edition {
+		if p.refused = true; p == s.unnamed {
+			s.unnamed = nil
+		}
+	}
+	if p := step.portal; p != nil && p.edition == step.edition {
+		p.prepared = nil
 	}
 }
 

@@ -183,9 +183,7 @@ func (s *session) drop(request *wire.Request[step]) {
 	if step.rare != nil && step.rare.undo != nil {
 		s.restore(step.rare.undo)
 	}
-	if p := step.prepared; request.Kind == wire.Parse && p != nil && p == s.unnamed && p.edition == step.edition {
-		s.unnamed = nil
-	}
+	s.disown(request)
 	if s.answered(step); step.txn == nil {
 		return
 	}
@@ -247,6 +245,10 @@ func (s *session) ready(body []byte) bool {
 	}
 	if s.queue.Len() == 0 && !s.queue.Unsynced() {
 		s.reconcile()
+	}
+	if m := s.migration; m != nil && request == nil && m.failure != nil {
+		m.strays++
+		return false
 	}
 	return s.migration == nil || request == nil
 }

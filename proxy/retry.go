@@ -19,11 +19,12 @@ import (
 
 const (
 	codeLockTimeout = "55P03"
-	codeCancelled   = "57014"
 
 	// The pause between attempts starts at the timeout, within these bounds, and grows to the longer.
 	shortestPause = 50 * time.Millisecond
 	longestPause  = 2 * time.Second
+	// heartbeat is how often a pause shows the server that the session is not idle, which it may have a timeout for.
+	heartbeat = 100 * time.Millisecond
 	// evictionTime is how long autovacuum gets to leave, once a wait has reached deadlock_timeout.
 	evictionTime = 500 * time.Millisecond
 	// shownBlockers bounds the blockers that an error names. The log has all.
@@ -73,7 +74,7 @@ func (m *migration) timedOut() bool {
 	if m.failure == nil || m.delivered {
 		return false
 	}
-	if m.watch.overruled.Swap(false) && m.failure.Get(wire.Code) == codeCancelled && !m.cancelled.Load() {
+	if m.watch.overruled.Swap(false) && m.failure.Get(wire.Code) == codeCancelled && !m.cancelled {
 		m.failure.Set(wire.Code, codeLockTimeout).Set(wire.Message, "canceling statement due to lock timeout")
 	}
 	return m.attempt != nil && m.failure.Get(wire.Code) == codeLockTimeout && m.failure.Get(wire.Routine) == "ProcessInterrupts"
@@ -111,7 +112,7 @@ func (m *migration) retry() bool {
 	m.tell(wire.NewReport("NOTICE", codeLockTimeout, fmt.Sprintf("pglockorder: attempt %d got no lock within %s; retrying in %s",
 		r.count, at.lockWait, pause.Round(time.Millisecond))).Set(wire.Detail, detail))
 	if !m.pause(pause) {
-		m.failure = wire.NewReport("ERROR", codeCancelled, "canceling statement due to user request")
+		m.failure = cancellation()
 		return false
 	}
 	m.server.reporter.DDLRetries.Inc()
@@ -134,10 +135,18 @@ func stays(b catalog.Backend) bool {
 
 // pause reports false if the client has cancelled or left.
 func (m *migration) pause(length time.Duration) bool {
-	interrupted := func() bool { return m.cancelled.Load() || m.clientClosed }
-	end := time.Now().Add(length)
-	defer time.AfterFunc(length, m.wake).Stop()
-	m.await(func() bool { return interrupted() || !time.Now().Before(end) })
+	interrupted := func() bool { return m.cancelled || m.clientClosed }
+	m.pausing = true
+	for end := time.Now().Add(length); !interrupted() && time.Now().Before(end); {
+		nap := min(heartbeat, time.Until(end))
+		waking, timer := time.Now().Add(nap), time.AfterFunc(nap, m.wake)
+		m.await(func() bool { return interrupted() || !time.Now().Before(waking) })
+		// A server that is skipping to a Sync does not count as idle.
+		if timer.Stop(); !m.queue.Skipping() {
+			m.sendSync()
+		}
+	}
+	m.pausing = false
 	return !interrupted()
 }
 

@@ -24,9 +24,13 @@ func (sc *script) run(m *migration) {
 	if t := m.sending; t == nil || t.explicit && !t.failed {
 		m.askTimeouts(m.sendSync)
 	}
+	encoding, dialect := m.encoding, m.View.Dialect
 	for from, resumed := 0, (*attempt)(nil); m.failure == nil; from = resumed.start {
 		sc.send(from, resumed)
-		if resumed = m.attempt; !m.retry() {
+		if resumed = m.attempt; resumed != nil && (m.encoding != encoding || m.View.Dialect != dialect) {
+			resumed.repeatable = false // the server would read the rest differently than it first did
+		}
+		if !m.retry() {
 			break
 		}
 		if m.settings = resumed.settings; m.running != sc.wrapper {

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -50,11 +49,10 @@ const (
 type session struct {
 	deadlock.Party // its mutex guards the whole session
 
-	server    *Server
-	host      host
-	key       []byte // BackendKeyData
-	wake      func()
-	cancelled atomic.Bool
+	server *Server
+	host   host
+	key    []byte // BackendKeyData
+	wake   func()
 
 	// For the length of one call.
 	out            *relay.Output
@@ -72,6 +70,7 @@ type session struct {
 	clientClosed bool
 	stalled      bool // the client's next message must wait for the server
 	emptying     bool // and for the queue to empty
+	cancelled    bool // a cancel request is for a message that the proxy holds, or for a migration
 	idleSince    time.Duration
 	migration    *migration
 
@@ -184,7 +183,7 @@ func (s *session) run(mayBlock bool, out *relay.Output) {
 	out.State = relay.State{
 		Slow:   s.slow,
 		Full:   s.stalled && s.fromClient.Buffered() >= maxWaiting,
-		Hangup: s.clientClosed && !s.slow && s.migration == nil && !s.stalled,
+		Hangup: s.clientClosed && !s.slow && (s.migration == nil && !s.stalled || s.migration != nil && s.migration.checksClient),
 		Done:   s.phase == ended,
 	}
 	s.out = nil

@@ -34,7 +34,8 @@ type step struct {
 	rows, fresh int64
 
 	prepared *prepared
-	edition  uint32
+	portal   *portal
+	edition  uint32 // of whichever of those two it has
 	rare     *rareStep
 }
 
@@ -70,6 +71,10 @@ func (s *session) submit(x *execution, kind byte) *step {
 	if step.verb != sqltext.Other {
 		s.server.auditor.Statement(event.Full)
 		s.control(x.statement, x.command, step)
+		return step
+	}
+	if s.cancelled {
+		step.extra().rejection = &rejection{cancelled: true}
 		return step
 	}
 	ddl := s.ddlOf(x)

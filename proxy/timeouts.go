@@ -18,11 +18,14 @@ func (l limit) name() string { return variableNames[l.variable] }
 // askTimeouts reads the client's values, which a function may have changed unseen. SHOW takes no snapshot.
 func (m *migration) askTimeouts(send func()) {
 	m.values = nil
-	m.inject(aside{sql: "SHOW lock_timeout"}, aside{sql: "SHOW statement_timeout"}, aside{sql: "SHOW deadlock_timeout"})
-	if send(); len(m.values) < 3 {
+	names := []string{"lock_timeout", "statement_timeout", "deadlock_timeout", "client_connection_check_interval"}
+	for _, name := range names {
+		m.inject(aside{sql: "SHOW " + name})
+	}
+	if send(); len(m.values) < len(names) {
 		return
 	}
-	m.deadlockTimeout = parseTimeout(m.values[2])
+	m.deadlockTimeout, m.checksClient = parseTimeout(m.values[2]), parseTimeout(m.values[3]) > 0
 	for i, v := range []variable{lockTimeout, statementTimeout} {
 		if parseTimeout(m.values[i]) != m.clientTimeout(v) {
 			m.set(sqltext.Setting{Name: variableNames[v], Value: m.values[i], Local: m.sending != nil})

@@ -186,7 +186,7 @@ func recycle(t *transaction) {
 func (s *session) reconcile() {
 	if s.status == wire.Idle {
 		s.finishAll()
-		s.portals = nil
+		s.portals, s.portal.prepared = nil, nil
 		return
 	}
 	if s.running == nil {

@@ -3,10 +3,8 @@ package proxy
 import (
 	"cmp"
 	"context"
-	"crypto/subtle"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"slices"
 	"strings"
@@ -25,8 +23,6 @@ const (
 	hostTimeout = 10 * time.Second
 	// trustHostFor is how long the outcome of a search for target_session_attrs is taken to hold.
 	trustHostFor = time.Second
-	// maxCancels bounds the cancel requests that are relayed at once. The rest wait.
-	maxCancels = 32
 	// maxGreeting bounds the server's first message.
 	maxGreeting = 64 << 10
 
@@ -259,45 +255,4 @@ func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely stri
 	mu.Lock()
 	defer mu.Unlock()
 	return dialled, nil
-}
-
-// relayCancel passes on a cancel request: to its session's host if that came through this replica, else to all.
-func (s *Server) relayCancel(ctx context.Context, request *wire.Startup) {
-	s.mu.Lock()
-	c := s.byPID[request.CancelPID()]
-	s.mu.Unlock()
-	dsn := s.epoch.Load().Upstream
-	groups := hostsOf(dsn)
-	if c != nil && subtle.ConstantTimeCompare(c.key, request.CancelKey()) == 1 {
-		groups = [][]host{{c.host}}
-		c.cancelled.Store(true)
-		c.wake()
-	}
-	var asking sync.WaitGroup
-	for _, ways := range groups {
-		asking.Go(func() { s.upstream.cancel(ctx, dsn, ways, request.Packet) })
-	}
-	asking.Wait()
-}
-
-// cancel returns when the server has acted, which keeps a late cancel from hitting the client's next query.
-func (u *upstream) cancel(ctx context.Context, dsn *pgconn.Config, hosts []host, packet []byte) {
-	select {
-	case u.cancels <- struct{}{}:
-		defer func() { <-u.cancels }()
-	case <-ctx.Done():
-		return
-	}
-	for _, h := range hosts {
-		leg, err := h.exchange(ctx, dsn, packet, func(conn net.Conn) error {
-			_, _ = io.CopyN(io.Discard, conn, maxGreeting) // the only answer is the close
-			return nil
-		})
-		if err == nil {
-			_ = leg.Socket.Close()
-		}
-		if err == nil || leg.Socket == nil {
-			return
-		}
-	}
 }

@@ -23,11 +23,15 @@ const (
 type rejection struct {
 	violation *event.Violation
 	deadlock  *event.Deadlock
+	cancelled bool
 }
 
 // reason is what the server's log shows.
 func (r *rejection) reason() string {
-	if r.deadlock != nil {
+	switch {
+	case r.cancelled:
+		return "pglockorder: cancelled by the client"
+	case r.deadlock != nil:
 		return "pglockorder: deadlock detected"
 	}
 	return "pglockorder: rejected by " + r.violation.Rule.String()
@@ -118,9 +122,12 @@ func (s *session) breakCycle(step *step) {
 
 // reword gives the error that the client gets for a rejection, now that the transaction has failed.
 func (s *session) reword(r *rejection) *wire.Report {
-	if r.deadlock == nil {
-		s.report(r.violation)
-		return s.violationReport("ERROR", codeRejected, r.violation)
+	switch {
+	case r.cancelled:
+		return cancellation()
+	case r.deadlock != nil:
+		return s.annotate(wire.NewReport("ERROR", codeDeadlock, "deadlock detected"), r.deadlock)
 	}
-	return s.annotate(wire.NewReport("ERROR", codeDeadlock, "deadlock detected"), r.deadlock)
+	s.report(r.violation)
+	return s.violationReport("ERROR", codeRejected, r.violation)
 }

@@ -54,10 +54,9 @@ func (r *Reader) Next(out *[]byte) (kind byte, size int, ok bool) {
 	return header(r.data)
 }
 
-// After reads the header that follows the next message, whose size is given.
-func (r *Reader) After(size int) (kind byte, ok bool) {
-	kind, _, ok = header(r.data[min(size, len(r.data)):])
-	return kind, ok
+// After reads the header of a later message, which starts so many bytes on.
+func (r *Reader) After(skipped int) (kind byte, size int, ok bool) {
+	return header(r.data[min(skipped, len(r.data)):])
 }
 
 func header(data []byte) (kind byte, size int, ok bool) {

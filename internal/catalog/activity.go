@@ -110,9 +110,10 @@ func (m *Monitor) Deadlocks(ctx context.Context) (map[string]int64, error) {
 	return ask[map[string]int64](ctx, m, "SELECT json_object_agg(datname, deadlocks) FROM pg_stat_database WHERE datname IS NOT NULL")
 }
 
-// Size returns a table's size in bytes.
+// Size returns a table's size in bytes; as of the last ANALYZE if a lock is in the way, which may be the asker's own.
 func (m *Monitor) Size(ctx context.Context, table uint32) (int64, error) {
-	return ask[int64](ctx, m, "SELECT pg_relation_size($1::oid)", number(table))
+	return ask[int64](ctx, m, `SELECT CASE WHEN EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'AccessExclusiveLock')
+		THEN relpages * current_setting('block_size')::bigint ELSE pg_relation_size(oid) END FROM pg_class c WHERE oid = $1`, number(table))
 }
 
 func number(n uint32) string { return strconv.FormatUint(uint64(n), 10) }

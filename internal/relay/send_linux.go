@@ -78,7 +78,8 @@ func (p *parcel) transmit() {
 
 // rest returns what the socket may take later, and marks a socket that never will.
 func (p *parcel) rest() []byte {
-	if p.to.broken = p.errno != 0 && p.errno != unix.EAGAIN && p.errno != unix.EINTR; p.to.broken || p.sent == len(p.data) {
+	p.to.broken = p.to.broken || p.errno != 0 && p.errno != unix.EAGAIN && p.errno != unix.EINTR
+	if p.to.broken || p.sent == len(p.data) {
 		return nil
 	}
 	return p.data[p.sent:]

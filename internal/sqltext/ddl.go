@@ -8,6 +8,7 @@ type DDL struct {
 	Changes    bool // it may change the catalog
 	Blocks     bool // it may take a table lock that blocks reads or writes
 	Commits    bool // it commits by itself, so it cannot share a transaction
+	MayCommit  bool // it can, if it is alone: by a procedure that it calls, or for each partition
 	Lock       bool // LOCK TABLE, which unlike the rest takes no snapshot
 	Procedural bool // a DO block: see Statement.Block
 	Unbounded  bool // a DO block that changes lock_timeout itself
@@ -42,9 +43,9 @@ func (w words) ddl() DDL {
 	case "vacuum":
 		return DDL{Blocks: w.enables("full"), Commits: true}
 	case "cluster":
-		return DDL{Blocks: true, Commits: len(w) == 0 || string(w) == "verbose "}
+		return DDL{Blocks: true, Commits: len(w) == 0 || string(w) == "verbose ", MayCommit: true}
 	case "reindex":
-		return DDL{Blocks: !w.enables("concurrently"), Commits: w.has("schema", "database", "system")}
+		return DDL{Blocks: !w.enables("concurrently"), Commits: w.has("schema", "database", "system"), MayCommit: true}
 	case "refresh":
 		return DDL{Blocks: !w.take("materialized view concurrently")}
 	}
@@ -89,23 +90,28 @@ func (s *Statement) eachString(visit func([]byte)) {
 func (found *DDL) scanBlock(body []byte, d Dialect, depth int) {
 	const maxNesting = 3
 	found.Unbounded = found.Unbounded || bytes.Contains(bytes.ToLower(body), []byte("lock_timeout"))
-	dynamic := depth < maxNesting && bytes.Contains(bytes.ToLower(body), []byte("execute"))
+	dynamic := bytes.Contains(bytes.ToLower(body), []byte("execute"))
 	var part Statement
 	for i := 0; i < len(body); {
 		i = part.Scan(body, i, d)
-		starts := true
+		starts, nests := true, false
 		for w := words(part.Shape); len(w) > 0; {
 			if starts {
 				inner := w.ddl()
 				found.Changes = found.Changes || inner.Changes
 				found.Blocks = found.Blocks || inner.Blocks
+				nests = nests || inner.Procedural
 			}
 			token := string(w.next())
 			found.Commits = found.Commits || starts && depth == 0 && (token == "commit" || token == "rollback")
+			found.MayCommit = found.MayCommit || starts && depth == 0 && (token == "call" || token == "do")
 			starts = token == "begin" || token == "then" || token == "else" || token == "loop"
 		}
-		if dynamic {
+		if (dynamic || nests) && depth < maxNesting {
 			part.eachString(func(text []byte) { found.scanBlock(text, d, depth+1) })
 		}
 	}
 }
+
+// Repeatable reports whether a run that fails outside a transaction block leaves nothing that a second run would do again.
+func (d DDL) Repeatable() bool { return !d.Procedural || !d.Commits && !d.MayCommit }

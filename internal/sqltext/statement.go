@@ -1,6 +1,9 @@
 package sqltext
 
-import "bytes"
+import (
+	"bytes"
+	"slices"
+)
 
 // Limits on what is analysed. A statement past one is still split off and recognised by its keywords.
 const (
@@ -95,7 +98,8 @@ const (
 	afterBy
 	afterIs
 	afterBegin
-	afterOption // an option whose value decides what the statement does, as in (ANALYZE false)
+	afterStatement // one inside another, or the start of a list of those
+	afterOption    // an option whose value decides what the statement does, as in (ANALYZE false)
 )
 
 // Scan reads the statement that starts at offset from in sql and returns where the next one starts.
@@ -109,7 +113,7 @@ func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
 	last, excess := afterOther, 0
 	for i := s.Start; ; {
 		kind, start, stop := d.next(sql, i)
-		if kind == end || kind == punctuation && sql[start] == ';' && len(s.frames) == 1 {
+		if kind == end || kind == punctuation && sql[start] == ';' && s.endsHere() {
 			s.finish()
 			return stop
 		}
@@ -159,6 +163,19 @@ func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
 			}
 			last = afterOther
 		}
+	}
+}
+
+// endsHere reports whether a semicolon ends the statement.
+func (s *Statement) endsHere() bool {
+	s.dropLabels()
+	return len(s.frames) == 1
+}
+
+// dropLabels closes each CASE that turns out to have been a column label, which has no END.
+func (s *Statement) dropLabels() {
+	for s.frames[len(s.frames)-1].kind == caseBlock {
+		s.pop()
 	}
 }
 
@@ -255,11 +272,14 @@ func (s *Statement) keyword(text []byte, last after) (after, Kind) {
 			top.endRun()
 		}
 	case "atomic":
-		if last == afterBegin && bytes.HasPrefix(s.Shape, []byte("create ")) {
+		if w := words(s.Shape); last == afterBegin && len(s.frames) == 1 &&
+			w.take("create function", "create procedure", "create or replace function", "create or replace procedure") {
 			s.push(atomicBlock)
+			return afterStatement, end
 		}
 	case "end":
-		if top.kind >= caseBlock {
+		// It can also be a column label.
+		if top.kind == caseBlock || top.kind == atomicBlock && last == afterStatement {
 			s.pop()
 		}
 	case "null":
@@ -297,11 +317,8 @@ func (s *Statement) pop() {
 }
 
 func (s *Statement) punctuation(c byte, last after) after {
-	if c == ')' || c == ']' || c == ';' {
-		// CASE can also be a column label, which no END closes.
-		for s.frames[len(s.frames)-1].kind == caseBlock {
-			s.pop()
-		}
+	if c == ')' || c == ']' {
+		s.dropLabels()
 	}
 	top := &s.frames[len(s.frames)-1]
 	if top.kind == itemList && (c == ',' || c == ')' || c == ']') {
@@ -330,7 +347,9 @@ func (s *Statement) punctuation(c byte, last after) after {
 		}
 	case ',', ';':
 		top.endRun()
-		top.item, top.itemSlot = int32(len(s.Shape)), int32(len(s.Slots))
+		if top.item, top.itemSlot = int32(len(s.Shape)), int32(len(s.Slots)); c == ';' {
+			return afterStatement
+		}
 		return afterOpen
 	case '.':
 		return afterDot
@@ -365,6 +384,11 @@ func (s *Statement) Next(v Value) (Value, bool) {
 		return Value{}, false
 	}
 	return s.values[v.next], true
+}
+
+// HasParameters reports whether the statement has a $1 or the like.
+func (s *Statement) HasParameters() bool {
+	return slices.ContainsFunc(s.values, func(v Value) bool { return v.Kind == Parameter })
 }
 
 // Shrink drops memory that an unusually large statement left behind, and the reference to its SQL.

@@ -14,6 +14,7 @@ import (
 type Raw struct {
 	net.Conn
 	PID uint32
+	Key []byte // for a cancel request
 
 	t       testing.TB
 	replies *pgproto3.Frontend
@@ -28,7 +29,7 @@ func (e Endpoint) Raw(t testing.TB, parameters ...string) *Raw {
 	Must(t, err)
 	t.Cleanup(func() { _ = hijacked.Conn.Close() }) // the test may have closed it
 	Must(t, hijacked.Conn.SetDeadline(time.Now().Add(Patience)))
-	return &Raw{Conn: hijacked.Conn, PID: hijacked.PID, t: t, replies: hijacked.Frontend}
+	return &Raw{Conn: hijacked.Conn, PID: hijacked.PID, Key: hijacked.SecretKey, t: t, replies: hijacked.Frontend}
 }
 
 // Encode joins messages.

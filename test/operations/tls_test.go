@@ -125,6 +125,16 @@ func TestRequiredTLSRefusesPlaintextLoginsOnly(t *testing.T) {
 	})
 }
 
+// A forked process that shares its parent's connection sends such records.
+func TestBadTLSRecordFreesTheClientsLocks(t *testing.T) {
+	db, id := testbed.NewDatabase(t, seats), testbed.NewIdentity(t, "proxy")
+	c := dial(t, as("postgres", db.Proxy(t, id.Config(true)).Addr, id.Trusted()+"&dbname="+db.Name))
+	c.Must("BEGIN; LOCK seats")
+	_, err := c.Conn().(*tls.Conn).NetConn().Write(append([]byte{23, 3, 3, 0, 32}, make([]byte, 32)...))
+	testbed.Must(t, err)
+	db.Admin.Must("SELECT FROM seats")
+}
+
 func TestUnsafeStartsOfTLSAreRefused(t *testing.T) {
 	db := testbed.NewDatabase(t, seats)
 	p := db.Proxy(t, testbed.NewIdentity(t, "proxy").Config(false))
