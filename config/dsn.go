@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -17,7 +18,9 @@ var (
 	harmlessOption = regexp.MustCompile(`^(keepalives\w*=|fallback_application_name=|sslcompression=|gssencmode=(disable|prefer)$|load_balance_hosts=disable$)`)
 	// unmetOption would silently not be obeyed. It also catches a misspelt sslmode.
 	unmetOption = regexp.MustCompile(`(?i)^(ssl|gss|hostaddr$|require(peer|ssl)$|load_balance_hosts$)`)
-	settingName = regexp.MustCompile(`^[\w.]+$`)
+	// foreignStart is a driver's own kind of URL, or a bare address.
+	foreignStart = regexp.MustCompile(`^(jdbc:|postgres(ql)?\+\w+://|[\w.-]+:\d+(/|$))`)
+	settingName  = regexp.MustCompile(`^[\w.]+$`)
 )
 
 // errMalformed says no more, because any part of a malformed DSN may be its password.
@@ -32,7 +35,18 @@ func (c *Config) setUpstream(dsn string) error {
 	return nil
 }
 
+// loops reports whether the proxy would plainly connect to itself.
+func (c *Config) loops() bool {
+	host, port, _ := net.SplitHostPort(strings.Replace(c.Listen, "localhost", "127.0.0.1", 1)) // it has been checked
+	server := strings.Replace(c.Upstream.Host, "localhost", "127.0.0.1", 1)
+	anywhere := host == "" || net.ParseIP(host).IsUnspecified()
+	return port == fmt.Sprint(c.Upstream.Port) && (host == server || anywhere && net.ParseIP(server).IsLoopback())
+}
+
 func parseDSN(dsn string) (*pgconn.Config, error) {
+	if foreignStart.MatchString(dsn) {
+		return nil, errors.New("it does not start with postgres://")
+	}
 	parsed, err := pgconn.ParseConfig(dsn)
 	if bad, ok := errors.AsType[*pgconn.ParseConfigError](err); ok {
 		bad.ConnString = ""
@@ -47,7 +61,7 @@ func parseDSN(dsn string) (*pgconn.Config, error) {
 	}
 	for _, name := range slices.Sorted(maps.Keys(parsed.RuntimeParams)) {
 		switch {
-		case !settingName.MatchString(name): // such as a jdbc: URL, up to its first =
+		case !settingName.MatchString(name):
 			return nil, errMalformed
 		case harmlessOption.MatchString(name + "=" + parsed.RuntimeParams[name]):
 			delete(parsed.RuntimeParams, name)

@@ -53,6 +53,9 @@ func LoadWithFallback(f Flags, upstream string) (*Config, error) {
 	if c.Upstream == nil {
 		return nil, &Error{"upstream", "not set; pass --upstream postgres://USER@HOST:5432/DATABASE, or set it in the config file"}
 	}
+	if c.loops() {
+		return nil, &Error{"upstream", "it is the proxy's own address; name PostgreSQL's host and port, or choose another --listen"}
+	}
 	if c.Admin != AdminOff && c.AdminToken == "" && !OnLoopback(c.Admin) {
 		return nil, &Error{c.adminAt, c.Admin + " is not a loopback address, and the admin pages show SQL; set admin_token_file"}
 	}

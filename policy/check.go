@@ -27,6 +27,7 @@ type check struct {
 
 func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledger) {
 	found := Violation{Rule: rule, Claim: &c.request.Claim, Row: row, Held: held}
+	found.Strengthens = row != nil && c.Transaction.Holding(c.request.Table, c.request.Key, row, c.request.Mode).Exclusive
 	if in != nil {
 		found.Holder = in.Statement(held.Statement)
 	}

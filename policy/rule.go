@@ -70,6 +70,8 @@ type Violation struct {
 
 	Claim *lock.Claim
 	Row   lock.Value // nil if it is not known
+	// Strengthens is set if the row is held already, but only FOR NO KEY UPDATE.
+	Strengthens bool
 
 	// Held is the lock that makes the request wrong, and Holder the statement that took it.
 	// Holder is nil when the statement is out of order by itself.

@@ -136,7 +136,7 @@ func (s *session) bindPlan(x *execution, step *step) lock.Statement {
 	sc, locks := s.borrow(), step.locks
 	sc.args = statement.Args{
 		Statement: x.statement, Parameters: x.parameters, Settings: s.values, Deferring: step.txn.deferring,
-		NoForeignKeys: s.value(replicationRole) == "replica", WantFilter: locks.HasSearches(),
+		NoForeignKeys: s.value(replicationRole) == "replica", WantFilter: locks.HasSearches(), Held: &locks.Ledger,
 	}
 	locks.statements++
 	step.plan, step.formats = x.plan, x.formats

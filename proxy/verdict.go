@@ -93,6 +93,9 @@ func (s *session) violation(found *policy.Violation, asking event.Statement) *ev
 	if v.Fix = advice.ForRule(v.Rule, v.Requested.Claim, held); v.Rule == policy.TableOrder && v.Held.Statement == asking {
 		v.Fix = advice.ForOneStatement(v.Requested.Claim, held)
 	}
+	if found.Strengthens {
+		v.Fix = advice.Strengthened + v.Fix
+	}
 	return v
 }
 

@@ -40,6 +40,14 @@ func TestRejectionFailsTheServersTransaction(t *testing.T) {
 	}
 }
 
+func TestRejectionSaysWhenAHeldRowIsTooWeaklyHeld(t *testing.T) {
+	t.Parallel()
+	p := testbed.NewDatabase(t, seats).Proxy(t, enforceSeats)
+	const weak = "held only FOR NO KEY UPDATE"
+	testbed.Contains(t, p.Connect(t).Fails("LK001", book(1)+";"+book(2)+"; DELETE FROM seats WHERE id = 1").Hint, weak, "ORDER BY id FOR UPDATE")
+	testbed.Lacks(t, p.Connect(t).Fails("LK001", book(2)+"; DELETE FROM seats WHERE id = 1").Hint, weak)
+}
+
 func TestRejectionKeepsThePipelineInStep(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, seats)

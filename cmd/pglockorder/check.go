@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"os"
 
 	"pglockorder/config"
 	"pglockorder/internal/check"
@@ -30,7 +29,7 @@ func (c *checkCommand) Run(ctx context.Context) error {
 	}
 	// The config file may be production's, whose addresses and state are not for a test run.
 	c.Listen, c.Admin = cmp.Or(c.Listen, "127.0.0.1:0"), cmp.Or(c.Admin, config.AdminOff)
-	cfg, err := config.LoadWithFallback(c.Flags, os.Getenv("DATABASE_URL"))
+	cfg, err := config.LoadWithFallback(c.Flags, check.Upstream())
 	if err != nil {
 		return err
 	}

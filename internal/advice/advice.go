@@ -12,6 +12,9 @@ import (
 	"pglockorder/policy/lock"
 )
 
+// Strengthened goes before the fix for a row that the transaction seems to have locked in good time.
+const Strengthened = "The row is held only FOR NO KEY UPDATE, and this statement needs FOR UPDATE. "
+
 // ForRule gives the fix for a request that broke a rule. The held claim is empty if there is none.
 func ForRule(rule policy.Rule, wants, held event.Claim) string {
 	switch {

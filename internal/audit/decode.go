@@ -22,6 +22,8 @@ func Read(r io.Reader) (*State, error) {
 		return nil, fmt.Errorf("it has format version %d, from a newer pglockorder; this one reads up to %d", d.head.Version, formatVersion)
 	case err == nil && d.head.Format != formatName:
 		return nil, errors.New("it is not a pglockorder state file")
+	case d.head.Format != formatName:
+		return nil, fmt.Errorf("it is not a pglockorder state file, or is damaged (%w); if it is one, %s", err, remedy)
 	case err != nil || d.misfit != nil:
 		return nil, fmt.Errorf("it is damaged (%w); %s", cmp.Or(err, d.misfit), remedy)
 	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Observations) || hasNil(d.head.Gaps):

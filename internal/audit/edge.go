@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"pglockorder/internal/event"
 	"pglockorder/policy/lock"
 )
 
@@ -26,7 +27,7 @@ type EdgeKey struct {
 	Held     End
 	Wants    End
 	Way
-	Already   lock.Mode // a lock that was held on the wanted table
+	Already   lock.Mode // a lock that was held on the wanted table, or on the wanted row
 	Migration bool
 }
 
@@ -69,9 +70,10 @@ func keyName(k *lock.Key) string {
 
 // A Use is a pair of statements that makes an edge.
 type Use struct {
-	Held  TextID
-	Wants TextID
-	Count int64
+	Held        TextID
+	Wants       TextID
+	Fingerprint event.Fingerprint // of Wants
+	Count       int64
 }
 
 // A Gate is a lock that was held at the time, and that may keep other transactions out.
@@ -124,7 +126,7 @@ func (e *Edge) ordered() bool {
 // waitsFor reports whether e's request can wait for the lock that other holds on the same table.
 func (e *Edge) waitsFor(other *Edge) bool {
 	wants, held := e.Wants, other.Held
-	if e.Already.Conflicts(held.tableMode()) {
+	if e.Already.Conflicts(held.tableMode()) || e.Already.Conflicts(held.Mode) {
 		return false // the two could not both have got this far
 	}
 	// Only a write of the same key meets a row that is not committed yet.

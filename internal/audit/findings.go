@@ -191,6 +191,9 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 		count, most := int64(0), len(f.Statements)+shownStatements
 		for _, edge := range byPair.alike(c, i) {
 			for _, use := range edge.Uses {
+				if i == 0 && len(f.Fingerprints) < shownStatements && !slices.Contains(f.Fingerprints, use.Fingerprint) {
+					f.Fingerprints = append(f.Fingerprints, use.Fingerprint)
+				}
 				for _, text := range [...]string{s.text(use.Held), s.text(use.Wants)} {
 					if len(f.Statements) < most && !slices.Contains(f.Statements, text) {
 						f.Statements = append(f.Statements, text)

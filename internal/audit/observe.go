@@ -38,7 +38,7 @@ func (a *Auditor) observe(c event.Client, o Observation, locks ...event.Lock) {
 
 // Violation notes a statement that broke a rule.
 func (a *Auditor) Violation(v *event.Violation) {
-	o := Observation{Kind: Kind(v.Rule.String()), Severity: Advice, Summary: v.Summary(), Fix: v.Fix}
+	o := Observation{Kind: Kind(v.Rule.String()), Severity: Advice, Summary: v.Summary(), Fix: v.Fix, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
 	if v.Rejectable {
 		o.Severity = Error
 	}

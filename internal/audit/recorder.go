@@ -32,6 +32,8 @@ type step struct {
 	tableMode   lock.Mode
 	origin      lock.Origin
 	deferred    bool
+	picks       bool // it takes whichever row is free, as a queue's worker does
+	firstHand   bool // it has waited for a row that was not yet held exclusively
 	row         RowTag
 	fingerprint uint64
 	shape       string
@@ -95,10 +97,10 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	if r.Named {
 		lowest = r.Rows[0]
 	}
-	var shared lock.Lock
+	var holding lock.Holding
 	if revisits && !mode.OnTable() {
 		surely, maybe, _ := tx.Searched(r)
-		if lowest, shared = firstFresh(held, r); surely || r.Named && lowest == nil || r.Origin == lock.Cascade && tx.DeletedFrom(r.Table) {
+		if lowest, holding = firstFresh(held, r); surely || r.Named && lowest == nil || r.Origin == lock.Cascade && tx.DeletedFrom(r.Table) {
 			return
 		}
 		// Rows that may be the transaction's own, such as the unnamed parents of new children, get the benefit of the doubt.
@@ -122,8 +124,8 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	}
 	if waits {
 		s.after, s.always = s.after|rec.Held, s.always&rec.Held
-		if shared.Exists() {
-			s.upgrades |= rec.stepOf(tx, shared)
+		if s.firstHand = s.firstHand || !holding.Exclusive || len(r.Rows) != 1; holding.Shared.Exists() {
+			s.upgrades |= rec.stepOf(tx, holding.Shared)
 		} else if !mode.OnTable() && (revisits || !r.Single) && !r.Table.AnyOrder && !tx.Guarded(r.Table) {
 			rec.noteDirections(held, r, at, lowest)
 			if s.rose == (lock.Ref{}) && s.above != [keyColumns]Steps{} {
@@ -152,7 +154,7 @@ func (rec *Recorder) dropReleased(session *lock.Ledger) {
 	}
 }
 
-func firstFresh(held policy.Held, r *lock.Request) (row lock.Value, shared lock.Lock) {
+func firstFresh(held policy.Held, r *lock.Request) (lock.Value, lock.Holding) {
 	for _, row := range r.Rows {
 		h := held.Transaction.Holding(r.Table, r.Key, row, r.Mode)
 		if h.Enough || r.Table.IsAdvisory() && held.Session.Holding(r.Table, r.Key, row, r.Mode).Enough {
@@ -161,9 +163,9 @@ func firstFresh(held policy.Held, r *lock.Request) (row lock.Value, shared lock.
 		if h.Exclusive {
 			h.Shared = lock.Lock{}
 		}
-		return row, h.Shared
+		return row, h
 	}
-	return nil, lock.Lock{}
+	return nil, lock.Holding{}
 }
 
 // inherit makes steps of the latest advisory locks that the session holds.
@@ -193,7 +195,7 @@ func (rec *Recorder) step(r *lock.Claim, mode lock.Mode, source *lock.Statement,
 		return -1
 	}
 	rec.steps = append(rec.steps, step{
-		table: r.Table, key: r.Key, mode: mode, tableMode: r.TableMode(), origin: r.Origin, row: row,
+		table: r.Table, key: r.Key, mode: mode, tableMode: r.TableMode(), origin: r.Origin, row: row, picks: r.NoWait && !r.Exact && !r.Table.IsAdvisory() && row == Varied,
 		fingerprint: source.Fingerprint, shape: source.Shape, always: ^Steps(0),
 	})
 	return len(rec.steps) - 1
@@ -273,7 +275,10 @@ func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
 	for i := range rec.steps {
 		s := &rec.steps[i]
 		if s.deferred && !rec.holdsParent(s) {
-			s.after, s.always = rec.Held, rec.Held
+			s.after, s.always, s.firstHand = rec.Held, rec.Held, true
+		}
+		if !s.firstHand {
+			hash++
 		}
 		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
 		mix(uint64(s.after + s.always<<1 + s.upgrades<<2))

@@ -43,6 +43,7 @@ func (r *row) walk(e *Edge) {
 	list(r, &e.Uses, maxUses, func(u *Use) {
 		r.id(&u.Held)
 		r.id(&u.Wants)
+		r.id(&u.Fingerprint)
 		number(r, &u.Count)
 	})
 }

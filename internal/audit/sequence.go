@@ -57,7 +57,7 @@ func (q *sequence) addTo(state *State) {
 				base.Held.Origin = lock.Insert // an upsert checks its parent only if the row is new
 			}
 			for _, way := range ways {
-				e, use := base, Use{texts[i], texts[j], q.count}
+				e, use := base, Use{texts[i], texts[j], event.Fingerprint(wants.fingerprint), q.count}
 				switch way.Direction {
 				case Rising:
 					use.Wants = state.addText(q.texts[j].rose)
@@ -110,12 +110,15 @@ func (s *step) discards() bool {
 	return strings.HasPrefix(shape, "truncate") || shape == "drop table"
 }
 
-// already is the strongest lock that was held on the wanted table itself, apart from step i's.
+// already is the strongest lock that was held on the wanted table itself, apart from step i's; or else on the wanted row.
 func (q *sequence) already(wants *step, i int) (mode lock.Mode) {
 	for g := range q.steps {
 		if s := &q.steps[g]; g != i && wants.always.has(g) && wants.after.has(g) && s.table.ID == wants.table.ID {
 			mode = max(mode, s.tableMode)
 		}
+	}
+	if wants.mode == lock.ForUpdate && !wants.firstHand && mode <= lock.RowExclusive {
+		return lock.ForNoKeyUpdate
 	}
 	return mode
 }
@@ -133,7 +136,7 @@ func (q *sequence) gates(wants *step, ends []End) (gates []gateStep) {
 		if !wants.always.has(g) || !wants.after.has(g) || !keepsOut || s.origin == lock.Cascade {
 			continue
 		}
-		gate := Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select || s.origin == lock.Advisory}
+		gate := Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}
 		if gates = append(gates, gateStep{gate, g}); len(gates) > maxGates {
 			break
 		}
@@ -150,7 +153,8 @@ func (q *sequence) guarding(gates []gateStep, i, j int) (picked []Gate) {
 		id := q.steps[g.index].table.ID
 		inside := id == q.steps[i].table.ID || id == q.steps[j].table.ID
 		g.Owner = !inside && slices.Contains(q.steps[i].table.Owners, id) && slices.Contains(q.steps[j].table.Owners, id)
-		g.Deliberate = g.Deliberate && !inside
+		shared := slices.Contains(q.steps[i].table.SharedBy, id) && slices.Contains(q.steps[j].table.SharedBy, id)
+		g.Deliberate = g.Deliberate && !inside && !shared
 		picked = append(picked, g.Gate)
 	}
 	return picked

@@ -111,6 +111,8 @@ type Observation struct {
 	Statements []string `json:"statements"`
 	Tally
 	Fix string `json:"fix"`
+	// Fingerprints are those of the statements at fault, if listing them under `ignore` ends the finding.
+	Fingerprints []event.Fingerprint `json:"fingerprints,omitempty"`
 }
 
 // A Gap is a statement whose locks are not all known.

@@ -40,7 +40,7 @@ func (s *State) Suggest() string {
 		entry.write(&entries)
 	}
 	var out strings.Builder
-	fmt.Fprintf(&out, "# Suggested by pglockorder from %d transactions: the order that the least of them break.\n", transactions)
+	fmt.Fprintf(&out, "# Suggested by pglockorder (transactions seen: %d): the order that the least traffic breaks.\n", transactions)
 	if changes == 0 {
 		out.WriteString("# Everything seen so far keeps it.\n")
 	} else {

@@ -33,6 +33,8 @@ func Connect(ctx context.Context, upstream *pgconn.Config, database string) (*pg
 		}
 		if refusal := (*pgconn.PgError)(nil); errors.As(err, &refusal) && strings.HasPrefix(refusal.Code, "28") {
 			err = fmt.Errorf("%w (SQLSTATE %s)", ErrRefused, refusal.Code)
+		} else if refusal != nil {
+			err = refusal // the other ways in, such as TLS that the server lacks, are beside the point
 		}
 		return nil, fmt.Errorf("connecting: %w", err)
 	}

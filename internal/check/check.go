@@ -7,12 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
-	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -65,7 +62,7 @@ func (s *Suite) Run(ctx context.Context) error {
 	}
 	if seen.Wrappers > 0 && s.Config.SavepointDepth == 0 {
 		fmt.Printf("\nHint: %s used savepoints and then rolled back, as when a suite wraps each test in a transaction. That makes all of a test's\n"+
-			"locks seem held at once. If so, pass --savepoints-as-transactions (Rails), or --savepoint-depth 2 (Django's TestCase).\n",
+			"locks seem held at once, which both invents cycles and hides them.\nIf so, pass --savepoints-as-transactions (Rails), or --savepoint-depth 2 (Django's TestCase).\n",
 			report.Count(seen.Wrappers, "transaction"))
 	}
 	switch {
@@ -142,27 +139,4 @@ func (s *Suite) observe(ctx context.Context) (seen *audit.State, commandErr, err
 	}
 	seen, err = audit.Read(&state)
 	return seen, commandErr, err
-}
-
-// environment leads the command to the proxy. Of entries with one name, the last counts.
-func environment(cfg *config.Config, address string) []string {
-	host, port, _ := net.SplitHostPort(address) // it is a bound address
-	if net.ParseIP(host).IsUnspecified() {
-		host = "127.0.0.1"
-	}
-	sslMode, upstream := "disable", cfg.Upstream
-	if cfg.TLS.Required {
-		sslMode = "require"
-	}
-	dsn := url.URL{Scheme: "postgres", User: url.User(upstream.User), Host: net.JoinHostPort(host, port), Path: "/" + upstream.Database, RawQuery: "sslmode=" + sslMode}
-	defaults := []string{"PGUSER=" + upstream.User}
-	if upstream.Database != "" {
-		defaults = append(defaults, "PGDATABASE="+upstream.Database)
-	}
-	if upstream.Password != "" {
-		dsn.User, defaults = url.UserPassword(upstream.User, upstream.Password), append(defaults, "PGPASSWORD="+upstream.Password)
-	}
-	// libpq would prefer PGHOSTADDR to PGHOST.
-	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "PGHOSTADDR=") })
-	return slices.Concat(defaults, inherited, []string{"PGHOST=" + host, "PGPORT=" + port, "PGSSLMODE=" + sslMode, "DATABASE_URL=" + dsn.String()})
 }

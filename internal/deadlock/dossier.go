@@ -54,6 +54,8 @@ type Claim struct {
 	Place
 	Part      uint16    `json:"part"`
 	TableMode lock.Mode `json:"table_mode"`
+	Single    bool      `json:"single,omitempty"`
+	MayRekey  bool      `json:"may_rekey,omitempty"`
 	Bulk      bool      `json:"bulk,omitempty"` // several rows, in an order that the planner chooses
 }
 
@@ -118,6 +120,7 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 		if claims[held.Claim] == nil {
 			claims[held.Claim] = &Claim{
 				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
+				Single: held.Single, MayRekey: held.MayRekey,
 				Bulk: held.Origin <= lock.Upsert && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
 			}
 		}

@@ -97,7 +97,14 @@ func (e Edge) conflicts(want, hold Lock) bool {
 
 func (e Edge) judge(want, hold Lock) quality {
 	switch {
+	case e.kind == rowWait && (want.MayRekey && hold.Mode == lock.ForKeyShare || hold.MayRekey && want.Mode == lock.ForKeyShare):
+		// Only the server knows whether the unique value was new.
+		if want.Digest == 0 || hold.Digest == 0 || want.KeyID != hold.KeyID || want.Digest == hold.Digest {
+			return sameTable
+		}
 	case !e.conflicts(want, hold):
+	case want.Origin == lock.Insert && e.kind == rowWait && (hold.Origin == lock.Select || hold.Mode == lock.ForKeyShare):
+		// A new value waits only for those who write it.
 	case e.kind == tableWait:
 		if slices.Contains(e.numbers, hold.ID) || slices.Contains(e.numbers, want.ID) {
 			return sameThing
@@ -183,7 +190,10 @@ func (d *Dossier) canHoldWhileWanting(e Edge, holding, wanting match) bool {
 	alone := func(i int) bool {
 		return i < 0 || i >= len(d.Locks) || d.Locks[i].Part != want.Part || d.Locks[i].Statement != want.Statement
 	}
-	// A statement that waits for its one row of a table has taken nothing that it lists later.
+	// A statement that waits for its one row of a table has not got that under another key, nor anything that it lists later.
+	if want.Single && !alone(h) {
+		return false
+	}
 	return h < w || want.Deferred || d.Locks[h].Statement == want.Statement && (want.Digest == 0 || !alone(w-1) || !alone(w+1))
 }
 

@@ -3,8 +3,12 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -44,6 +48,7 @@ func Run(ctx context.Context, cfg *config.Config, out io.Writer) error {
 	if err := e.examine(ctx, cfg); err != nil {
 		e.say(failed, "connection", err.Error(), "Check the host, port, database, sslmode and credentials in upstream, and that pg_hba.conf admits this machine.")
 	}
+	e.settings(cfg)
 	if e.failures > 0 {
 		return fmt.Errorf("%s failed", report.Count(e.failures, "check"))
 	}
@@ -65,6 +70,22 @@ func (e *examination) examine(ctx context.Context, cfg *config.Config) error {
 	}
 	e.tables(statement.NewSchema(snapshot, cfg.Order, 1, &statement.Turns{}), len(cfg.Order))
 	return nil
+}
+
+// settings looks at what needs no server.
+func (e *examination) settings(cfg *config.Config) {
+	if cfg.State != "" {
+		_, err := audit.Load(cfg.State)
+		if errors.Is(err, fs.ErrNotExist) {
+			_, err = os.Stat(filepath.Dir(cfg.State))
+		}
+		if err != nil {
+			e.say(failed, "state", err.Error(), "serve will not start like this. Name a state file, or a new one in a folder that exists.")
+		}
+	}
+	if ddl := cfg.For(config.Client{}).DDL; ddl.RetryFor > 0 && ddl.LockTimeout == 0 {
+		e.say(warned, "ddl", "retry_for is set, but no lock_timeout applies", "Set ddl.lock_timeout, or use guard or enforce, where it is 2s by default.")
+	}
 }
 
 func (e *examination) say(g grade, topic, finding, remedy string) {

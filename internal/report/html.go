@@ -26,7 +26,7 @@ var (
 	pageStyle string
 
 	pageTemplate = template.Must(template.New("page").Funcs(template.FuncMap{
-		"applications": applications, "seen": seen, "share": share, "coverage": coverage, "ago": event.Ago, "count": Count[int],
+		"applications": applications, "ignoring": ignoring, "seen": seen, "share": share, "coverage": coverage, "ago": event.Ago, "count": Count[int],
 		"ring": drawRing, "timelines": drawTimelines, "next": func(i int) int { return i + 1 },
 		"names": func(names []string) string { return applications(names...) },
 	}).Parse(pageSource))

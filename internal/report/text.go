@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"pglockorder/internal/audit"
+	"pglockorder/internal/event"
 )
 
 const (
@@ -75,7 +76,19 @@ func Finding(f audit.Finding) string {
 			lines = append(lines, "> "+audit.OneLine(statement))
 		}
 	}
-	return strings.Join(append(lines, "Fix: "+audit.OneLine(f.Fix)), "\n  ") + "\n"
+	if lines = append(lines, "Fix: "+audit.OneLine(f.Fix)); len(f.Fingerprints) > 0 {
+		lines = append(lines, "If it is harmless: "+ignoring(f.Fingerprints))
+	}
+	return strings.Join(lines, "\n  ") + "\n"
+}
+
+// ignoring spells the line of config that has the rules and the audit skip some statements.
+func ignoring(fingerprints []event.Fingerprint) string {
+	quoted := make([]string, len(fingerprints))
+	for i, f := range fingerprints {
+		quoted[i] = `"` + f.String() + `"`
+	}
+	return "ignore: [" + strings.Join(quoted, ", ") + "]"
 }
 
 // sideBySide lays out the transactions of a cycle, with time running down.

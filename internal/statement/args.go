@@ -5,6 +5,7 @@ import (
 
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/sqltext"
+	"pglockorder/policy/lock"
 )
 
 // A Parameter is one value given to a prepared statement.
@@ -23,6 +24,7 @@ type Args struct {
 	Deferring     bool // SET CONSTRAINTS ... DEFERRED is in force
 	NoForeignKeys bool // session_replication_role is replica
 	WantFilter    bool
+	Held          *lock.Ledger // the transaction's; may be nil
 }
 
 // datum reads one value of a source, as a value of the given kind unless it says otherwise.

@@ -64,10 +64,10 @@ func (b *Binder) Bind(p *Plan, args *Args) {
 
 // bind fills in a request, and reports whether it is made at all.
 func (b *Binder) bind(t *target, r *lock.Request) bool {
-	b.cells, b.spans = b.cells[:0], b.spans[:0]
-	if b.args.NoForeignKeys && t.Origin >= lock.ForeignKey {
+	if b.args.NoForeignKeys && t.Origin >= lock.ForeignKey || b.underNewParent(t) {
 		return false
 	}
+	b.cells, b.spans = b.cells[:0], b.spans[:0]
 	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
 	switch surely, possibly := b.changed(t.changes); {
 	case t.onChange && !surely, t.unlessSame && !possibly && t.Origin == lock.Insert:
@@ -76,6 +76,8 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 		r.Origin = lock.Recheck
 	case surely && t.Origin <= lock.Upsert:
 		r.Mode = lock.ForUpdate
+	case possibly && t.Origin == lock.Update:
+		r.MayRekey = true
 	}
 	if t.sortedBy != nil && !b.rises(t.sortedBy) {
 		r.Sequence = lock.Unordered
@@ -107,6 +109,25 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 		b.filter(t, r)
 	}
 	return !r.Named || len(r.Rows) > 0
+}
+
+// underNewParent reports whether a target's rows all refer to rows that the transaction inserted. Nobody else can have such children.
+func (b *Binder) underNewParent(t *target) bool {
+	if b.args.Held == nil || b.args.Held.Len() == 0 {
+		return false
+	}
+	keys, rows := len(b.keys), len(b.rows)
+	for _, parent := range t.parents {
+		b.cells, b.spans = b.cells[:0], b.spans[:0]
+		own := b.name(parent) && len(b.rows) > rows
+		for _, row := range b.rows[rows:] {
+			own = own && b.args.Held.Created(parent.Table, parent.Key, row)
+		}
+		if b.keys, b.rows = b.keys[:keys], b.rows[:rows]; own {
+			return true
+		}
+	}
+	return false
 }
 
 // rises reports whether sources are integers in rising order.

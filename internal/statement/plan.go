@@ -97,6 +97,7 @@ type target struct {
 	parts      []keyPart // empty if the rows are not named
 	lists      int
 	filter     []equality
+	parents    []*target // rows that all of its own refer to
 	limit      source
 	sortedBy   []source    // the rows come as listed only if these integers rise
 	truths     [][2]source // constant conditions: the two are equal, or the first is true

@@ -31,6 +31,11 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 			}
 		}
 	}
+	for _, ref := range s.table.parents {
+		if parent := p.claim(ref.parent, lock.NoMode, lock.ForeignKey); ref.key != nil && q.facts.nameBy(parent, ref.key, s, ref.columns) {
+			t.parents = append(t.parents, parent)
+		}
+	}
 	if twin := q.twin(s); twin != nil {
 		if t.limit.slot == noSlot {
 			t.limit = twin.limit

@@ -248,6 +248,9 @@ func (s *Schema) linkParents(child *table) {
 		child.parents, ref.parent.children = append(child.parents, ref), append(ref.parent.children, ref)
 		child.lock.Owners = append(child.lock.Owners, ref.parent.OID)
 	}
+	for _, ref := range child.parents {
+		ref.parent.lock.SharedBy = append(append(ref.parent.lock.SharedBy, child.OID), child.lock.Owners...)
+	}
 }
 
 // Table returns the relation with an OID, or nil.

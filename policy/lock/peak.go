@@ -82,7 +82,7 @@ func (l *Ledger) raise(i int32) {
 	if c.Origin == Delete {
 		l.offer(g, deleted, i)
 	}
-	if named && l.created(i) {
+	if named && l.Created(c.Table, c.Key, l.values[e.start:e.end]) {
 		l.offer(g, createdLocked, i) // nobody else can see the row, so it takes no part in order
 		return
 	}
@@ -93,19 +93,6 @@ func (l *Ledger) raise(i int32) {
 			l.offer(g, KeyUpdate, i)
 		}
 	}
-}
-
-// created reports whether the row of entry i was surely inserted by this transaction.
-func (l *Ledger) created(i int32) bool {
-	e := &l.entries[i]
-	c, row := &l.claims[e.claim], l.values[e.start:e.end]
-	for at := l.same(e.next, c.Table, c.Key, row); at != none; at = l.same(l.entries[at].next, c.Table, c.Key, row) {
-		earlier := &l.entries[at]
-		if by := &l.claims[earlier.claim]; by.Origin == Insert && earlier.state.Counts() && (!by.Doubtful || earlier.learned) {
-			return true
-		}
-	}
-	return false
 }
 
 func (l *Ledger) offer(g int, class Class, i int32) {

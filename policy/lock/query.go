@@ -37,6 +37,17 @@ func (l *Ledger) Holding(t *Table, k *Key, row Value, mode Mode) (h Holding) {
 	return h
 }
 
+// Created reports whether a row was surely inserted by this transaction.
+func (l *Ledger) Created(t *Table, k *Key, row Value) bool {
+	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
+		e := &l.entries[i]
+		if by := &l.claims[e.claim]; by.Origin == Insert && e.state.Counts() && (!by.Doubtful || e.learned) {
+			return true
+		}
+	}
+	return false
+}
+
 func (l *Ledger) lockAt(i int32) Lock {
 	if i == none {
 		return Lock{}

@@ -81,6 +81,7 @@ type Claim struct {
 	Plain    bool   // no row security, view filter or single partition stands between
 	Session  bool   // an advisory lock that outlives the transaction
 	Deferred bool   // taken only at COMMIT
+	MayRekey bool   // an UPDATE that sets a unique column: if the value is new, its lock is FOR UPDATE
 	Doubtful bool   // it may not be taken at all: a rewritten, perhaps unchanged foreign key
 }
 

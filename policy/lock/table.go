@@ -22,6 +22,7 @@ type Table struct {
 	AnyOrder  bool     // key: none
 	GuardedBy []uint32 // tables whose exclusive row lock frees this one from row order
 	Owners    []uint32 // tables that its foreign keys lead to
+	SharedBy  []uint32 // tables of which several rows can lead to one of its own, directly or through a link table
 }
 
 // IsAdvisory reports whether t stands for advisory locks.

@@ -80,7 +80,8 @@ func TestCheckExitStatus(t *testing.T) {
 		{0, "1 advisory finding", []string{upstream, "--", psql, "-c", script("a2; a1")}},
 		{0, "of 1 statement", []string{upstream, "--", "sh", "-c", `unset PGHOST PGPORT PGUSER PGDATABASE; ` + psql + ` "$DATABASE_URL" -c 'TABLE a'`}},
 		{0, "of 1 statement", []string{upstream, fmt.Sprint("--listen=127.0.0.1:", port), "--", psql, "-p", fmt.Sprint(port), "-c", "TABLE a"}},
-		{1, "--listen", []string{upstream, "--listen", db.Addr, "--", "true"}},
+		{2, "the proxy's own address", []string{upstream, "--listen", db.Addr, "--", "true"}},
+		{1, "--listen", []string{"--upstream=postgres://127.0.0.1:" + fmt.Sprint(port), "--listen", db.Addr, "--", "true"}},
 		{2, "--baseline", []string{upstream, "--update-baseline", "--", "true"}},
 		{2, "--baseline", []string{upstream, "--update-baseline", "--baseline", filepath.Join(t.TempDir(), "no", "file"), "--", "true"}},
 		{2, "command", []string{upstream}},
@@ -91,6 +92,20 @@ func TestCheckExitStatus(t *testing.T) {
 	withURL := exec.Command(testbed.Binary(t), "check", "--", psql, "-c", ring)
 	withURL.Env = append(os.Environ(), "DATABASE_URL="+db.DSN(), "PGHOSTADDR=127.0.0.1", "PGPORT="+fmt.Sprint(db.Server.Port))
 	testbed.Contains(t, finish(t, 1, withURL), "potential_deadlock")
+}
+
+func TestSuiteKeepsItsOwnDatabaseURL(t *testing.T) {
+	t.Parallel()
+	db, other := testbed.NewDatabase(t, shop), testbed.NewDatabase(t, "")
+	psql := filepath.Join(db.Server.Bin, "psql")
+	const own = "schema=tenant&options=-csearch_path%3Dtenant%20-cjit%3Doff"
+	for _, flags := range [][]string{nil, {"--upstream", other.DSN()}} {
+		check := exec.Command(testbed.Binary(t), slices.Concat([]string{"check"}, flags, []string{"--", "sh", "-c", `echo "$DATABASE_URL"; ` + psql + ` -c 'SELECT 1'`})...)
+		check.Env = append(os.Environ(), "DATABASE_URL="+strings.Replace(db.DSN(), "postgres://", "postgresql+psycopg://", 1)+"&"+own)
+		output := finish(t, 0, check)
+		testbed.Contains(t, output, "postgresql+psycopg://", "/"+db.Name+"?"+own+"&sslmode=disable\n")
+		testbed.Lacks(t, output, db.Addr)
+	}
 }
 
 func TestCheckFailsWithoutTheCatalog(t *testing.T) {

@@ -25,6 +25,9 @@ CREATE TABLE users (LIKE a INCLUDING ALL, email text UNIQUE); INSERT INTO users 
 CREATE TABLE orders (id serial PRIMARY KEY, user_id int REFERENCES users, n int); INSERT INTO orders (user_id) VALUES (1), (1), (2);
 CREATE TABLE items (order_id int REFERENCES orders ON DELETE CASCADE, sku int, n int, PRIMARY KEY (order_id, sku));
 INSERT INTO items VALUES (1, 1), (1, 2), (2, 1), (2, 2);
+CREATE TABLE carts (LIKE a INCLUDING ALL); INSERT INTO carts TABLE a;
+CREATE TABLE products (LIKE a INCLUDING ALL); INSERT INTO products TABLE a;
+CREATE TABLE cart_lines (cart int REFERENCES carts, product int REFERENCES products);
 CREATE TABLE notes (id serial PRIMARY KEY, user_id int REFERENCES users DEFERRABLE INITIALLY DEFERRED);`
 
 // expand splits a transaction into statements, and spells out the short forms: "a1" updates row 1 of a, and "@1" takes advisory lock 1.

@@ -2,6 +2,7 @@ package audit_test
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -19,8 +20,14 @@ const (
 	item1      = "UPDATE items SET n = 1 WHERE order_id = 1 AND sku = 1"
 	item2      = "UPDATE items SET n = 1 WHERE order_id = 1 AND sku = 2"
 	upsertItem = "INSERT INTO items VALUES (1, 7) ON CONFLICT (order_id, sku) DO UPDATE SET n = 1"
+	claimJob   = "SELECT id FROM e ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED"
+	dropOrder  = "orders1; DELETE FROM items WHERE order_id = 1 AND sku = 1; DELETE FROM orders WHERE id = 1"
 	alter      = "ALTER TABLE %s ADD COLUMN extra int"
 )
+
+func lockRow(table string, id int) string {
+	return fmt.Sprintf("SELECT 1 FROM %s WHERE id = %d FOR UPDATE", table, id)
+}
 
 // learn runs transactions one at a time, each statement marked with its place, and returns the report.
 func learn(t *testing.T, db *testbed.Database, transactions []string) audit.Report {
@@ -108,6 +115,11 @@ func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
 		{"lock got without waiting", "a b", "before", []string{"SELECT 1 FROM a WHERE id = 1 FOR UPDATE NOWAIT; b1", "b1; a1"}},
 		{"gate on one side only", "a b", "before", []string{"@1; a1; b1", "b1; a1"}},
 		{"different gates", "a b", "before", []string{"@1; a1; b1", "@2; b1; a1"}},
+		{"a queue's claim is no gate", "a b", "before", []string{claimJob + "; a1; b1", claimJob + "; b1; a1"}},
+		{"a cart is no gate to products", "products", "ORDER BY id", []string{
+			lockRow("carts", 1) + "; products1; products2", lockRow("carts", 2) + "; products2; products1", lockRow("carts", 3) + "; products1; products2",
+		}},
+		{"stronger lock against a foreign key's", "items orders", "before", []string{dropOrder, "INSERT INTO items VALUES (1, 8); " + item1}},
 		{"shared gate", "a b", "before", []string{"SELECT pg_advisory_xact_lock_shared(1); a1; b1", "SELECT pg_advisory_xact_lock_shared(1); b1; a1"}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -124,23 +136,25 @@ func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
 	db := testbed.NewDatabase(t, shop)
 	share := func(table string) string { return "SELECT 1 FROM " + table + " WHERE id = 1 FOR SHARE" }
 	for name, transactions := range map[string][]string{
-		"shared locks":              {share("a") + "; " + share("b"), share("b") + "; " + share("a")},
-		"ring with a shared link":   {share("a") + "; b1", "b1; c1", "c1; " + share("a")},
-		"NOWAIT":                    {"a1; b1", "b1; SELECT 1 FROM a WHERE id = 1 FOR UPDATE NOWAIT"},
-		"SKIP LOCKED":               {"a1; a2", "a2; SELECT 1 FROM a WHERE id = 1 FOR UPDATE SKIP LOCKED"},
-		"try lock":                  {"@1; a1", "a1; SELECT pg_try_advisory_xact_lock(1)"},
-		"advisory gate":             {"@1; a1; b1", "@1; b1; a1"},
-		"gate on a ring":            {"@1; a1; b1", "@1; b1; c1", "c1; a1"},
-		"readers' and writers gate": {"SELECT pg_advisory_xact_lock_shared(1); a1; b1", "@1; b1; a1"},
-		"row gate":                  {lockUser + "; a1; b1", lockUser + "; b1; a1"},
-		"parent gate":               {"orders1; " + item1 + "; " + item2, "orders1; " + item2 + "; " + item1},
-		"table gate":                {"LOCK e IN EXCLUSIVE MODE; a1; a2", "e1; a2; a1"},
-		"always falling":            {"a3; a2; a1", "a9; a4"},
-		"unrelated advisory keys":   {"@1; a1", "@3; a1", "a1; @2", "@5; @6", "@8; @7", "@3; @4"},
-		"released advisory lock":    {"SELECT pg_advisory_lock(1); SELECT pg_advisory_unlock(1); a1", "a1; @1"},
-		"rolled back to savepoint":  {"SAVEPOINT s; b1; ROLLBACK TO s; a1", "a1; b1"},
-		"two migrations":            {fmt.Sprintf(alter+"; "+alter, "a", "b"), fmt.Sprintf(alter+"; "+alter, "b", "c"), "c1; a1"},
-		"a suite's clean-up":        {"TRUNCATE a, b", "DROP TABLE a, b", "b1; a1"},
+		"shared locks":                {share("a") + "; " + share("b"), share("b") + "; " + share("a")},
+		"ring with a shared link":     {share("a") + "; b1", "b1; c1", "c1; " + share("a")},
+		"NOWAIT":                      {"a1; b1", "b1; SELECT 1 FROM a WHERE id = 1 FOR UPDATE NOWAIT"},
+		"SKIP LOCKED":                 {"a1; a2", "a2; SELECT 1 FROM a WHERE id = 1 FOR UPDATE SKIP LOCKED"},
+		"try lock":                    {"@1; a1", "a1; SELECT pg_try_advisory_xact_lock(1)"},
+		"advisory gate":               {"@1; a1; b1", "@1; b1; a1"},
+		"gate on a ring":              {"@1; a1; b1", "@1; b1; c1", "c1; a1"},
+		"readers' and writers gate":   {"SELECT pg_advisory_xact_lock_shared(1); a1; b1", "@1; b1; a1"},
+		"row gate":                    {lockUser + "; a1; b1", lockUser + "; b1; a1"},
+		"varying gate":                {lockRow("e", 1) + "; a1; a2", lockRow("e", 2) + "; a4; a3", lockRow("e", 3) + "; a5; a6"},
+		"stronger lock on a held row": {dropOrder, "orders1; " + item1},
+		"parent gate":                 {"orders1; " + item1 + "; " + item2, "orders1; " + item2 + "; " + item1},
+		"table gate":                  {"LOCK e IN EXCLUSIVE MODE; a1; a2", "e1; a2; a1"},
+		"always falling":              {"a3; a2; a1", "a9; a4"},
+		"unrelated advisory keys":     {"@1; a1", "@3; a1", "a1; @2", "@5; @6", "@8; @7", "@3; @4"},
+		"released advisory lock":      {"SELECT pg_advisory_lock(1); SELECT pg_advisory_unlock(1); a1", "a1; @1"},
+		"rolled back to savepoint":    {"SAVEPOINT s; b1; ROLLBACK TO s; a1", "a1; b1"},
+		"two migrations":              {fmt.Sprintf(alter+"; "+alter, "a", "b"), fmt.Sprintf(alter+"; "+alter, "b", "c"), "c1; a1"},
+		"a suite's clean-up":          {"TRUNCATE a, b", "DROP TABLE a, b", "b1; a1"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, f := range ofKind(learn(t, db, transactions), audit.PotentialDeadlock) {
@@ -165,6 +179,7 @@ func TestOrdinaryCodeHasNoFinding(t *testing.T) {
 		"own row":                {order + "; users1; UPDATE orders SET n = 1 WHERE id = 50; a1", "users1; a1; orders1"},
 		"own row of unseen key":  {newOrder + "; UPDATE orders SET n = 1 WHERE id = lastval(); users1", "users1; orders1"},
 		"children of a new row":  {"a1; " + newOrder + "; INSERT INTO items VALUES (lastval(), 1)", lockOrder + "; a1"},
+		"update under a new row": {"a1; " + order + "; INSERT INTO items VALUES (50, 1), (50, 2); UPDATE items SET n = 1 WHERE order_id = 50", item1 + "; a1"},
 		"children of a held row": {lockOrder + "; a1; INSERT INTO items SELECT id, 9 FROM orders WHERE n IS NULL AND id < 2"},
 		"ORM writes all columns": {"UPDATE orders SET user_id = 1, n = 2 WHERE id = 1", lockUser + "; orders1"},
 		"deferred, parent held":  {newNote + "; users1; a1", lockUser + "; a1"},
@@ -207,4 +222,15 @@ func TestDatabasesAreKeptApart(t *testing.T) {
 	if f := only(t, p.Report(), audit.PotentialDeadlock); f.Count != 2 {
 		t.Errorf("one cause in two databases is seen %d times", f.Count)
 	}
+}
+
+func TestIgnoringWhatTheReportNamesEndsAFinding(t *testing.T) {
+	db := testbed.NewDatabase(t, shop)
+	sql := script("a1; b1", "a1; b1", "b1; DELETE FROM a WHERE id = 9", "c2; c1")
+	lines := regexp.MustCompile(`If it is harmless: ignore: \[(.*)]`).FindAllStringSubmatch(run(t, 1, checkArgs(t, db, sql)...), -1)
+	if len(lines) != 2 {
+		t.Fatalf("want one line for the ring and one for row_order, got %q", lines)
+	}
+	config := testbed.WriteFile(t, "config", "ignore: ["+lines[0][1]+", "+lines[1][1]+"]")
+	testbed.Contains(t, run(t, 0, checkArgs(t, db, sql, "--config", config)...), "0 errors, 0 advisory")
 }

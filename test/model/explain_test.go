@@ -84,6 +84,21 @@ const triggered = `
 	CREATE FUNCTION count_it() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN UPDATE counters SET n = 1 WHERE id = NEW.id; RETURN NEW; END';
 	CREATE TRIGGER count_it BEFORE UPDATE ON unlisted FOR EACH ROW EXECUTE FUNCTION count_it();`
 
+// The survivor's result names its row by a second key, which must not pass for a lock that it had before.
+func TestRowThatWasWaitedForIsNotHeldByAnotherKey(t *testing.T) {
+	const child, parent = " INSERT INTO orders (user_id) VALUES (1)", " SELECT * FROM users WHERE email = 'u1' FOR UPDATE"
+	db := testbed.NewDatabase(t, shop)
+	for range 10 {
+		proxy := db.Proxy(t, shopOrder)
+		failure := script{"a:" + child, "b:" + child, "a…" + parent, "b:" + parent}.play(t, db, proxy, cast{})
+		for _, party := range proxy.Await("deadlock").Cycle {
+			if party.Holds.Number != 1 {
+				t.Fatal(failure.Detail)
+			}
+		}
+	}
+}
+
 func TestCyclesAreExplained(t *testing.T) {
 	type cycle struct {
 		script     script
@@ -117,6 +132,10 @@ func TestCyclesAreExplained(t *testing.T) {
 		"a lock taken long before": {script{
 			"a: seats#9", "a: seats#1", "a: seats#1", "a: users#1", "b: SELECT * FROM seats WHERE owner = 2 FOR UPDATE", "b: users#2", "a… seats#2", "b: seats#1",
 		}, "b 1:seats#2>3:seats#1 a 2:seats#1>5:seats#2", "ORDER BY id FOR UPDATE"},
+		"a child, then the parent's unique column": {script{
+			"a: INSERT INTO orders (user_id) VALUES (1)", "b: INSERT INTO orders (user_id) VALUES (1)",
+			"a… UPDATE users SET email = 'a' WHERE id = 1", "b: UPDATE users SET email = 'b' WHERE id = 1",
+		}, "b 1:users#1?>2:users#1 a 1:users#1?>2:users#1", "strongest lock first"},
 		"rows that were never named": {script{
 			"a: UPDATE seats SET n = 1 WHERE owner = 1", "b: seats#2", "a… seats#2", "b: seats#1",
 		}, "b 1:seats#2>2:seats#1 a 1:seats?>2:seats#2", "key order"},
