@@ -4,10 +4,12 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
 
 	"pglockorder/internal/testbed"
 )
@@ -226,12 +228,12 @@ func TestBlockersAreNamed(t *testing.T) {
 func TestServerThatChecksForItsClientSeesItLeave(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, migrated)
-	c := db.Proxy(t, "mode: guard").Connect(t, "client_connection_check_interval=50")
-	c.Start(addPrice + " DEFAULT length(pg_sleep(1000)::text)")
+	c := db.Proxy(t, "mode: guard").Raw(t, "client_connection_check_interval=50") // a driver would send a cancel request
+	c.Send(&pgproto3.Query{String: addPrice + " DEFAULT length(pg_sleep(1000)::text)"})
 	testbed.Eventually(t, "the table is being rewritten", func() bool {
-		return db.Admin.Value("SELECT wait_event FROM pg_stat_activity WHERE pid = $1", c.Process()) == "PgSleep"
+		return db.Admin.Value("SELECT wait_event FROM pg_stat_activity WHERE pid = $1", fmt.Sprint(c.PID)) == "PgSleep"
 	})
-	testbed.Must(t, c.Conn().Close())
+	testbed.Must(t, c.Close())
 	db.Admin.Must("SELECT FROM seats")
 	db.Admin.Expect(hasPrice, "0")
 }
