@@ -17,6 +17,9 @@ func (h Held) holding(r *lock.Request, row lock.Value) (lock.Holding, *lock.Ledg
 	return holding, h.Transaction
 }
 
+// Guarded reports whether an exclusive lock is held in a table that guards t.
+func (h Held) Guarded(t *lock.Table) bool { return h.Transaction.Guarded(t) || h.Session.Guarded(t) }
+
 // A check is the judging of one request.
 type check struct {
 	*Policy
@@ -32,7 +35,8 @@ func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledge
 		found.Holder = in.Statement(held.Statement)
 	}
 	byValue := rule == RowOrder || rule == ForeignKeyOrder && row != nil
-	c.add(c.verdict, found, byValue && (c.request.Key.Order == lock.Linguistic || in != nil && c.mayHold(c.request.Mode)))
+	unsure := byValue && (c.request.Key.Order == lock.Linguistic || in != nil && c.mayHold(c.request.Mode))
+	c.add(c.verdict, found, unsure || rule == LockUpgrade && held.Rewritten)
 }
 
 // Check judges a request before it is sent and adds what it finds to v. It reports whether the
@@ -95,7 +99,7 @@ func (c *check) checkTableOrder(row lock.Value) {
 }
 
 func (c *check) freeOfRowOrder() bool {
-	return c.request.Table.AnyOrder || c.Transaction.Guarded(c.request.Table)
+	return c.request.Table.AnyOrder || c.Guarded(c.request.Table)
 }
 
 func (c *check) checkPins() {

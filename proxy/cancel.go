@@ -22,15 +22,27 @@ func cancellation() *wire.Report {
 	return wire.NewReport("ERROR", codeCancelled, "canceling statement due to user request")
 }
 
-// noteCancel keeps a cancel request for a statement that the server does not have yet, and would so ignore.
-// It reports whether the request is used up: relayed from a pause, it could hit the client's next statement.
-func (s *session) noteCancel() (usedUp bool) {
-	defer s.wake()
+// beginCancel notes a cancel request on its way to the server. It may be meant for a statement that the server does not have yet.
+func (s *session) beginCancel() {
 	s.Lock()
 	defer s.Unlock()
-	waiting := s.slow || s.stalled || s.out != nil
-	s.cancelled = s.cancelled || s.migration != nil || waiting && s.busy == 0 && s.fromClient.Buffered() > 0
-	return s.migration != nil && s.migration.pausing
+	s.cancelsInFlight++
+	holds := (s.slow || s.stalled || s.out != nil) && s.fromClient.Buffered() > 0
+	s.cancelled = s.cancelled || holds || s.migration != nil
+}
+
+func (s *session) endCancel() {
+	s.Lock()
+	s.cancelsInFlight--
+	s.Unlock()
+	s.wake()
+}
+
+// awaitsCancel reports whether the client's next message has to wait: for a cancel request to land, which must not hit it
+// by accident, and then for the replies that show whether that hit something earlier.
+func (s *session) awaitsCancel() bool {
+	s.stalled = s.cancelsInFlight > 0 || s.cancelled && !s.settled()
+	return s.stalled
 }
 
 // relayCancel passes on a cancel request: to its session's host if that came through this replica, else to all.
@@ -41,9 +53,9 @@ func (s *Server) relayCancel(ctx context.Context, request *wire.Startup) {
 	dsn := s.epoch.Load().Upstream
 	groups := hostsOf(dsn)
 	if c != nil && subtle.ConstantTimeCompare(c.key, request.CancelKey()) == 1 {
-		if groups = [][]host{{c.host}}; c.noteCancel() {
-			return
-		}
+		groups = [][]host{{c.host}}
+		c.beginCancel()
+		defer c.endCancel()
 	}
 	var asking sync.WaitGroup
 	for _, ways := range groups {

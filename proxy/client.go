@@ -40,7 +40,7 @@ func (s *session) mustWait(kind byte) bool {
 		return false
 	}
 	s.emptying = s.emptying && s.queue.Len() > 0
-	return s.emptying || s.migration != nil || s.queue.Len() >= maxRequests && kind != wire.CopyData
+	return s.emptying || s.migration != nil || s.queue.Len() >= maxRequests && kind != wire.CopyData || s.awaitsCancel()
 }
 
 // clientMessage reports whether it has used the message.
@@ -159,7 +159,7 @@ func (s *session) executePortal(name []byte, p *portal, size int) bool {
 		return false
 	}
 	x := execution{statement: &p.prepared.statement, command: p.prepared.command, plan: p.prepared.plan}
-	if !s.resolve(&x) {
+	if !s.resolve(&x) || s.awaitsCancel() {
 		return false
 	}
 	p.prepared.plan = x.plan

@@ -41,7 +41,7 @@ func (s *session) control(st *sqltext.Statement, cmd sqltext.Command, step *step
 			s.transaction().explicit, s.sending.fixedSnapshot = true, t.fixedSnapshot
 		}
 	case sqltext.SetConstraints:
-		if t.deferring = cmd.Deferred; !cmd.Deferred {
+		if t.deferring = cmd.Deferred || t.deferring && !cmd.All; !cmd.Deferred {
 			s.runsDeferredChecks(st, step)
 		}
 	case sqltext.Savepoint:

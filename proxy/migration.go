@@ -34,7 +34,6 @@ type migration struct {
 
 	deadlockTimeout time.Duration
 	checksClient    bool // the server ends a statement whose client has left
-	pausing         bool
 	retries         retries
 	watch           *watcher
 }
@@ -79,9 +78,10 @@ func (s *session) resumeMigration() bool {
 	return true
 }
 
-// due reports whether the script can go on. It writes to both sides, so neither may be in the middle of a message.
+// due reports whether the script can go on. It writes to both sides, so neither may be in the middle of a message,
+// and a cancel request must not hit what it sends next.
 func (m *migration) due() bool {
-	return m != nil && !m.fromServer.Streaming() && !m.fromClient.Streaming() && m.until()
+	return m != nil && m.cancelsInFlight == 0 && !m.fromServer.Streaming() && !m.fromClient.Streaming() && m.until()
 }
 
 func (m *migration) stop() {

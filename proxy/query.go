@@ -89,7 +89,7 @@ func (s *session) survey(sql []byte) (found survey, ok bool) {
 func (s *session) querySingle(sql []byte, size int) bool {
 	st := &s.scratch.statement
 	x := execution{statement: st, command: st.Command()}
-	if !s.resolve(&x) {
+	if !s.resolve(&x) || s.awaitsCancel() {
 		return false
 	}
 	if ddl := s.ddlOf(&x); ddl.Blocks && s.governsDDL() && st.Flaw != sqltext.Unterminated {

@@ -206,6 +206,9 @@ func (s *session) failed(body []byte, whole bool) {
 		}
 		s.explain(failure)
 	}
+	if s.migration == nil && failure.Get(wire.Code) == codeCancelled {
+		s.cancelled = false // it was meant for this statement
+	}
 	var rare rareStep
 	if head := s.queue.Head(); head != nil && head.Note.rare != nil {
 		rare = *head.Note.rare

@@ -136,7 +136,6 @@ func stays(b catalog.Backend) bool {
 // pause reports false if the client has cancelled or left.
 func (m *migration) pause(length time.Duration) bool {
 	interrupted := func() bool { return m.cancelled || m.clientClosed }
-	m.pausing = true
 	for end := time.Now().Add(length); !interrupted() && time.Now().Before(end); {
 		nap := min(heartbeat, time.Until(end))
 		waking, timer := time.Now().Add(nap), time.AfterFunc(nap, m.wake)
@@ -146,7 +145,6 @@ func (m *migration) pause(length time.Duration) bool {
 			m.sendSync()
 		}
 	}
-	m.pausing = false
 	return !interrupted()
 }
 

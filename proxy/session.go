@@ -61,18 +61,19 @@ type session struct {
 	now            time.Duration
 	scratch        *scratch
 
-	phase        phase
-	login        *login
-	fromClient   wire.Reader
-	fromServer   wire.Reader
-	queue        wire.Queue[step]
-	status       wire.Status
-	clientClosed bool
-	stalled      bool // the client's next message must wait for the server
-	emptying     bool // and for the queue to empty
-	cancelled    bool // a cancel request is for a message that the proxy holds, or for a migration
-	idleSince    time.Duration
-	migration    *migration
+	phase           phase
+	login           *login
+	fromClient      wire.Reader
+	fromServer      wire.Reader
+	queue           wire.Queue[step]
+	status          wire.Status
+	clientClosed    bool
+	stalled         bool // the client's next message must wait for the server
+	emptying        bool // and for the queue to empty
+	cancelled       bool // a cancel request is for a message that the proxy holds, or for a migration
+	cancelsInFlight int
+	idleSince       time.Duration
+	migration       *migration
 
 	epoch     *epoch
 	behaviour config.Behaviour
@@ -121,6 +122,7 @@ func (s *Server) newSession(startup *wire.Startup, b *backend, l login) *session
 	l.replication = asked["replication"] != "" && !slices.Contains([]string{"false", "off", "no", "0"}, strings.ToLower(asked["replication"]))
 	c := &session{server: s, host: b.host, login: &l}
 	c.Client = event.Client{Database: cmp.Or(asked["database"], asked["user"]), Role: asked["user"], Application: asked["application_name"]}
+	c.Server = b.address
 	c.startWith(asked)
 	c.fromServer.Feed(b.greeting)
 	c.fromServer.Keep()

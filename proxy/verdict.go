@@ -59,6 +59,9 @@ func (s *session) act(verdict *policy.Verdict, source *lock.Statement, step *ste
 	for i := range verdict.Violations {
 		found := &verdict.Violations[i]
 		v := s.violation(found, asking)
+		if v.Rule == policy.UnorderedBulk && step.locks.LockedEarlier(found.Claim.Table, source.Number) {
+			v.Fix += advice.BulkComesLate
+		}
 		if s.wraps(t) && step.locks == &t.own && found.Holder != nil {
 			// If this is a test's wrapper, the two statements would have been in different transactions.
 			if v.Action = policy.Log; len(t.ifCommitted) < maxDeferred {

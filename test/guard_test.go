@@ -98,3 +98,47 @@ func commitPairs(c *testbed.Conn, seed, commits int) error {
 	}
 	return nil
 }
+
+// In each case b waits for a, and a then asks for what only looks like a lock of b's.
+func TestGuardLeavesLookalikesAlone(t *testing.T) {
+	t.Parallel()
+	const (
+		family = `CREATE TABLE parents (id int PRIMARY KEY, place int UNIQUE); INSERT INTO parents VALUES (1, 1);
+			CREATE TABLE children (id int PRIMARY KEY, parent int REFERENCES parents DEFERRABLE, n int CONSTRAINT once UNIQUE DEFERRABLE);
+			CREATE TABLE dropped (parent int REFERENCES parents);
+			CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+			CREATE TRIGGER drops BEFORE INSERT ON dropped FOR EACH ROW EXECUTE FUNCTION nothing()`
+		tenantLock = "SELECT pg_advisory_xact_lock(hashtext(current_setting('application_name')))"
+		newChild   = "INSERT INTO children VALUES (1, 1)"
+		lockParent = "SELECT FROM parents WHERE id = 1 FOR UPDATE"
+		lockChild  = "SELECT FROM children WHERE id = 5 FOR UPDATE"
+	)
+	db := testbed.NewDatabase(t, seats+family)
+	p := db.Proxy(t, "mode: guard")
+	cases := map[string]struct{ b, a, code string }{
+		"a real cycle":          {newChild, lockParent, "40P01"},
+		"a session's own key":   {tenantLock, tenantLock, ""},
+		"a dropped child":       {"INSERT INTO dropped VALUES (1)", lockParent, ""},
+		"a check still put off": {"SET CONSTRAINTS ALL DEFERRED; SET CONSTRAINTS once IMMEDIATE; " + newChild, lockParent, ""},
+		"a key moved by 0":      {newChild, "UPDATE parents SET place = place + 0 WHERE id = 1", ""},
+	}
+	if db.Version() >= 15 {
+		cases["a merged row"] = struct{ b, a, code string }{`INSERT INTO parents VALUES (9); MERGE INTO children USING (SELECT) s ON id = 5 AND parent = 9
+			WHEN MATCHED THEN UPDATE SET parent = parent WHEN NOT MATCHED THEN INSERT VALUES (5, 9); ` + lockChild, lockChild, ""}
+	}
+	for name, c := range cases {
+		t.Run(name, func(t *testing.T) {
+			a, b := p.Connect(t, "application_name=a"), p.Connect(t, "application_name=b", "deadlock_timeout=1h")
+			a.Must("BEGIN; " + book(1))
+			b.Must("BEGIN; " + c.b)
+			waiting := b.Start(book(1))
+			db.AwaitBlocked(b)
+			if failure := a.Start(c.a).Wait(); testbed.Code(failure) != c.code {
+				t.Errorf("got %v, want %q", failure, c.code)
+			}
+			a.Must("ROLLBACK")
+			waiting.Must()
+			b.Must("ROLLBACK")
+		})
+	}
+}

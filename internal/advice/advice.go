@@ -15,6 +15,9 @@ import (
 // Strengthened goes before the fix for a row that the transaction seems to have locked in good time.
 const Strengthened = "The row is held only FOR NO KEY UPDATE, and this statement needs FOR UPDATE. "
 
+// BulkComesLate goes after the fix for rows in no set order, if the transaction holds some of that table already.
+const BulkComesLate = " An earlier statement has locked rows of this table too: to keep the order across both, run the sorted SELECT ahead of that one."
+
 // ForRule gives the fix for a request that broke a rule. The held claim is empty if there is none.
 func ForRule(rule policy.Rule, wants, held event.Claim) string {
 	switch {
@@ -23,8 +26,7 @@ func ForRule(rule policy.Rule, wants, held event.Claim) string {
 	case rule == policy.TableOrder:
 		return earlier(wants, held)
 	case rule == policy.ForeignKeyOrder && wants.Origin == lock.Cascade:
-		return fmt.Sprintf("The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.",
-			wants.Table(), held.Table(), lockWhere("1", wants, "...", wants.Mode))
+		return cascade(wants, held)
 	case rule == policy.ForeignKeyOrder:
 		return parents(wants, held)
 	case rule == policy.UnorderedBulk:
@@ -66,6 +68,8 @@ func ForCrossing(wants, held event.Claim, sameRow bool) string {
 	case wants.Name == "" || held.Name == "":
 		return "A function, a trigger or another client takes one of these locks out of sight. " +
 			"Lock the rows that it touches first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE."
+	case wants.Table() != held.Table() && wants.Origin == lock.Cascade:
+		return cascade(wants, held)
 	case wants.Table() != held.Table():
 		return earlier(wants, held)
 	case sameRow || wants.Mode.OnTable() || held.Mode.OnTable():
@@ -74,6 +78,11 @@ func ForCrossing(wants, held event.Claim, sameRow bool) string {
 		return parents(wants, held)
 	}
 	return inKeyOrder(wants, held)
+}
+
+func cascade(wants, held event.Claim) string {
+	return fmt.Sprintf("The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.",
+		wants.Table(), held.Table(), lockWhere("1", wants, "...", wants.Mode))
 }
 
 func isPin(c event.Claim) bool { return c.Origin == lock.ForeignKey || c.Origin == lock.Recheck }

@@ -106,7 +106,7 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 	if s.traffic.transactions.Add(1); rejectable {
 		s.traffic.rejectable.Add(1)
 	}
-	hash, edges := rec.finish(s.hash)
+	hash, edges := rec.finish(held, s.hash)
 	if !edges {
 		return
 	}

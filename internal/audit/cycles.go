@@ -165,6 +165,8 @@ func withinTable(edges []*Edge) (found []cycle) {
 	}
 	if c := crossing(ways[Upgrade], ways[Upgrade], func(a, b *Edge) bool { return a == b }); c != nil {
 		found = append(found, c)
+	} else if c := crossing(ways[Stronger], ways[Stronger], func(a, b *Edge) bool { return a.Held.Mode > b.Held.Mode }); c != nil {
+		found = append(found, c)
 	}
 	return found
 }

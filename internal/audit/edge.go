@@ -54,9 +54,13 @@ const (
 	Rising  Direction = "rising"
 	Falling Direction = "falling"
 	Upgrade Direction = "upgrade"
+	// Stronger is an Upgrade that two copies of one transaction cannot both wait in.
+	Stronger Direction = "stronger"
 	// Across leads from one advisory key to another, where the server computes them and so their order is not known.
 	Across Direction = "across"
 )
+
+func (d Direction) onOneRow() bool { return d == Upgrade || d == Stronger }
 
 const keySeparator = "\t"
 
@@ -120,7 +124,7 @@ func (e End) ordered() bool { return (&lock.Claim{Mode: e.Mode, Origin: e.Origin
 
 // ordered reports whether enforce judges the edge.
 func (e *Edge) ordered() bool {
-	return e.Wants.ordered() && (e.Held.ordered() || e.Direction == Upgrade)
+	return e.Wants.ordered() && (e.Held.ordered() || e.Direction == Upgrade) && e.Direction != Stronger
 }
 
 // waitsFor reports whether e's request can wait for the lock that other holds on the same table.

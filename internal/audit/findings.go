@@ -175,7 +175,9 @@ func columnNames(key []event.Column) string {
 }
 
 // rowNames tells the two rows of an edge within one table apart.
-var rowNames = map[Direction][2]string{Rising: {"row A", "row B"}, Falling: {"row B", "row A"}, Upgrade: {"row A", "row A"}, Across: {"row A", "row B"}}
+var rowNames = map[Direction][2]string{
+	Rising: {"row A", "row B"}, Falling: {"row B", "row A"}, Upgrade: {"row A", "row A"}, Stronger: {"row A", "row A"}, Across: {"row A", "row B"},
+}
 
 // predict words a cycle, whose first edge is the one to change. Its count is that of its rarest edge.
 func (s *State) predict(c cycle, byPair pairs) Finding {
@@ -210,7 +212,7 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 	f.Count, f.Tables = rarest, slices.Compact(slices.Concat(f.Tables[least:], f.Tables[:least]))
 	cause := ""
 	switch {
-	case first.Direction == Upgrade:
+	case first.Direction.onOneRow():
 		cause, f.Summary = "upgrade", fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", first.Held.Table)
 	case first.Direction == Across:
 		f.Summary = "two advisory locks are taken in both orders"
@@ -227,7 +229,7 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 		first, cause, f.Summary = c[at], cause+"migration", "with a migration, "+f.Summary
 	}
 	f.ID = hashOf(append([]string{string(PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
-	f.Fix = advice.ForCrossing(s.claim(first.Wants, first.Way), s.claim(first.Held, first.Way), first.Direction == Upgrade)
+	f.Fix = advice.ForCrossing(s.claim(first.Wants, first.Way), s.claim(first.Held, first.Way), first.Direction.onOneRow())
 	return f
 }
 

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"math/bits"
 	"slices"
 
 	"pglockorder/internal/keyvalue"
@@ -45,6 +46,7 @@ type step struct {
 	// Those of the same table whose row it went above or below, by the column that decided, or took again more strongly.
 	above, below [keyColumns]Steps
 	upgrades     Steps
+	strengthens  Steps // like upgrades, where the two modes do not conflict or the first was exclusive
 	// The repeats of the statement that first did so, which may come from other call sites.
 	rose, fell lock.Ref
 }
@@ -55,8 +57,7 @@ type Recorder struct {
 	Held Steps
 
 	steps     []step
-	session   Steps    // those that an unlock can release
-	updating  lock.Ref // the latest UPDATE
+	session   Steps // those that an unlock can release
 	overflown bool
 }
 
@@ -65,11 +66,7 @@ func (rec *Recorder) Reset() { *rec = Recorder{steps: rec.steps[:0]} }
 
 // Note records a request of the statement that the ledger opened last, before the request is added to it.
 func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref) {
-	if r.Origin == lock.Update {
-		rec.updating = statement
-	}
-	// ORMs write every column, so a foreign key that an UPDATE sets is most often unchanged, and takes no lock.
-	if r.Origin == lock.Recheck || r.Origin == lock.ForeignKey && r.Doubtful && statement == rec.updating {
+	if r.Origin == lock.Recheck || r.Rewritten {
 		return
 	}
 	if rec.session&rec.Held != 0 {
@@ -124,9 +121,12 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	}
 	if waits {
 		s.after, s.always = s.after|rec.Held, s.always&rec.Held
+		if holding.Weaker.Exists() && !holding.Shared.Exists() && !r.Table.IsAdvisory() {
+			s.strengthens |= rec.stepOf(tx, holding.Weaker)
+		}
 		if s.firstHand = s.firstHand || !holding.Exclusive || len(r.Rows) != 1; holding.Shared.Exists() {
 			s.upgrades |= rec.stepOf(tx, holding.Shared)
-		} else if !mode.OnTable() && (revisits || !r.Single) && !r.Table.AnyOrder && !tx.Guarded(r.Table) {
+		} else if !mode.OnTable() && (revisits || !r.Single) && !r.Table.AnyOrder && !held.Guarded(r.Table) {
 			rec.noteDirections(held, r, at, lowest)
 			if s.rose == (lock.Ref{}) && s.above != [keyColumns]Steps{} {
 				s.rose = statement
@@ -270,7 +270,10 @@ func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
 }
 
 // finish runs the deferred checks, and returns a hash of the sequence, or false if it has no edge.
-func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
+func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool) {
+	if slices.ContainsFunc(rec.steps, func(s step) bool { return s.deferred }) {
+		held.Transaction.Deferred(func(check, top lock.Lock) { rec.noteDeferred(held, check, top) })
+	}
 	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
 	for i := range rec.steps {
 		s := &rec.steps[i]
@@ -281,7 +284,7 @@ func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
 			hash++
 		}
 		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
-		mix(uint64(s.after + s.always<<1 + s.upgrades<<2))
+		mix(uint64(s.after + s.always<<1 + s.upgrades<<2 + s.strengthens<<3))
 		directed := s.above != [keyColumns]Steps{} || s.below != [keyColumns]Steps{}
 		for column := 0; directed && column < keyColumns; column++ {
 			mix(uint64(s.above[column]))
@@ -290,6 +293,17 @@ func (rec *Recorder) finish(hash uint64) (_ uint64, edges bool) {
 		edges = edges || directed || s.after != 0
 	}
 	return hash, edges
+}
+
+// noteDeferred records that a deferred check waits for its row, and where that lies from the highest one held.
+func (rec *Recorder) noteDeferred(held policy.Held, check, top lock.Lock) {
+	at := bits.TrailingZeros64(uint64(rec.stepOf(held.Transaction, check)))
+	if at == maxSteps || !top.Exists() || check.Table.AnyOrder || held.Guarded(check.Table) {
+		return
+	}
+	s := &rec.steps[at]
+	s.after, s.always, s.firstHand, s.rose, s.fell = rec.Held, rec.Held, true, s.statement, s.statement
+	s.compare(check.Key, top.Value, check.Value, rec.stepOf(held.Transaction, top))
 }
 
 // holdsParent reports whether the row of a deferred check may have been locked or created since, so that it does not wait.

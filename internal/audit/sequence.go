@@ -84,6 +84,9 @@ func (q *sequence) ways(i int, wants *step) (ways []Way) {
 	if wants.upgrades.has(i) || onTable {
 		ways = append(ways, Way{Direction: Upgrade})
 	}
+	if wants.strengthens.has(i) {
+		ways = append(ways, Way{Direction: Stronger})
+	}
 	if wants.after.has(i) && held.row != Varied && wants.row != Varied && held.row != wants.row && wants.table.IsAdvisory() && (held.computed() || wants.computed()) {
 		ways = append(ways, Way{Direction: Across})
 	}

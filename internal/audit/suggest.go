@@ -16,7 +16,8 @@ const maxChanges = 10
 
 // Suggest writes a config with the order that the least traffic breaks, and the statements that would have to change.
 func (s *State) Suggest() string {
-	order := arrange(s.pairs().arrows())
+	byPair := s.pairs()
+	order := arrange(byPair.arrows())
 	place := places(order)
 	into := map[string][]*Edge{}
 	for _, e := range s.Edges {
@@ -43,6 +44,9 @@ func (s *State) Suggest() string {
 	fmt.Fprintf(&out, "# Suggested by pglockorder (transactions seen: %d): the order that the least traffic breaks.\n", transactions)
 	if changes == 0 {
 		out.WriteString("# Everything seen so far keeps it.\n")
+		if cycles, _ := byPair.cycles(place); len(cycles) > 0 {
+			out.WriteString("# Yet `pglockorder report` lists potential deadlocks, through locks that enforce does not order.\n")
+		}
 	} else {
 		fmt.Fprintf(&out, "# First change the statements marked CHANGE (pairs: %d): enforce would reject them.\n", changes)
 	}

@@ -52,11 +52,11 @@ func (p *Party) WaitsForSessionLock() bool { return p.wait.claim.Session }
 // blocks returns the confirmed lock of p for which w must wait, and the ledger that has it.
 func (p *Party) blocks(w *wait) (lock.Lock, *lock.Ledger) {
 	if p.Running != nil {
-		if held := p.Running.SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.Mode); held.Exists() {
+		if held := p.Running.SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.SureMode()); held.Exists() {
 			return held, &p.Running.Ledger
 		}
 	}
-	return p.Session.SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.Mode), &p.Session
+	return p.Session.SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.SureMode()), &p.Session
 }
 
 // A waiter is a party that is surely stuck behind the one that began the search.
@@ -79,7 +79,7 @@ func (r *Registry) Break(victim *Party) *event.Deadlock {
 	for _, p := range r.parties {
 		if w := p.published(); w != nil && p == victim {
 			stuck[0] = w
-		} else if w != nil && p.Database == victim.Database {
+		} else if w != nil && p.Database == victim.Database && p.Server == victim.Server {
 			others = append(others, w)
 		}
 	}

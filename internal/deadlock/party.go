@@ -22,7 +22,8 @@ type Transaction struct {
 type Party struct {
 	sync.Mutex
 	event.Client
-	View event.View
+	Server string // its address; after a reload or a failover, parties can be on different ones
+	View   event.View
 
 	Running *Transaction
 	// Recent keeps two finished transactions, since a survivor may commit before the victim's error is read.

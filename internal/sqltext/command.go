@@ -42,6 +42,7 @@ const (
 type Command struct {
 	Verb      Verb
 	Chain     bool // AND CHAIN
+	All       bool // SET CONSTRAINTS ALL
 	Deferred  bool // SET CONSTRAINTS ... DEFERRED
 	Isolation Isolation
 	Savepoint uint64 // a hash of its name
@@ -97,7 +98,7 @@ func (s *Statement) Command() Command {
 		return Command{Verb: Prepare}
 	case "set":
 		if w.take("constraints") {
-			return Command{Verb: SetConstraints, Deferred: w.has("deferred")}
+			return Command{Verb: SetConstraints, All: w.take("all"), Deferred: w.has("deferred")}
 		}
 		if w.take("local", "session"); w.take("transaction") {
 			return Command{Verb: SetTransaction, Isolation: w.isolation()}

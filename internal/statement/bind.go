@@ -74,8 +74,11 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 		return false
 	case t.unlessSame && !possibly:
 		r.Origin = lock.Recheck
+	case t.unlessSame && t.Origin == lock.ForeignKey:
+		r.Rewritten = r.Rewritten && !surely
 	case surely && t.Origin <= lock.Upsert:
-		r.Mode = lock.ForUpdate
+		// What is added to a key may be 0.
+		r.Mode, r.MayRekey = lock.ForUpdate, r.Mode < lock.ForUpdate && slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
 	case possibly && t.Origin == lock.Update:
 		r.MayRekey = true
 	}
@@ -113,7 +116,7 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 
 // underNewParent reports whether a target's rows all refer to rows that the transaction inserted. Nobody else can have such children.
 func (b *Binder) underNewParent(t *target) bool {
-	if b.args.Held == nil || b.args.Held.Len() == 0 {
+	if b.args.Held == nil || b.args.Held.Len() == 0 || t.Origin == lock.Upsert { // an upsert's new rows have to be on record
 		return false
 	}
 	keys, rows := len(b.keys), len(b.rows)

@@ -1,6 +1,7 @@
 package statement
 
 import (
+	"slices"
 	"strings"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
@@ -28,8 +29,9 @@ var computedKey = &lock.Key{ID: keyID("expression"), Columns: []lock.KeyColumn{{
 
 // An expression identifies a computed advisory key: text, with a value after each piece but the last.
 type expression struct {
-	pieces  []string
-	sources []source
+	pieces   []string
+	sources  []source
+	personal bool // other sessions may get another value from it
 }
 
 // call plans a function call. If it is special, its arguments are planned too.
@@ -94,7 +96,7 @@ func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
 	}
 	e := &expression{pieces: []string{""}}
 	if e.list(p, args) {
-		t.Key, t.expression = computedKey, e
+		t.Key, t.expression, t.Exact = computedKey, e, t.Exact && !e.personal
 	}
 }
 
@@ -112,6 +114,9 @@ func (e *expression) list(p *planner, nodes []*pg.Node) bool {
 	return true
 }
 
+// impersonal lists the functions, of those that keys are made with, that give every session the same value.
+var impersonal = []string{"hashtext", "hashtextextended", "md5", "abs", "lower", "upper", "concat", "concat_ws", "left", "right", "substr", "substring"}
+
 // add spells out calls and operators on constants. Casts are left out, since drivers differ in them.
 func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 	switch n := node.GetNode().(type) {
@@ -121,12 +126,15 @@ func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 		return s.slot != noSlot
 	case *pg.Node_TypeCast:
 		before := len(e.sources)
+		e.personal = e.personal || strings.HasPrefix(lastName(n.TypeCast.TypeName.Names), "reg") // it depends on search_path
 		if ok = e.add(p, n.TypeCast.Arg); ok && n.TypeCast.Arg.GetParamRef() != nil {
 			e.sources[before] = e.sources[before].cast(p.castKind(n.TypeCast.TypeName))
 		}
 	case *pg.Node_FuncCall:
-		e.write(lastName(n.FuncCall.Funcname) + "(")
-		ok = e.list(p, n.FuncCall.Args) && lastName(n.FuncCall.Funcname) != "random" && lastName(n.FuncCall.Funcname) != "nextval"
+		name := lastName(n.FuncCall.Funcname)
+		e.write(name + "(")
+		e.personal = e.personal || !slices.Contains(impersonal, name)
+		ok = e.list(p, n.FuncCall.Args) && name != "random" && name != "nextval"
 		e.write(")")
 	case *pg.Node_AExpr:
 		e.write("(")

@@ -130,6 +130,7 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 	for _, ref := range s.table.parents {
 		changed := changes(ref.columns)
 		pin := p.pin(ref, next, after)
+		pin.Rewritten = t.Origin == lock.Update
 		if pin.changes, pin.unlessSame, pin.Doubtful = changed, true, true; t.Origin == lock.Upsert && len(changed) == 0 {
 			pin.Origin = lock.Recheck
 		}

@@ -14,6 +14,7 @@ const (
 	Pinned                     // rows under a foreign key's KEY SHARE
 	KeyUpdate                  // named rows held at UPDATE strength
 	strongest                  // any ordered lock, by mode
+	asNamed                    // the same, of rows under the key that their statement gave
 	deleted                    // any DELETE
 	createdUnseen              // new rows whose key is not known
 	createdLocked              // locks on rows that the transaction inserted
@@ -68,7 +69,7 @@ func (l *Ledger) raise(i int32) {
 	g := l.findGroup(c.Table, c.Key.id())
 	if g == none {
 		g = len(l.groups)
-		l.groups = append(l.groups, group{c.Table, c.Key.id(), [classes]int32{none, none, none, none, none, none, none}})
+		l.groups = append(l.groups, group{c.Table, c.Key.id(), [classes]int32{none, none, none, none, none, none, none, none}})
 	}
 	if creates {
 		l.offer(g, createdUnseen, i)
@@ -86,7 +87,9 @@ func (l *Ledger) raise(i int32) {
 		l.offer(g, createdLocked, i) // nobody else can see the row, so it takes no part in order
 		return
 	}
-	l.offer(g, strongest, i)
+	if l.offer(g, strongest, i); c.named && !c.alias {
+		l.offer(g, asNamed, i)
+	}
 	if named && c.Key.Order != Computed {
 		l.offer(g, InOrder, i)
 		if c.Mode == ForUpdate {
@@ -102,7 +105,7 @@ func (l *Ledger) offer(g int, class Class, i int32) {
 		order := 0
 		if class < strongest {
 			order = bytes.Compare(l.values[e.start:e.end], l.values[old.start:old.end])
-		} else if class == strongest {
+		} else if class <= asNamed {
 			order = cmp.Compare(l.claims[e.claim].Mode, l.claims[old.claim].Mode)
 		}
 		// An equal that is still pending may yet come to nothing, so it gets a stand-in.

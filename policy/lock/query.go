@@ -11,6 +11,7 @@ type Holding struct {
 	Exclusive bool
 	Own       bool // the transaction created the row
 	Written   bool
+	Weaker    Lock // the strongest lock, if that is not enough
 	Shared    Lock // a shared lock that conflicts with the mode asked about
 }
 
@@ -25,6 +26,9 @@ func (l *Ledger) Holding(t *Table, k *Key, row Value, mode Mode) (h Holding) {
 		h.Enough = h.Enough || c.Mode.Covers(mode)
 		if e.state == Absent {
 			continue
+		}
+		if !h.Enough && (!h.Weaker.Exists() || c.Mode > h.Weaker.Mode) {
+			h.Weaker = l.At(int(i))
 		}
 		h.Own = h.Own || c.Origin == Insert
 		h.Written = h.Written || c.Origin == Insert || c.Origin == Update || c.Origin == Upsert
@@ -100,6 +104,31 @@ func (l *Ledger) Guarded(t *Table) bool {
 	return len(t.GuardedBy) > 0 && (l.findTop(strongest, guards).Exists() || l.findTop(createdLocked, guards).Exists())
 }
 
+// LockedEarlier reports whether a statement before the one with this number locked rows of t.
+func (l *Ledger) LockedEarlier(t *Table, number int) bool {
+	return l.findTop(strongest, func(g *group, c *claimRecord) bool {
+		return g.table.ID == t.ID && l.statements[c.statement].Number < number
+	}).Exists()
+}
+
+// Deferred calls visit with each named row that a deferred check will have to wait for, and the highest
+// row of its table that is held at UPDATE strength.
+func (l *Ledger) Deferred(visit func(check, top Lock)) {
+	for i := range l.entries {
+		if l.entries[i].state != Waiting {
+			continue
+		}
+		check := l.At(i)
+		r := Request{Claim: *check.Claim, Named: true}
+		if check.Value == nil || check.Rewritten || l.Holding(r.Table, r.Key, check.Value, r.Mode).Enough || l.MayHoldByAnotherName(&r) {
+			continue
+		}
+		if _, maybe, _ := l.Searched(&r); !maybe {
+			visit(check, l.Highest(r.Table, r.Key, KeyUpdate))
+		}
+	}
+}
+
 // DeletedFrom reports whether rows of t were deleted.
 func (l *Ledger) DeletedFrom(t *Table) bool {
 	return l.findTop(deleted, func(g *group, _ *claimRecord) bool { return g.table.ID == t.ID }).Exists()
@@ -145,9 +174,9 @@ func (l *Ledger) MayHoldByAnotherName(r *Request) bool {
 	sameKey := func(g *group) bool { return r.Named && g.key == r.Key.ID }
 	return l.findTop(createdUnseen, func(g *group, _ *claimRecord) bool {
 		return g.table.ID == r.Table.ID && (sameKey(g) || !r.Named)
-	}).Exists() || l.findTop(strongest, func(g *group, c *claimRecord) bool {
+	}).Exists() || l.findTop(asNamed, func(g *group, c *claimRecord) bool {
 		translated := c.aliased && r.Named && r.Key.ID == r.Table.Key.id()
-		return g.table.ID == r.Table.ID && c.named && !sameKey(g) && !translated && c.Mode.Covers(r.Mode)
+		return g.table.ID == r.Table.ID && !sameKey(g) && !translated && c.Mode.Covers(r.Mode)
 	}).Exists()
 }
 
@@ -160,7 +189,10 @@ func (l *Ledger) SurelyBlocks(t *Table, k *Key, row Value, mode Mode) Lock {
 		c := &l.claims[e.claim]
 		if (c.Origin == Insert || c.Origin == Upsert) && e.state != Missed {
 			found = none // only what was locked before this can have existed before
-		} else if e.state == Held && c.Mode.Conflicts(mode) && (!c.afterHidden || t.IsAdvisory()) {
+			continue
+		}
+		diverted := c.Origin == ForeignKey && l.statements[c.statement].Hidden // a trigger may have changed or dropped the child
+		if e.state == Held && c.SureMode().Conflicts(mode) && (!c.afterHidden || t.IsAdvisory()) && !diverted {
 			found = i
 		}
 	}

@@ -68,21 +68,22 @@ const (
 
 // A Claim describes the locks that one statement asks for in one table.
 type Claim struct {
-	Table    *Table
-	Key      *Key // the key that names the rows, or that results will name them by; may be nil
-	Mode     Mode
-	Origin   Origin
-	Sequence Sequence
-	Proof    Proof
-	Part     uint16 // position among the claims of its statement
-	NoWait   bool   // NOWAIT, SKIP LOCKED or a try-lock
-	Single   bool   // at most one row
-	Exact    bool   // it locks every existing row that its keys or its Filter name
-	Plain    bool   // no row security, view filter or single partition stands between
-	Session  bool   // an advisory lock that outlives the transaction
-	Deferred bool   // taken only at COMMIT
-	MayRekey bool   // an UPDATE that sets a unique column: if the value is new, its lock is FOR UPDATE
-	Doubtful bool   // it may not be taken at all: a rewritten, perhaps unchanged foreign key
+	Table     *Table
+	Key       *Key // the key that names the rows, or that results will name them by; may be nil
+	Mode      Mode
+	Origin    Origin
+	Sequence  Sequence
+	Proof     Proof
+	Part      uint16 // position among the claims of its statement
+	NoWait    bool   // NOWAIT, SKIP LOCKED or a try-lock
+	Single    bool   // at most one row
+	Exact     bool   // it locks every existing row that its keys or its Filter name
+	Plain     bool   // no row security, view filter or single partition stands between
+	Session   bool   // an advisory lock that outlives the transaction
+	Deferred  bool   // taken only at COMMIT
+	MayRekey  bool   // an UPDATE that sets a unique column: if the value is new, its lock is FOR UPDATE
+	Rewritten bool   // a foreign key that an UPDATE sets. ORMs write every column, so most often it is unchanged and takes no lock
+	Doubtful  bool   // it may not be taken at all
 }
 
 // A Request is a claim with one execution's values.
@@ -100,6 +101,14 @@ func (c *Claim) Ordered() bool {
 		return c.Mode.BlocksTraffic()
 	}
 	return c.Origin < LockTable
+}
+
+// SureMode is the mode that the claim has at least.
+func (c *Claim) SureMode() Mode {
+	if c.MayRekey {
+		return ForNoKeyUpdate
+	}
+	return c.Mode
 }
 
 // TableMode is the table lock that the claim is, or that comes with it.

@@ -29,6 +29,10 @@ func lockRow(table string, id int) string {
 	return fmt.Sprintf("SELECT 1 FROM %s WHERE id = %d FOR UPDATE", table, id)
 }
 
+func byEmail(id int) string {
+	return fmt.Sprintf("SELECT * FROM users WHERE email = 'u%d' FOR UPDATE", id)
+}
+
 // learn runs transactions one at a time, each statement marked with its place, and returns the report.
 func learn(t *testing.T, db *testbed.Database, transactions []string) audit.Report {
 	p := db.Proxy(t, "")
@@ -98,6 +102,9 @@ func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
 		{"one table", "a", "ORDER BY id", []string{"a1; a2", "a2; a1"}},
 		{"second key column", "items", "ORDER BY order_id, sku", []string{item1 + "; " + item2, item2 + "; " + item1}},
 		{"ordered statement against falling rows", "a", "ORDER BY id", []string{"SELECT 1 FROM a WHERE id IN (1, 2) ORDER BY id FOR UPDATE", "a2; a1"}},
+		{"second key, with the first in the result", "users", "ORDER BY email", []string{byEmail(1) + "; " + byEmail(2), byEmail(2) + "; " + byEmail(1)}},
+		{"deferred check on another's row", "users", "FOR NO KEY UPDATE", []string{lockRow("users", 2) + "; " + newNote, lockUser + "; INSERT INTO notes (user_id) VALUES (2)"}},
+		{"counter cache against a delete", "orders", "strongest lock first", []string{"orders3; DELETE FROM orders WHERE id = 3", "INSERT INTO items VALUES (3, 1); orders3"}},
 		{"upgrade", "a", "strongest lock first", []string{"SELECT 1 FROM a WHERE id = 1 FOR SHARE; a1"}},
 		{"foreign key", "a users", "before", []string{"a1; " + newOrder, lockUser + "; a1"}},
 		{"foreign key, then FOR UPDATE", "users", "FOR NO KEY UPDATE", []string{newOrder + "; " + lockUser}},
@@ -175,6 +182,7 @@ func TestOrdinaryCodeHasNoFinding(t *testing.T) {
 		"sorted, then any order": {"SELECT 1 FROM a WHERE id IN (2, 1) ORDER BY id FOR UPDATE; a2; b1; a1", "a1; a2; b1"},
 		"searched, then by key":  {"SELECT id FROM orders WHERE user_id = 1 ORDER BY id FOR UPDATE; orders2; a1; orders1", "orders1; orders2; a1"},
 		"by email, then by id":   {"SELECT n FROM users WHERE email = 'u1' FOR UPDATE; a1; users1", "users1; a1"},
+		"deferred, both held":    {lockUser + "; " + lockRow("users", 2) + "; INSERT INTO notes (user_id) VALUES (2), (1)"},
 		"child, then the total":  {newOrder + "; users1", "users1; " + newOrder, "a1; " + newOrder, "users1; a1"},
 		"own row":                {order + "; users1; UPDATE orders SET n = 1 WHERE id = 50; a1", "users1; a1; orders1"},
 		"own row of unseen key":  {newOrder + "; UPDATE orders SET n = 1 WHERE id = lastval(); users1", "users1; orders1"},

@@ -158,3 +158,29 @@ func TestDatabaseCreatedAfterStartUp(t *testing.T) {
 	late.Addr = proxy.Addr
 	expectRule(t, late.Connect(t), "row_order", "seats#6", "seats#5")
 }
+
+func TestSessionAdvisoryLockGuards(t *testing.T) {
+	c := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [{table: seats, guarded_by: pg_advisory}]").Connect(t)
+	falling := inlined("seats#2") + "; " + inlined("seats#1")
+	c.Must("SELECT pg_advisory_lock(7)")
+	c.Must(falling)
+	c.Must("SELECT pg_advisory_unlock(7)")
+	c.Fails("LK001", falling)
+}
+
+func TestBulkHintCountsEarlierRows(t *testing.T) {
+	c := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [seats]\nrules: {unordered_bulk: reject}").Connect(t)
+	const bulk, earlier = "UPDATE seats SET n = 1 WHERE hall = 1", "ahead of that one"
+	testbed.Lacks(t, c.Fails("LK001", bulk).Hint, earlier)
+	testbed.Contains(t, c.Fails("LK001", inlined("seats#12")+"; "+bulk).Hint, earlier)
+}
+
+func TestUpgradeAfterAnUpdateIsRejectedOnlyIfItsForeignKeyIsNew(t *testing.T) {
+	p := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [orders, users]")
+	const lockParent = "; SELECT FROM users WHERE id = 1 FOR UPDATE"
+	p.Connect(t).Must("UPDATE orders SET user_id = 1, n = 2 WHERE id = 1" + lockParent)
+	if logged := p.Await("lock order violation"); logged.Rule != "lock_upgrade" {
+		t.Errorf("logged %+v", logged)
+	}
+	p.Connect(t).Fails("LK001", "UPDATE orders SET user_id = 1 WHERE id = 2 AND user_id = 2"+lockParent)
+}
