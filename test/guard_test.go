@@ -118,6 +118,7 @@ func TestGuardLeavesLookalikesAlone(t *testing.T) {
 	cases := map[string]struct{ b, a, code string }{
 		"a real cycle":          {newChild, lockParent, "40P01"},
 		"a session's own key":   {tenantLock, tenantLock, ""},
+		"a NULL key":            {"SELECT pg_advisory_xact_lock(nullif(1, 1))", "SELECT pg_advisory_xact_lock(nullif(1, 1))", ""},
 		"a dropped child":       {"INSERT INTO dropped VALUES (1)", lockParent, ""},
 		"a check still put off": {"SET CONSTRAINTS ALL DEFERRED; SET CONSTRAINTS once IMMEDIATE; " + newChild, lockParent, ""},
 		"a key moved by 0":      {newChild, "UPDATE parents SET place = place + 0 WHERE id = 1", ""},

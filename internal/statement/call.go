@@ -138,7 +138,7 @@ func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 		e.write(")")
 	case *pg.Node_AExpr:
 		e.write("(")
-		ok = n.AExpr.Lexpr == nil || e.add(p, n.AExpr.Lexpr)
+		ok = n.AExpr.Kind == pg.A_Expr_Kind_AEXPR_OP && (n.AExpr.Lexpr == nil || e.add(p, n.AExpr.Lexpr))
 		e.write(" " + lastName(n.AExpr.Name) + " ")
 		ok = ok && e.add(p, n.AExpr.Rexpr)
 		e.write(")")
