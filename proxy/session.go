@@ -138,7 +138,6 @@ func (s *session) Start(wake func()) {
 	s.server.mu.Lock()
 	s.server.sessions[s] = true
 	s.server.mu.Unlock()
-	wake() // for the server's greeting
 }
 
 // FromClient implements relay.Machine.

@@ -126,6 +126,7 @@ func (l *pumpedLink) pumpClient() {
 }
 
 func (l *pumpedLink) pumpServer() {
+	l.call(&l.client, func() { l.machine.Resume(false, &l.out) })
 	// However the server's side ends, the client learns it from the close.
 	_ = pump(l.server.Conn(), func(data []byte) { l.call(&l.client, func() { l.machine.FromServer(data, &l.out) }) })
 	l.flush(&l.client)

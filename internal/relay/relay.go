@@ -19,7 +19,8 @@ type Machine interface {
 	FromServer(data []byte, out *Output)
 	// ClientClosed says that the client will send no more. It may still be reading.
 	ClientClosed(out *Output)
-	// Resume follows a wake; or, with mayBlock, an Output that was Slow.
+	// Resume follows a wake; or, with mayBlock, an Output that was Slow. It is also called once before the
+	// server's socket is read, so that what the machine started with is sent even if the server has left.
 	Resume(mayBlock bool, out *Output)
 	// Close comes last.
 	Close()

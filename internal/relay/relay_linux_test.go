@@ -110,6 +110,37 @@ func TestNoByteIsLostOrMoved(t *testing.T) {
 	}
 }
 
+// A greeter holds bytes for the client from before it started.
+type greeter struct {
+	copier
+	greeting string
+}
+
+func (g *greeter) Resume(_ bool, out *Output) {
+	out.ToClient, g.greeting = append(out.ToClient, g.greeting...), ""
+}
+
+func TestGreetingOutlivesItsServer(t *testing.T) {
+	loops, err := newLoops(1, true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, driver := range map[string]Driver{"portable": NewPortable(), "loops": loops} {
+		t.Run(name, func(t *testing.T) {
+			defer driver.Close()
+			client, server := narrowPair(t), narrowPair(t)
+			defer client[0].Close()
+			if err := server[1].Close(); err != nil {
+				t.Fatal(err)
+			}
+			driver.Relay(Leg{Socket: NewSocket(client[1])}, Leg{Socket: NewSocket(server[0])}, &greeter{greeting: "FATAL"})
+			if got, err := io.ReadAll(client[0]); err != nil || string(got) != "FATAL" {
+				t.Errorf("the client got %q: %v", got, err)
+			}
+		})
+	}
+}
+
 func TestLoopsFollowTheLoad(t *testing.T) {
 	for _, c := range []struct {
 		cores        float64
