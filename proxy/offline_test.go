@@ -53,7 +53,8 @@ type driven struct {
 func drive(s *Server, role string) *driven {
 	greeting := wire.Append(wire.Append(nil, wire.Authentication, "\x00\x00\x00\x00"), wire.ReadyForQuery, "I")
 	s.admit(s.epoch.Load())
-	d := &driven{session: s.newSession(&wire.Startup{Parameters: map[string]string{"user": role, "database": "d"}}, &backend{greeting: greeting}, login{local: true})}
+	server := &backend{host: hostsOf(s.epoch.Load().Upstream)[0][0], greeting: greeting}
+	d := &driven{session: s.newSession(&wire.Startup{Parameters: map[string]string{"user": role, "database": "d"}}, server, login{local: true})}
 	d.Start(func() {})
 	d.Resume(true, &d.output)
 	d.output.ToClient = nil

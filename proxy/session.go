@@ -122,7 +122,7 @@ func (s *Server) newSession(startup *wire.Startup, b *backend, l login) *session
 	l.replication = asked["replication"] != "" && !slices.Contains([]string{"false", "off", "no", "0"}, strings.ToLower(asked["replication"]))
 	c := &session{server: s, host: b.host, login: &l}
 	c.Client = event.Client{Database: cmp.Or(asked["database"], asked["user"]), Role: asked["user"], Application: asked["application_name"]}
-	c.Server = b.address
+	c.Server = b.host.address()
 	c.startWith(asked)
 	c.fromServer.Feed(b.greeting)
 	c.fromServer.Keep()

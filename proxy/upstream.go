@@ -82,7 +82,6 @@ func indexOf(groups [][]host, address string) int {
 type backend struct {
 	relay.Leg
 	host     host
-	address  string
 	greeting []byte
 	refusal  string // the SQLSTATE, if the greeting is an error
 }
@@ -116,7 +115,7 @@ func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet
 	var failures []string
 	for _, ways := range groups {
 		for _, h := range ways {
-			b := &backend{host: h, address: h.address()}
+			b := &backend{host: h}
 			var err error
 			if b.Leg, err = h.exchange(ctx, dsn, packet, b.readGreeting); err != nil {
 				if failures = append(failures, err.Error()); b.Socket == nil {

@@ -89,8 +89,9 @@ func (s *Statement) eachString(visit func([]byte)) {
 
 func (found *DDL) scanBlock(body []byte, d Dialect, depth int) {
 	const maxNesting = 3
-	found.Unbounded = found.Unbounded || bytes.Contains(bytes.ToLower(body), []byte("lock_timeout"))
-	dynamic := bytes.Contains(bytes.ToLower(body), []byte("execute"))
+	lower := bytes.ToLower(body)
+	found.Unbounded = found.Unbounded || bytes.Contains(lower, []byte("lock_timeout"))
+	dynamic := bytes.Contains(lower, []byte("execute"))
 	var part Statement
 	for i := 0; i < len(body); {
 		i = part.Scan(body, i, d)
