@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
+	"pglockorder/config"
 	"pglockorder/internal/testbed"
 )
 
@@ -66,12 +68,21 @@ func TestCancelReachesAStatementThatWaitsForTheCatalog(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			db := testbed.NewDatabase(t, shop)
-			p := db.Proxy(t, governsDDL+"\nupstream: "+db.DSN()+"&post_auth_delay=3")
+			gate, open := context.WithCancel(t.Context())
+			defer open()
+			p := db.Proxy(t, governsDDL, func(cfg *config.Config) {
+				// Only the proxy's own connections dial this way.
+				cfg.Upstream.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
+					<-gate.Done()
+					return new(net.Dialer).DialContext(ctx, network, address)
+				}
+			})
 			c := p.Raw(t)
 			c.Send(s...)
 			testbed.Eventually(t, "the proxy holds the statement", func() bool { return p.InProcess.Holds(c.PID) })
 			cancel(t, p.Addr, c)
 			testbed.Contains(t, strings.Join(c.Until("ReadyForQuery"), "\n"), "Error 57014")
+			open()
 			testbed.Contains(t, strings.Join(query("ROLLBACK", "SELECT count(*), sum(n) FROM seats").play(c), "\n"), `DataRow ["9" "0"]`)
 		})
 	}

@@ -39,13 +39,16 @@ type Proxy struct {
 	stop   func()
 }
 
-// Proxy starts a proxy in this process. The config is YAML, and may set its own upstream.
-func (db *Database) Proxy(t testing.TB, yaml string) *Proxy {
+// Proxy starts a proxy in this process. The config is YAML, and may set its own upstream. Hooks set what YAML cannot.
+func (db *Database) Proxy(t testing.TB, yaml string, hooks ...func(*config.Config)) *Proxy {
 	t.Helper()
 	p, flags := db.newProxy(t, yaml)
 	load := func() (*config.Config, error) { return config.Load(flags) }
 	cfg, err := load()
 	Must(t, err)
+	for _, hook := range hooks {
+		hook(cfg)
+	}
 	server, err := proxy.Start(cfg, p.Log)
 	Must(t, err)
 	p.InProcess, p.Addr, p.Admin = server, server.Addr(), server.AdminAddr()
