@@ -143,7 +143,8 @@ func oneOf[T any](to *T, choices ...T) setter {
 	return func(value string) error {
 		names := make([]string, len(choices))
 		for i, choice := range choices {
-			if names[i] = fmt.Sprint(choice); strings.EqualFold(value, names[i]) {
+			names[i] = fmt.Sprint(choice)
+			if strings.EqualFold(value, names[i]) {
 				*to = choice
 				return nil
 			}

@@ -89,7 +89,8 @@ func (f fields) read(n node) error {
 	}
 	seen := map[string]int{}
 	for pair := range slices.Chunk(n.Content, 2) {
-		key, name := n.child(pair[0], n.name), strings.ToLower(pair[0].Value)
+		key := n.child(pair[0], n.name)
+		name := strings.ToLower(pair[0].Value)
 		if f[name] == nil {
 			return key.errorf("unknown key %q; remove it or use one of %s", key.Value, known)
 		}

@@ -45,7 +45,8 @@ func (e *OrderEntry) readKey(n node) error {
 	if n.Kind != yaml.ScalarNode {
 		return list(scalar(e.addColumns))(n)
 	}
-	if e.AnyOrder = strings.EqualFold(n.Value, "none"); e.AnyOrder {
+	e.AnyOrder = strings.EqualFold(n.Value, "none")
+	if e.AnyOrder {
 		return nil
 	}
 	return scalar(e.addColumns)(n)

@@ -134,13 +134,15 @@ func (c *check) freshRows() (f fresh) {
 		if holding.Shared.Exists() && !holding.Exclusive && !c.mayHold(lock.ForNoKeyUpdate) {
 			c.report(LockUpgrade, row, holding.Shared, in)
 		}
-		if f.count++; f.count == 1 || row.Before(f.lowest) {
+		f.count++
+		if f.count == 1 || row.Before(f.lowest) {
 			f.lowest = row
 		}
 		if !row.Before(f.highest) {
 			f.highest = row
 		} else if f.fell == nil {
-			f.fell, f.after = row, f.highest
+			f.fell = row
+			f.after = f.highest
 		}
 	}
 	return f

@@ -30,7 +30,8 @@ func (s *Server) accept() {
 		if err != nil && !failing {
 			s.log.Error("cannot accept connections; if files have run out, raise the limit to twice limits.connections", zap.Error(err))
 		}
-		if failing = err != nil; failing {
+		failing = err != nil
+		if failing {
 			time.Sleep(20 * time.Millisecond)
 			continue
 		}
@@ -104,7 +105,8 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 	socket := client.Socket
 	keep := context.AfterFunc(ctx, func() { _ = socket.Close() })
 	startup, err := wire.Accept(ctx, socket, e.TLS.Certificate)
-	if client.TLS = startup.TLS; !keep() {
+	client.TLS = startup.TLS
+	if !keep() {
 		err = ctx.Err()
 	}
 	address := client.Socket.RemoteAddr().String()
@@ -136,7 +138,8 @@ func sendLast(client relay.Leg, why *wire.Report) {
 }
 
 func isLocal(conn net.Conn) bool {
-	remote, local := conn.RemoteAddr().(*net.TCPAddr), conn.LocalAddr().(*net.TCPAddr)
+	remote := conn.RemoteAddr().(*net.TCPAddr)
+	local := conn.LocalAddr().(*net.TCPAddr)
 	return remote.IP.IsLoopback() || remote.IP.Equal(local.IP)
 }
 
@@ -156,7 +159,8 @@ func (s *Server) leave(c *session) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.clients--
-	if delete(s.sessions, c); c != nil && s.byPID[c.PID] == c {
+	delete(s.sessions, c)
+	if c != nil && s.byPID[c.PID] == c {
 		delete(s.byPID, c.PID)
 	}
 	s.open.Done()

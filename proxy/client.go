@@ -21,7 +21,8 @@ func (s *session) readClient() {
 			s.checkIdle()
 			s.idleSince = 0
 		}
-		if s.stalled = s.mustWait(kind); s.stalled {
+		s.stalled = s.mustWait(kind)
+		if s.stalled {
 			return
 		}
 		if size == wire.Endless {
@@ -99,7 +100,8 @@ func (s *session) sync(kind byte, hidden bool) *step {
 	if request == nil {
 		return nil
 	}
-	if request.Note.txn = s.sending; s.sending != nil && !s.sending.explicit {
+	request.Note.txn = s.sending
+	if s.sending != nil && !s.sending.explicit {
 		s.sendEnd(true)
 	}
 	return &request.Note
@@ -118,12 +120,14 @@ func (s *session) noteUnexecuted() bool {
 	if !ok {
 		return false
 	}
-	s.unexecuted, p.plan = nil, plan
+	s.unexecuted = nil
+	p.plan = plan
 	step := s.sync(wire.Sync, false)
 	if step == nil || plan == nil || plan.Claim(0) == nil {
 		return true
 	}
-	step.locks, step.ref = t.locks, t.locks.Open(s.sourceOf(&p.statement, plan, t.locks.statements+1))
+	step.locks = t.locks
+	step.ref = t.locks.Open(s.sourceOf(&p.statement, plan, t.locks.statements+1))
 	for part := 0; plan.Claim(part) != nil; part++ {
 		if c := plan.Claim(part); c.Origin == lock.Read || c.Origin <= lock.Insert && c.Origin != lock.Advisory && c.Origin != lock.LockTable {
 			t.locks.Add(&lock.Request{Claim: lock.Claim{Table: c.Table, Mode: c.TableMode(), Origin: lock.Read, Proof: lock.Granted}})
@@ -145,7 +149,11 @@ func (s *session) execute(body []byte, size int) bool {
 		// A suspended portal goes on locking rows as it returns them.
 		step := &s.queue.Push(wire.Execute, false).Note
 		if from := &p.started; from.txn == s.sending && p.begun == s.begun && from.plan != nil {
-			step.txn, step.locks, step.plan, step.ref, step.formats = from.txn, from.locks, from.plan, from.ref, from.formats
+			step.txn = from.txn
+			step.locks = from.locks
+			step.plan = from.plan
+			step.ref = from.ref
+			step.formats = from.formats
 		}
 	default:
 		return s.executePortal(name, p, size)
@@ -172,8 +180,13 @@ func (s *session) executePortal(name []byte, p *portal, size int) bool {
 		x.parameters, x.formats = s.parameters(p, s.db.schema.Load())
 	}
 	step := s.submit(&x, wire.Execute)
-	p.started.txn, p.begun, s.unexecuted = step.txn, s.begun, nil
-	p.started.locks, p.started.plan, p.started.ref, p.started.formats = step.locks, step.plan, step.ref, step.formats
+	p.started.txn = step.txn
+	p.begun = s.begun
+	s.unexecuted = nil
+	p.started.locks = step.locks
+	p.started.plan = step.plan
+	p.started.ref = step.ref
+	p.started.formats = step.formats
 	if p == &s.portal && cap(p.values) > reusable {
 		p.values = nil
 	}

@@ -37,11 +37,14 @@ func (s *session) control(st *sqltext.Statement, cmd sqltext.Command, step *step
 		if cmd.Verb != sqltext.Rollback {
 			s.runsDeferredChecks(st, step)
 		}
-		if s.sendEnd(cmd.Verb != sqltext.Rollback); cmd.Chain {
-			s.transaction().explicit, s.sending.fixedSnapshot = true, t.fixedSnapshot
+		s.sendEnd(cmd.Verb != sqltext.Rollback)
+		if cmd.Chain {
+			s.transaction().explicit = true
+			s.sending.fixedSnapshot = t.fixedSnapshot
 		}
 	case sqltext.SetConstraints:
-		if t.deferring = cmd.Deferred || t.deferring && !cmd.All; !cmd.Deferred {
+		t.deferring = cmd.Deferred || t.deferring && !cmd.All
+		if !cmd.Deferred {
 			s.runsDeferredChecks(st, step)
 		}
 	case sqltext.Savepoint:
@@ -58,7 +61,8 @@ func (s *session) control(st *sqltext.Statement, cmd sqltext.Command, step *step
 		s.rollBackTo(t, cmd.Savepoint)
 	case sqltext.Set:
 		to := st.Setting()
-		if s.set(to); to.Name == "transaction_isolation" {
+		s.set(to)
+		if to.Name == "transaction_isolation" {
 			t.fixedSnapshot = isFixedSnapshot(to.Value)
 		}
 	case sqltext.Prepare:
@@ -123,7 +127,8 @@ func (s *session) enterScope(t *transaction, locks *scope) {
 	if t.locks != &t.own {
 		s.audit(t.locks)
 	}
-	if t.locks = locks; locks != &t.own {
+	t.locks = locks
+	if locks != &t.own {
 		locks.Began = s.now
 	}
 	s.setRunning(s.running)
@@ -131,7 +136,8 @@ func (s *session) enterScope(t *transaction, locks *scope) {
 
 // leaveSavepoints drops the savepoints from index i on.
 func (s *session) leaveSavepoints(t *transaction, i int) {
-	if t.savepoints = slices.Delete(t.savepoints, i, len(t.savepoints)); t.locks != &t.own && i < s.epoch.SavepointDepth {
+	t.savepoints = slices.Delete(t.savepoints, i, len(t.savepoints))
+	if t.locks != &t.own && i < s.epoch.SavepointDepth {
 		s.enterScope(t, &t.own)
 	}
 }
@@ -146,15 +152,18 @@ func (s *session) rollBackTo(t *transaction, name uint64) {
 		return
 	}
 	// A savepoint that stood for a transaction is over, though the server keeps it.
-	to, standsIn := t.savepoints[i], t.locks != &t.own && i+1 == s.epoch.SavepointDepth
+	to := t.savepoints[i]
+	standsIn := t.locks != &t.own && i+1 == s.epoch.SavepointDepth
 	if standsIn {
 		s.leaveSavepoints(t, i)
 	} else {
 		s.leaveSavepoints(t, i+1)
 		t.locks.Rewind(to.mark)
-		t.locks.recorder.Held, t.locks.hides = to.held, to.hides
+		t.locks.recorder.Held = to.held
+		t.locks.hides = to.hides
 	}
-	s.settings, t.failed = to.settings, false
+	s.settings = to.settings
+	t.failed = false
 }
 
 // controlDone finishes what control began, when the server has run the statement.

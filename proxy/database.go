@@ -44,7 +44,8 @@ func ownDatabase(upstream *pgconn.Config) string { return cmp.Or(upstream.Databa
 func (s *Server) acquire(name string) *database {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	loader, d := s.catalogs.Acquire(name), s.databases[name]
+	loader := s.catalogs.Acquire(name)
+	d := s.databases[name]
 	if d == nil || d.Database != loader {
 		d = &database{Database: loader, lookups: rate.NewLimiter(rate.Every(2*time.Second), 10)}
 		s.databases[name] = d
@@ -56,7 +57,8 @@ func (s *Server) acquire(name string) *database {
 func (s *Server) releaseDatabase(d *database) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	d.clients, d.used = d.clients-1, time.Now()
+	d.clients = d.clients - 1
+	d.used = time.Now()
 	d.Release()
 }
 
@@ -88,7 +90,8 @@ func (s *Server) catalogLoaded(loader *catalog.Database, changed bool, err error
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	before := d.failure
-	if d.failure = ""; err != nil {
+	d.failure = ""
+	if err != nil {
 		d.failure = err.Error()
 		s.reporter.CatalogFailures.Inc()
 	}
@@ -102,7 +105,8 @@ func (s *Server) catalogLoaded(loader *catalog.Database, changed bool, err error
 func (s *Server) applyOrder(d *database) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	snapshot, e := d.Snapshot(), s.epoch.Load()
+	snapshot := d.Snapshot()
+	e := s.epoch.Load()
 	if snapshot == nil {
 		return
 	}

@@ -35,7 +35,8 @@ func (s *session) settled() bool {
 		return true
 	}
 	s.out.ToServer = wire.Append[string](s.out.ToServer, wire.Flush)
-	s.emptying, s.stalled = true, true
+	s.emptying = true
+	s.stalled = true
 	return false
 }
 
@@ -60,8 +61,10 @@ func (s *session) governQuery(sql []byte, ddl sqltext.DDL, size int) handling {
 	p := new(prepared).read(sql, s.View.Dialect)
 	s.migrate(size, func(m *migration) {
 		m.runAlone(p, func(x *execution, at *attempt) {
-			step, text := m.submit(x, wire.Statement), p.text
-			if step.extra().attempt = at; step.rejection() != nil {
+			step := m.submit(x, wire.Statement)
+			text := p.text
+			step.extra().attempt = at
+			if step.rejection() != nil {
 				text = []byte(step.rejection().sql())
 			}
 			m.sync(wire.Query, false)
@@ -84,7 +87,8 @@ func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, 
 	case s.doomed(ddl), source.statement.HasParameters(): // real DDL can have none
 		return asUsual
 	}
-	p, portal := new(prepared).read(source.text, s.View.Dialect), string(name)
+	p := new(prepared).read(source.text, s.View.Dialect)
+	portal := string(name)
 	s.unexecuted = nil
 	s.closePortal(name)
 	s.migrate(size, func(m *migration) {
@@ -103,7 +107,8 @@ func (s *session) governExecute(name []byte, source *prepared, ddl sqltext.DDL, 
 				m.executeCopy(p, x, at)
 				m.sendSync()
 			})
-			if m.deliver(); next != wire.Sync {
+			m.deliver()
+			if next != wire.Sync {
 				m.rejoinPipeline()
 			}
 		}
@@ -153,7 +158,8 @@ func (m *migration) rejoinPipeline() {
 func (m *migration) executeCopy(p *prepared, x *execution, at *attempt) {
 	m.runNamed(string(p.text), func(portal string) {
 		step := m.submit(x, wire.Execute)
-		if step.extra().attempt = at; step.rejection() != nil {
+		step.extra().attempt = at
+		if step.rejection() != nil {
 			m.out.ToServer = step.rejection().appendExecute(m.out.ToServer)
 		} else {
 			m.out.ToServer = wire.Append(m.out.ToServer, wire.Execute, portal)
@@ -169,10 +175,12 @@ func (m *migration) runAlone(p *prepared, send func(*execution, *attempt)) {
 		at := m.newAttempt(&x)
 		at.repeatable = at.ddl.Repeatable()
 		m.inject(at.apply(setForSession)...)
-		if m.sendSync(); m.failure == nil {
+		m.sendSync()
+		if m.failure == nil {
 			send(&x, at)
 		}
-		if m.restoreSession(at); m.failure == nil {
+		m.restoreSession(at)
+		if m.failure == nil {
 			return
 		}
 	}
@@ -180,12 +188,15 @@ func (m *migration) runAlone(p *prepared, send func(*execution, *attempt)) {
 
 // runInTransaction runs an Execute that shares its transaction.
 func (m *migration) runInTransaction(p *prepared) {
-	first, inBlock := m.sending == nil, m.sending != nil && m.sending.explicit
-	how, saves := setInPipeline, inBlock && m.maySave()
+	first := m.sending == nil
+	inBlock := m.sending != nil && m.sending.explicit
+	how := setInPipeline
+	saves := inBlock && m.maySave()
 	if inBlock {
 		how = setInBlock
 	}
-	if m.askTimeouts(m.sendFlush); saves && m.failure == nil {
+	m.askTimeouts(m.sendFlush)
+	if saves && m.failure == nil {
 		m.inject(savepointAside)
 	}
 	for m.failure == nil {
@@ -194,10 +205,12 @@ func (m *migration) runInTransaction(p *prepared) {
 		at.saved, at.repeatable = saves, saves || first && len(m.portals) == 0 && at.ddl.Repeatable()
 		m.inject(at.apply(how)...)
 		m.executeCopy(p, &x, at)
-		if m.inject(at.restore(how)...); saves {
+		m.inject(at.restore(how)...)
+		if saves {
 			m.inject(releaseAside)
 		}
-		if m.sendFlush(); saves && m.failure != nil {
+		m.sendFlush()
+		if saves && m.failure != nil {
 			m.sendSync() // the error comes before the attempt's locks are released
 		}
 		if !m.retry() {

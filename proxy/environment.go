@@ -103,7 +103,8 @@ func (e *environment) value(v variable) string {
 
 func (e *environment) change(local bool, change func(*overrides)) {
 	shared := e.local == e.lasting
-	if e.local = e.local.with(change); !local && shared {
+	e.local = e.local.with(change)
+	if !local && shared {
 		e.lasting = e.local
 	} else if !local {
 		e.lasting = e.lasting.with(change)
@@ -118,7 +119,8 @@ func (e *environment) set(to sqltext.Setting) {
 	}
 	if v, followed := variableNamed(to.Name); followed {
 		e.change(to.Local, func(o *overrides) {
-			if o.values[v] = &to.Value; to.Reset {
+			o.values[v] = &to.Value
+			if to.Reset {
 				o.values[v] = nil
 			}
 			if v == sessionUser {
@@ -143,7 +145,8 @@ func (e *environment) followTemporary(plan *statement.Plan) {
 func (s *session) schema() (*statement.Schema, *statement.Path) {
 	schema := s.db.schema.Load()
 	if schema != nil && !s.hasDefaults {
-		s.hasDefaults, s.path = true, nil
+		s.hasDefaults = true
+		s.path = nil
 		schema.Snapshot.DefaultsFor(s.Role, func(name, value string) {
 			if v, followed := variableNamed(name); followed {
 				s.defaults[v] = value
@@ -159,7 +162,8 @@ func (s *session) schema() (*statement.Schema, *statement.Path) {
 		if s.local != nil {
 			temporary = s.local.temporary
 		}
-		s.path, s.pathFor = statement.NewPath(s.value(searchPath), cmp.Or(role, s.value(sessionUser), s.Role), temporary), s.local
+		s.path = statement.NewPath(s.value(searchPath), cmp.Or(role, s.value(sessionUser), s.Role), temporary)
+		s.pathFor = s.local
 	}
 	return schema, s.path
 }
@@ -193,7 +197,8 @@ func zoneNamed(name string) *time.Location {
 
 func (s *session) parameterStatus(body []byte) {
 	c := wire.Read(body)
-	name, value := string(c.Text()), string(c.Text())
+	name := string(c.Text())
+	value := string(c.Text())
 	switch name {
 	case "application_name":
 		s.Application = value
@@ -207,7 +212,8 @@ func (s *session) parameterStatus(body []byte) {
 	case "server_encoding":
 		s.serverASCII = value == "SQL_ASCII"
 	case "client_encoding":
-		s.encoding, s.values.ASCIIOnly = value, value != "UTF8"
+		s.encoding = value
+		s.values.ASCIIOnly = value != "UTF8"
 		s.unsafeEncoding = slices.Contains([]string{"SJIS", "SHIFT_JIS_2004", "BIG5", "GBK", "GB18030", "UHC", "JOHAB"}, value)
 	}
 }
@@ -217,7 +223,8 @@ func (s *session) parameterStatus(body []byte) {
 func (s *session) correctPath(reported string) {
 	switch {
 	case s.begun == 0:
-		s.asked[searchPath], s.path = cmp.Or(reported, `""`), nil
+		s.asked[searchPath] = cmp.Or(reported, `""`)
+		s.path = nil
 	case s.queue.Len() <= 1 && !slices.Equal(sqltext.Names(reported, ','), sqltext.Names(s.value(searchPath), ',')):
 		s.set(sqltext.Setting{Name: "search_path", Value: reported, Local: s.sending != nil && s.sending.explicit})
 	}

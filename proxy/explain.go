@@ -55,7 +55,8 @@ func (s *session) annotate(failure *wire.Report, found *event.Deadlock) *wire.Re
 }
 
 func (s *Server) recordDeadlock(d *event.Deadlock) {
-	if s.reporter.Deadlock(d); s.auditor.Deadlock(d) {
+	s.reporter.Deadlock(d)
+	if s.auditor.Deadlock(d) {
 		s.reporter.VictimRetries.Inc()
 	}
 	s.mu.Lock()
@@ -76,7 +77,8 @@ func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []de
 	var strangers []uint32
 	// The victim comes last, since the others are free to move on.
 	for i, e := range slices.Backward(edges) {
-		if witnesses[i] = (deadlock.Witness{Dossier: s.dossier(e.PID), Client: event.Client{PID: e.PID}}); witnesses[i].Dossier == nil {
+		witnesses[i] = (deadlock.Witness{Dossier: s.dossier(e.PID), Client: event.Client{PID: e.PID}})
+		if witnesses[i].Dossier == nil {
 			strangers = append(strangers, e.PID)
 		}
 	}
@@ -102,7 +104,8 @@ func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []de
 			continue
 		}
 		if at := slices.IndexFunc(backends, func(b catalog.Backend) bool { return b.PID == w.Client.PID }); at >= 0 {
-			w.Client, w.Query = clientOf(backends[at]), queryOf(backends[at], e)
+			w.Client = clientOf(backends[at])
+			w.Query = queryOf(backends[at], e)
 		}
 	}
 	return witnesses
@@ -126,7 +129,8 @@ func (s *Server) blockers(pid uint32, backends []catalog.Backend) []event.Blocke
 			blockers[i].Application = "autovacuum"
 		}
 		if holder := s.dossier(b.PID); holder != nil {
-			if blockers[i].Holds = deadlock.Holds(waiter, holder); b.State == "" {
+			blockers[i].Holds = deadlock.Holds(waiter, holder)
+			if b.State == "" {
 				// The server hides these from a role without pg_read_all_stats.
 				blockers[i].State, blockers[i].TransactionAge = holder.Activity()
 			}

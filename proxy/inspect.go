@@ -55,7 +55,8 @@ func (i inspector) Transactions(ctx context.Context) ([]*event.Transaction, erro
 		}
 		t.State = b.State
 		blocking := slices.DeleteFunc(slices.Clone(backends), func(other catalog.Backend) bool { return !slices.Contains(b.BlockedBy, other.PID) })
-		if joined += len(blocking); joined <= maxJoined {
+		joined += len(blocking)
+		if joined <= maxJoined {
 			t.BlockedBy = s.blockers(b.PID, blocking)
 			continue
 		}

@@ -52,7 +52,8 @@ func (s *session) logIn() {
 	_, size, ok := s.fromClient.Next(&s.out.ToServer)
 	if ok && s.login.challenged {
 		s.fromClient.Pass(&s.out.ToServer, size)
-		s.login.challenged, s.login.proven = false, true
+		s.login.challenged = false
+		s.login.proven = true
 	}
 	s.stalled = s.fromClient.Buffered() > 0 && !s.login.challenged
 	if l := s.login; !l.deadline.IsZero() && !time.Now().Before(l.deadline) {
@@ -74,7 +75,8 @@ func (s *session) loginReply(kind byte, body []byte) bool {
 		s.parameterStatus(body)
 	case wire.BackendKeyData:
 		c := wire.Read(body)
-		s.key, s.PID = slices.Clone(body), c.Uint32()
+		s.key = slices.Clone(body)
+		s.PID = c.Uint32()
 	case wire.ErrorResponse:
 		s.out.ToClient = s.explainBinding(wire.ParseReport(body)).Append(s.out.ToClient, kind)
 		return false
@@ -117,11 +119,14 @@ func (s *session) admitted() {
 	if s.login.timer != nil {
 		s.login.timer.Stop()
 	}
-	s.phase, s.status, s.stalled = following, wire.Idle, false
+	s.phase = following
+	s.status = wire.Idle
+	s.stalled = false
 	if s.login.replication {
 		s.phase = passing
 	} else {
-		s.db, s.stale = s.server.acquire(s.Database), true
+		s.db = s.server.acquire(s.Database)
+		s.stale = true
 	}
 	s.login = nil
 	s.configure(s.epoch)

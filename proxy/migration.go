@@ -72,7 +72,8 @@ func (s *session) resumeMigration() bool {
 		}
 		if _, running := s.migration.resume(); !running {
 			s.migration.stop()
-			s.migration, s.cancelled = nil, false
+			s.migration = nil
+			s.cancelled = false
 		}
 	}
 	return true
@@ -90,7 +91,8 @@ func (m *migration) stop() {
 }
 
 func (m *migration) await(condition func() bool) {
-	if m.until = condition; !m.yield(struct{}{}) {
+	m.until = condition
+	if !m.yield(struct{}{}) {
 		panic(abandoned{})
 	}
 }
@@ -169,7 +171,9 @@ func (m *migration) splice(into *rewrite, at int, asides ...aside) {
 func (m *migration) follow(a aside, step *step) {
 	if a.command.Controls() {
 		t := m.transaction()
-		step.txn, step.locks, step.verb = t, t.locks, a.command.Verb
+		step.txn = t
+		step.locks = t.locks
+		step.verb = a.command.Verb
 		m.control(nil, a.command, step)
 	}
 }

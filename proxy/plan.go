@@ -25,10 +25,12 @@ func (s *session) resolve(x *execution) (ok bool) {
 	if x.command.Verb != sqltext.Other {
 		return true
 	}
-	if x.plan, ok = s.planOf(x.statement, x.plan); !ok || x.plan == nil || x.plan.Executes == "" {
+	x.plan, ok = s.planOf(x.statement, x.plan)
+	if !ok || x.plan == nil || x.plan.Executes == "" {
 		return ok
 	}
-	if x.runs = s.named[x.plan.Executes]; x.runs != nil {
+	x.runs = s.named[x.plan.Executes]
+	if x.runs != nil {
 		x.runs.plan, ok = s.planOf(&x.runs.statement, x.runs.plan)
 	}
 	return ok
@@ -39,9 +41,12 @@ func (s *session) resolve(x *execution) (ok bool) {
 func (s *session) resolveNow(st *sqltext.Statement) execution {
 	x := execution{statement: st, command: st.Command()}
 	if !s.resolve(&x) {
-		s.slow, s.mayBlock, s.impatient = false, true, true
+		s.slow = false
+		s.mayBlock = true
+		s.impatient = true
 		s.resolve(&x)
-		s.mayBlock, s.impatient = false, false
+		s.mayBlock = false
+		s.impatient = false
 	}
 	return x
 }
@@ -52,14 +57,16 @@ func (s *session) planOf(st *sqltext.Statement, known *statement.Plan) (plan *st
 		return nil, true
 	}
 	// DDL waits only for the first load, or a restore would wait once for each of its statements.
-	if s.stale = s.stale && s.db.Loading(); s.stale && !s.impatient && (!st.DDL().Changes || s.db.schema.Load() == nil) {
+	s.stale = s.stale && s.db.Loading()
+	if s.stale && !s.impatient && (!st.DDL().Changes || s.db.schema.Load() == nil) {
 		if !s.awaitCatalog() {
 			return nil, false
 		}
 		s.stale = false
 	}
 	schema, path := s.schema()
-	if plan = known; plan == nil || !plan.Fits(schema, path) {
+	plan = known
+	if plan == nil || !plan.Fits(schema, path) {
 		plan = s.server.plans.Find(st, schema, path)
 	}
 	if plan != nil {
@@ -71,7 +78,8 @@ func (s *session) planOf(st *sqltext.Statement, known *statement.Plan) (plan *st
 	if !s.canBlock() {
 		return nil, false
 	}
-	if plan = s.makePlan(st); plan != nil && plan.Missing && !s.hasNewTables() && !s.stale && !s.impatient && s.db.lookups.Allow() {
+	plan = s.makePlan(st)
+	if plan != nil && plan.Missing && !s.hasNewTables() && !s.stale && !s.impatient && s.db.lookups.Allow() {
 		s.db.Suspect(0)
 		if s.db.Loading() {
 			s.awaitCatalog()

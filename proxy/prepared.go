@@ -67,12 +67,15 @@ func (p *prepared) size() int {
 }
 
 func (p *prepared) read(sql []byte, d sqltext.Dialect) *prepared {
-	p.text, p.plan, p.refused = append(p.text[:0], sql...), nil, false
+	p.text = append(p.text[:0], sql...)
+	p.plan = nil
+	p.refused = false
 	p.edition++
 	for at := p.statement.Scan(p.text, 0, d); len(p.statement.Shape) == 0 && at < len(p.text); {
 		at = p.statement.Scan(p.text, at, d)
 	}
-	if p.command = p.statement.Command(); len(p.statement.Shape) == 0 {
+	p.command = p.statement.Command()
+	if len(p.statement.Shape) == 0 {
 		p.command.Verb = sqltext.Inert
 	}
 	return p
@@ -100,7 +103,8 @@ func (s *statements) put(name string, p *prepared) {
 		if s.named == nil {
 			s.named = map[string]*prepared{}
 		}
-		s.named[name], s.preparedBytes = p, s.preparedBytes+p.size()
+		s.named[name] = p
+		s.preparedBytes = s.preparedBytes + p.size()
 	}
 }
 
@@ -112,7 +116,8 @@ func (s *statements) replace(name string, p *prepared, step *step) {
 func (s *statements) forgetPrepared(step *step) {
 	if len(s.named) > 0 {
 		step.extra().undo = &undo{all: s.named}
-		s.named, s.preparedBytes = nil, 0
+		s.named = nil
+		s.preparedBytes = 0
 	}
 }
 
@@ -151,9 +156,11 @@ func (s *session) parse(body []byte, whole bool) {
 			p = &prepared{}
 		}
 		p.read(sql, s.View.Dialect).types = c.OIDs(p.types[:0])
-		step.prepared, step.edition = p, p.edition
+		step.prepared = p
+		step.edition = p.edition
 	}
-	if s.unexecuted = p; len(name) == 0 {
+	s.unexecuted = p
+	if len(name) == 0 {
 		s.unnamed = p
 	} else {
 		s.replace(string(name), p, step)
@@ -180,24 +187,33 @@ func (s *statements) closePortal(name []byte) {
 func (s *session) bind(body []byte, whole bool) {
 	step := &s.queue.Push(wire.Bind, false).Note
 	c := wire.Read(body)
-	name, source := c.Text(), s.find(c.Text())
+	name := c.Text()
+	source := s.find(c.Text())
 	values := c.Rest()
 	p := &s.portal
 	if len(name) > 0 {
-		if s.closePortal(name); s.portals == nil {
-			s.portals, s.portalBytes = map[string]*portal{}, 0
+		s.closePortal(name)
+		if s.portals == nil {
+			s.portals = map[string]*portal{}
+			s.portalBytes = 0
 		}
-		if p = new(portal); len(s.portals) < maxPortals {
+		p = new(portal)
+		if len(s.portals) < maxPortals {
 			s.portals[string(name)] = p
 			whole = whole && s.portalBytes+len(values) <= maxPortalBytes
 		}
 	}
 	p.edition++
-	step.portal, step.edition = p, p.edition
-	if p.prepared, p.values, p.started.txn = source, p.values[:0], nil; whole {
+	step.portal = p
+	step.edition = p.edition
+	p.prepared = source
+	p.values = p.values[:0]
+	p.started.txn = nil
+	if whole {
 		p.values = append(p.values, values...)
 	}
-	if s.unexecuted = source; len(name) > 0 {
+	s.unexecuted = source
+	if len(name) > 0 {
 		s.portalBytes += len(p.values)
 	}
 }
@@ -206,7 +222,8 @@ func (s *session) bind(body []byte, whole bool) {
 func (s *statements) disown(request *wire.Request[step]) {
 	step := &request.Note
 	if p := step.prepared; request.Kind == wire.Parse && p != nil && p.edition == step.edition {
-		if p.refused = true; p == s.unnamed {
+		p.refused = true
+		if p == s.unnamed {
 			s.unnamed = nil
 		}
 	}
@@ -218,7 +235,8 @@ func (s *statements) disown(request *wire.Request[step]) {
 func (s *session) describe(body []byte) {
 	step := &s.queue.Push(wire.Describe, false).Note
 	if c := wire.Read(body); string(c.Bytes(1)) == "S" {
-		if step.prepared = s.find(c.Text()); step.prepared != nil {
+		step.prepared = s.find(c.Text())
+		if step.prepared != nil {
 			step.edition = step.prepared.edition
 		}
 	}
@@ -253,12 +271,14 @@ func (p *prepared) declare(parameter *statement.Parameter, i int, schema *statem
 	default:
 		return
 	}
-	parameter.As, parameter.Typed = declared.Kind, true
+	parameter.As = declared.Kind
+	parameter.Typed = true
 }
 
 // parameters reads a portal's values and result formats.
 func (s *session) parameters(p *portal, schema *statement.Schema) ([]statement.Parameter, statement.Formats) {
-	sc, c := s.borrow(), wire.Read(p.values)
+	sc := s.borrow()
+	c := wire.Read(p.values)
 	formats := c.Formats()
 	sc.parameters = sc.parameters[:0]
 	for i, n := 0, c.Uint16(); i < n && !c.Short(); i++ {

@@ -45,7 +45,8 @@ func (s *session) query(body []byte, size int, whole bool) bool {
 	}
 	var changed *rewrite
 	for at := 0; at < len(sql) && changed == nil; {
-		if at = st.Scan(sql, at, s.View.Dialect); len(st.Shape) > 0 {
+		at = st.Scan(sql, at, s.View.Dialect)
+		if len(st.Shape) > 0 {
 			x := s.resolveNow(st)
 			changed = s.submitStatement(&x, sql)
 		}
@@ -58,7 +59,8 @@ func (s *session) passUnread(size int, why string) bool {
 	var unread step
 	s.unread(&unread, why)
 	step := s.sync(wire.Query, false)
-	step.locks, step.ref = unread.locks, unread.ref
+	step.locks = unread.locks
+	step.ref = unread.ref
 	s.fromClient.Pass(&s.out.ToServer, size)
 	return true
 }
@@ -69,10 +71,12 @@ func (s *session) survey(sql []byte) (found survey, ok bool) {
 	found.lastControl = -1
 	for at := 0; at < len(sql) && found.statements <= maxStatements; {
 		at = st.Scan(sql, at, s.View.Dialect)
-		if found.broken = found.broken || st.Flaw == sqltext.Unterminated; len(st.Shape) == 0 {
+		found.broken = found.broken || st.Flaw == sqltext.Unterminated
+		if len(st.Shape) == 0 {
 			continue
 		}
-		found.statements, found.last = found.statements+1, st.Start
+		found.statements = found.statements + 1
+		found.last = st.Start
 		x := execution{statement: st, command: st.Command()}
 		if x.command.Controls() {
 			found.lastControl = st.Start
@@ -152,7 +156,9 @@ func (r *rewrite) count(text []byte) int {
 func (r *rewrite) insert(at int, sql string) {
 	kept := r.rest[:at-r.offset]
 	sql += "; "
-	r.text, r.rest, r.offset = append(append(r.text, kept...), sql...), r.rest[len(kept):], at
+	r.text = append(append(r.text, kept...), sql...)
+	r.rest = r.rest[len(kept):]
+	r.offset = at
 	r.written += r.count(kept)
 	r.insertions = append(r.insertions, [2]int{r.written, len(sql)})
 	r.written += len(sql)
@@ -160,7 +166,8 @@ func (r *rewrite) insert(at int, sql string) {
 
 func (r *rewrite) appendQuery(out []byte) []byte {
 	out = wire.Append(out, wire.Query, r.text, r.rest, []byte{0})
-	r.text, r.rest = nil, nil
+	r.text = nil
+	r.rest = nil
 	return out
 }
 

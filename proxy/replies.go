@@ -125,7 +125,8 @@ func (s *session) completed(step *step, kind byte, body []byte) (withheld bool) 
 	tag := c.Text()
 	outcome := lock.Outcome{Rows: -1, At: s.now}
 	if kind == wire.CommandComplete && step.verb == sqltext.Other {
-		outcome.Rows, outcome.Learned = wire.RowCount(tag), step.learns()
+		outcome.Rows = wire.RowCount(tag)
+		outcome.Learned = step.learns()
 	}
 	s.settle(step, outcome)
 	if step.watched != 0 {
@@ -137,14 +138,16 @@ func (s *session) completed(step *step, kind byte, body []byte) (withheld bool) 
 	if step.rare == nil {
 		return false
 	}
-	if s.out.ToClient = append(s.out.ToClient, step.rare.notices...); step.rare.withheld {
+	s.out.ToClient = append(s.out.ToClient, step.rare.notices...)
+	if step.rare.withheld {
 		s.migration.withheld = wire.Append(nil, kind, body)
 	}
 	return step.rare.withheld
 }
 
 func (s *session) settle(step *step, outcome lock.Outcome) {
-	if s.answered(step); step.ref != (lock.Ref{}) {
+	s.answered(step)
+	if step.ref != (lock.Ref{}) {
 		step.locks.Settle(step.ref, outcome)
 	}
 	if step.inSession != (lock.Ref{}) {
@@ -166,7 +169,8 @@ func (s *session) judgeCount(step *step, outcome lock.Outcome) {
 	s.judgeResult(step, func(v *policy.Verdict) {
 		for parts := step.watched; parts != 0; parts &= parts - 1 {
 			part := bits.TrailingZeros64(parts)
-			claim, rows := step.plan.Claim(part), outcome.Rows
+			claim := step.plan.Claim(part)
+			rows := outcome.Rows
 			if step.learns() && step.plan.LearnedKey(uint16(part)) != nil {
 				rows = min(step.fresh, step.rows)
 			}
@@ -184,10 +188,12 @@ func (s *session) drop(request *wire.Request[step]) {
 		s.restore(step.rare.undo)
 	}
 	s.disown(request)
-	if s.answered(step); step.txn == nil {
+	s.answered(step)
+	if step.txn == nil {
 		return
 	}
-	if step.txn.surprised = true; step.ref != (lock.Ref{}) {
+	step.txn.surprised = true
+	if step.ref != (lock.Ref{}) {
 		step.locks.Abandon(step.ref, s.now)
 	}
 	if step.inSession != (lock.Ref{}) {
@@ -217,7 +223,8 @@ func (s *session) failed(body []byte, whole bool) {
 		failure = s.reword(rare.rejection)
 	}
 	if s.running != nil {
-		s.running.failed, s.running.surprised = true, true
+		s.running.failed = true
+		s.running.surprised = true
 	}
 	s.queue.Fail(s.drop)
 	if head := s.queue.Head(); head != nil && head.Note.rare != nil && head.Note.rare.rewrite != nil {

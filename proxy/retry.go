@@ -87,9 +87,12 @@ func (m *migration) retry() bool {
 	}
 	at, r := m.attempt, &m.retries
 	if r.count == 0 || r.start != at.start {
-		r.start, r.count, r.deadline = at.start, 0, time.Now().Add(m.limits.RetryFor-at.lockWait)
+		r.start = at.start
+		r.count = 0
+		r.deadline = time.Now().Add(m.limits.RetryFor - at.lockWait)
 		r.pauses = backoff.NewExponentialBackOff()
-		r.pauses.InitialInterval, r.pauses.MaxInterval = min(max(at.lockWait, shortestPause), longestPause), longestPause
+		r.pauses.InitialInterval = min(max(at.lockWait, shortestPause), longestPause)
+		r.pauses.MaxInterval = longestPause
 	}
 	r.count++
 	backends := m.watch.take()
@@ -116,7 +119,8 @@ func (m *migration) retry() bool {
 		return false
 	}
 	m.server.reporter.DDLRetries.Inc()
-	r.evict, m.outcome = len(backends) > 0 && !slices.ContainsFunc(backends, stays), outcome{}
+	r.evict = len(backends) > 0 && !slices.ContainsFunc(backends, stays)
+	m.outcome = outcome{}
 	return true
 }
 
@@ -138,10 +142,12 @@ func (m *migration) pause(length time.Duration) bool {
 	interrupted := func() bool { return m.cancelled || m.clientClosed }
 	for end := time.Now().Add(length); !interrupted() && time.Now().Before(end); {
 		nap := min(heartbeat, time.Until(end))
-		waking, timer := time.Now().Add(nap), time.AfterFunc(nap, m.wake)
+		waking := time.Now().Add(nap)
+		timer := time.AfterFunc(nap, m.wake)
 		m.await(func() bool { return interrupted() || !time.Now().Before(waking) })
 		// A server that is skipping to a Sync does not count as idle.
-		if timer.Stop(); !m.queue.Skipping() {
+		timer.Stop()
+		if !m.queue.Skipping() {
 			m.sendSync()
 		}
 	}
@@ -166,7 +172,8 @@ func (m *migration) describeBlockers(blockers []event.Blocker) string {
 	var text strings.Builder
 	text.WriteString("Blocked by:")
 	for _, b := range blockers[:min(len(blockers), shownBlockers)] {
-		if text.WriteString("\n" + b.Title()); b.State != "" {
+		text.WriteString("\n" + b.Title())
+		if b.State != "" {
 			fmt.Fprintf(&text, ", %s, transaction open for %s", b.State, event.Ago(b.TransactionAge))
 		}
 		if b.Holds != nil {

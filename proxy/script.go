@@ -24,16 +24,19 @@ func (sc *script) run(m *migration) {
 	if t := m.sending; t == nil || t.explicit && !t.failed {
 		m.askTimeouts(m.sendSync)
 	}
-	encoding, dialect := m.encoding, m.View.Dialect
+	encoding := m.encoding
+	dialect := m.View.Dialect
 	for from, resumed := 0, (*attempt)(nil); m.failure == nil; from = resumed.start {
 		sc.send(from, resumed)
-		if resumed = m.attempt; resumed != nil && (m.encoding != encoding || m.View.Dialect != dialect) {
+		resumed = m.attempt
+		if resumed != nil && (m.encoding != encoding || m.View.Dialect != dialect) {
 			resumed.repeatable = false // the server would read the rest differently than it first did
 		}
 		if !m.retry() {
 			break
 		}
-		if m.settings = resumed.settings; m.running != sc.wrapper {
+		m.settings = resumed.settings
+		if m.running != sc.wrapper {
 			sc.wrapper = nil
 		}
 	}
@@ -47,7 +50,8 @@ func (sc *script) send(from int, resumed *attempt) {
 	var st sqltext.Statement
 	sc.trailing = nil
 	for next := from; next < len(sc.sql); {
-		if next = st.Scan(sc.sql, next, sc.View.Dialect); len(st.Shape) == 0 {
+		next = st.Scan(sc.sql, next, sc.View.Dialect)
+		if len(st.Shape) == 0 {
 			continue
 		}
 		sc.splice(text, st.Start, sc.trailing...)
@@ -55,12 +59,14 @@ func (sc *script) send(from int, resumed *attempt) {
 		x := sc.resolveNow(&st)
 		var at *attempt
 		if sc.ddlOf(&x).Blocks {
-			at, resumed = sc.wrap(text, &x, resumed), nil
+			at = sc.wrap(text, &x, resumed)
+			resumed = nil
 		}
 		step := sc.submit(&x, wire.Statement)
 		if at != nil || sc.wrapper != nil {
 			// The server commits an implicit transaction before it sends the last tag.
-			step.extra().attempt, step.extra().withheld = at, sc.wrapper != nil && st.Start == sc.last
+			step.extra().attempt = at
+			step.extra().withheld = sc.wrapper != nil && st.Start == sc.last
 		}
 		if r := step.rejection(); r != nil {
 			text.insert(st.Start, r.sql())
@@ -74,7 +80,8 @@ func (sc *script) send(from int, resumed *attempt) {
 
 // wrap splices in what comes before a DDL statement, and notes what must follow it.
 func (sc *script) wrap(text *rewrite, x *execution, resumed *attempt) *attempt {
-	start, t := x.statement.Start, sc.sending
+	start := x.statement.Start
+	t := sc.sending
 	saved := resumed != nil && resumed.saved
 	switch {
 	case saved:
@@ -84,13 +91,17 @@ func (sc *script) wrap(text *rewrite, x *execution, resumed *attempt) *attempt {
 		saved = true
 		sc.splice(text, start, savepointAside)
 	case start > sc.lastControl:
-		saved, sc.wrapper = true, t
+		saved = true
+		sc.wrapper = t
 		sc.splice(text, start, beginAside, savepointAside)
 	}
 	at := sc.newAttempt(x)
-	at.start, at.saved, at.repeatable = start, saved, saved || t == nil
+	at.start = start
+	at.saved = saved
+	at.repeatable = saved || t == nil
 	sc.splice(text, start, at.apply(setInBlock)...)
-	if sc.trailing = at.restore(setInBlock); saved {
+	sc.trailing = at.restore(setInBlock)
+	if saved {
 		sc.trailing = append(sc.trailing, releaseAside)
 	}
 	return at
@@ -102,7 +113,8 @@ func (sc *script) conclude() {
 	}
 	wrapped := sc.wrapper != nil && sc.running == sc.wrapper
 	if sc.failure == nil && (wrapped || len(sc.trailing) > 0) {
-		if sc.inject(sc.trailing...); wrapped {
+		sc.inject(sc.trailing...)
+		if wrapped {
 			sc.inject(commitAside)
 		}
 		sc.sendSync()

@@ -108,7 +108,8 @@ func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server 
 	s.closing, s.drain = context.WithCancel(s.ctx)
 	s.epoch.Store(&epoch{cfg, 1})
 	s.peers = admin.NewPeers(s.log.Logger)
-	s.upstream.cancels, s.upstream.probing = make(chan struct{}, maxCancels), make(chan struct{}, 1)
+	s.upstream.cancels = make(chan struct{}, maxCancels)
+	s.upstream.probing = make(chan struct{}, 1)
 	s.catalogs = catalog.NewRegistry(func() *pgconn.Config { return s.epoch.Load().Upstream }, s.catalogLoaded)
 	s.auditor = audit.New(state, func() { s.reporter.AuditDrops.Inc() })
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
@@ -118,11 +119,13 @@ func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server 
 }
 
 func (s *Server) listen(cfg *config.Config) (err error) {
-	if s.listener, err = net.Listen("tcp", cfg.Listen); err != nil {
+	s.listener, err = net.Listen("tcp", cfg.Listen)
+	if err != nil {
 		return fmt.Errorf("%w; choose another address with --listen", err)
 	}
 	if cfg.Admin != config.AdminOff {
-		if s.admin, err = admin.Start(cfg.Admin, inspector{s}, s.reporter.Registry, s.auditor, s.log.Logger); err != nil {
+		s.admin, err = admin.Start(cfg.Admin, inspector{s}, s.reporter.Registry, s.auditor, s.log.Logger)
+		if err != nil {
 			return fmt.Errorf("%w; choose another address with --admin", err)
 		}
 	}
@@ -168,7 +171,10 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 		s.log.Warn("listen, admin, state and driver change only at a restart")
 	}
 	next := *cfg
-	next.Listen, next.Admin, next.State, next.Driver = old.Listen, old.Admin, old.State, old.Driver
+	next.Listen = old.Listen
+	next.Admin = old.Admin
+	next.State = old.State
+	next.Driver = old.Driver
 	s.epoch.Store(&epoch{&next, old.edition + 1})
 	for _, d := range s.allDatabases() {
 		s.applyOrder(d)
@@ -214,7 +220,8 @@ func (s *Server) Shutdown(ctx context.Context) error {
 }
 
 func (s *Server) release() {
-	if s.stop(); s.listener != nil {
+	s.stop()
+	if s.listener != nil {
 		_ = s.listener.Close() // it may be closed already
 	}
 	if s.admin != nil {
@@ -253,7 +260,8 @@ func (s *Server) save() (err error) {
 		if s.statePath == "" || edition == s.savedEdition {
 			return
 		}
-		if err = state.Save(s.statePath); err == nil {
+		err = state.Save(s.statePath)
+		if err == nil {
 			s.savedEdition = edition
 		} else if !s.saveFailing {
 			s.log.Error("cannot save the state", zap.Error(err))

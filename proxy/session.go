@@ -112,7 +112,10 @@ func (s *session) giveBack() {
 		sc.binder.Shrink()
 		clear(sc.parameters)
 		clear(sc.row)
-		s.scratch, sc.args, sc.parameters, sc.row = nil, statement.Args{}, sc.parameters[:0], sc.row[:0]
+		s.scratch = nil
+		sc.args = statement.Args{}
+		sc.parameters = sc.parameters[:0]
+		sc.row = sc.row[:0]
 		scratches.Put(sc)
 	}
 }
@@ -170,7 +173,10 @@ func (s *session) Resume(mayBlock bool, out *relay.Output) {
 // run takes both directions as far as they can go, and unlocks the session.
 func (s *session) run(mayBlock bool, out *relay.Output) {
 	defer s.Unlock()
-	s.out, s.mayBlock, s.slow, s.now = out, mayBlock, false, event.Now()
+	s.out = out
+	s.mayBlock = mayBlock
+	s.slow = false
+	s.now = event.Now()
 	if !s.advance() {
 		s.advance()
 	}
@@ -215,7 +221,8 @@ func (s *session) advance() (finished bool) {
 }
 
 func (s *session) configure(e *epoch) {
-	s.epoch, s.View.Values = e, e.Values
+	s.epoch = e
+	s.View.Values = e.Values
 	s.behaviour = e.For(config.Client{Database: s.Database, Role: s.Role, Application: s.Application})
 	if s.phase != loggingIn {
 		s.source = s.server.auditor.Source(s.Client)
@@ -233,7 +240,10 @@ func (s *session) notePanic(cause any) {
 func (s *session) giveUp(cause any) {
 	s.notePanic(cause)
 	s.server.parties.Retract(&s.Party)
-	s.scratch, s.Running, s.slow, s.stalled = nil, nil, false, false
+	s.scratch = nil
+	s.Running = nil
+	s.slow = false
+	s.stalled = false
 	if s.phase == following && s.migration == nil {
 		s.phase = passing
 		return
@@ -243,7 +253,8 @@ func (s *session) giveUp(cause any) {
 }
 
 func (s *session) end(why *wire.Report) {
-	if s.phase = ended; !s.fromServer.Streaming() {
+	s.phase = ended
+	if !s.fromServer.Streaming() {
 		s.out.ToClient = why.Append(s.out.ToClient, wire.ErrorResponse)
 	}
 }
@@ -277,7 +288,8 @@ func (s *session) tell(notice *wire.Report) {
 // Close implements relay.Machine.
 func (s *session) Close() {
 	s.Lock()
-	s.phase, s.now = ended, event.Now()
+	s.phase = ended
+	s.now = event.Now()
 	if s.login != nil && s.login.timer != nil {
 		s.login.timer.Stop()
 	}
@@ -290,7 +302,10 @@ func (s *session) Close() {
 		s.checkIdle()
 		s.finishAll()
 	}
-	s.fromClient, s.fromServer, s.queue, s.statements = wire.Reader{}, wire.Reader{}, wire.Queue[step]{}, statements{}
+	s.fromClient = wire.Reader{}
+	s.fromServer = wire.Reader{}
+	s.queue = wire.Queue[step]{}
+	s.statements = statements{}
 	s.Unlock()
 
 	if s.db != nil {

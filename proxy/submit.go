@@ -67,7 +67,9 @@ func (st *step) rejection() *rejection {
 func (s *session) submit(x *execution, kind byte) *step {
 	step := &s.queue.Push(kind, false).Note
 	t := s.transaction()
-	step.txn, step.locks, step.verb = t, t.locks, x.command.Verb
+	step.txn = t
+	step.locks = t.locks
+	step.verb = x.command.Verb
 	if step.verb != sqltext.Other {
 		s.server.auditor.Statement(event.Full)
 		s.control(x.statement, x.command, step)
@@ -97,9 +99,12 @@ func (s *session) submit(x *execution, kind byte) *step {
 // unread records SQL that could not be read at all. It may even have ended the transaction.
 func (s *session) unread(step *step, why string) {
 	t := s.transaction()
-	t.unjudged, t.surprised, t.locks.hides = true, true, true
+	t.unjudged = true
+	t.surprised = true
+	t.locks.hides = true
 	t.locks.statements++
-	step.txn, step.locks = t, t.locks
+	step.txn = t
+	step.locks = t.locks
 	step.ref = t.locks.Open(lock.Statement{Number: t.locks.statements, At: s.now, Shape: "(" + why + ")", Hidden: true})
 	s.server.parties.Retract(&s.Party)
 	s.Session.Doubt()
@@ -108,7 +113,8 @@ func (s *session) unread(step *step, why string) {
 }
 
 func (s *session) count(plan *statement.Plan, keysUnknown bool) {
-	analysis, gap := event.Partial, plan.Gap
+	analysis := event.Partial
+	gap := plan.Gap
 	switch {
 	case !plan.Analysed:
 		analysis = event.None
@@ -117,7 +123,8 @@ func (s *session) count(plan *statement.Plan, keysUnknown bool) {
 	case gap == "":
 		analysis = event.Full
 	}
-	if s.server.auditor.Statement(analysis); analysis != event.Full {
+	s.server.auditor.Statement(analysis)
+	if analysis != event.Full {
 		s.server.auditor.Gap(plan.Fingerprint, plan.Shape, string(gap))
 	}
 }
@@ -139,7 +146,8 @@ func (s *session) bindPlan(x *execution, step *step) lock.Statement {
 		NoForeignKeys: s.value(replicationRole) == "replica", WantFilter: locks.HasSearches(), Held: &locks.Ledger,
 	}
 	locks.statements++
-	step.plan, step.formats = x.plan, x.formats
+	step.plan = x.plan
+	step.formats = x.formats
 	source := s.sourceOf(x.statement, x.plan, locks.statements)
 	if p := x.runs; p != nil {
 		sc.args.Parameters = sc.binder.Forward(nil, x.plan, &sc.args)
@@ -147,7 +155,9 @@ func (s *session) bindPlan(x *execution, step *step) lock.Statement {
 			p.declare(&sc.args.Parameters[i], i, s.db.schema.Load())
 		}
 		outer := source.Text
-		sc.args.Statement, step.plan, source = &p.statement, p.plan, s.sourceOf(&p.statement, p.plan, locks.statements)
+		sc.args.Statement = &p.statement
+		step.plan = p.plan
+		source = s.sourceOf(&p.statement, p.plan, locks.statements)
 		source.Text = append(append(outer[:len(outer):len(outer)], ";\n"...), source.Text...)
 	}
 	sc.binder.Bind(step.plan, &sc.args)
@@ -156,9 +166,13 @@ func (s *session) bindPlan(x *execution, step *step) lock.Statement {
 
 func (s *session) analyse(x *execution, step *step) {
 	source := s.bindPlan(x, step)
-	t, locks, plan, b := step.txn, step.locks, step.plan, &s.scratch.binder
+	t := step.txn
+	locks := step.locks
+	plan := step.plan
+	b := &s.scratch.binder
 	s.count(plan, b.Blind)
-	held, verdict := s.held(locks), &s.scratch.verdict
+	held := s.held(locks)
+	verdict := &s.scratch.verdict
 	verdict.Violations = verdict.Violations[:0]
 	judged := !t.unjudged && (s.epoch.Ignore == nil || !s.epoch.Ignore[plan.Fingerprint])
 	mayWait := s.busy == 0 && t == s.running && !t.unjudged && locks.Len()+s.Session.Len() > 0
@@ -172,7 +186,8 @@ func (s *session) analyse(x *execution, step *step) {
 		}
 		// With a fixed snapshot, the row may be one that the statement cannot see.
 		if i == 0 && mayWait && deadlock.SurelyWaits(r) && (!t.fixedSnapshot || r.Table.IsAdvisory()) {
-			step.published, suspect = true, s.server.parties.Publish(&s.Party, r, step.ref)
+			step.published = true
+			suspect = s.server.parties.Publish(&s.Party, r, step.ref)
 		}
 		if judged {
 			locks.recorder.Note(held, r, step.ref)
@@ -205,7 +220,8 @@ func watch(step *step, r *lock.Request) {
 		step.watched |= 1 << r.Part
 	}
 	if key := step.plan.LearnedKey(r.Part); key != nil && !step.top.Exists() && r.Sequence != lock.Fed {
-		step.top, step.topPart = step.locks.Highest(r.Table, key, lock.InOrder), r.Part
+		step.top = step.locks.Highest(r.Table, key, lock.InOrder)
+		step.topPart = r.Part
 	}
 }
 
@@ -260,7 +276,8 @@ func (s *session) judgeResult(step *step, judge func(*policy.Verdict)) {
 	verdict := &s.borrow().verdict
 	verdict.Violations = verdict.Violations[:0]
 	if i, kept := step.locks.Find(step.ref); kept {
-		if judge(verdict); len(verdict.Violations) > 0 {
+		judge(verdict)
+		if len(verdict.Violations) > 0 {
 			s.act(verdict, step.locks.Statement(i), step)
 			step.top = lock.Lock{} // once is enough
 		}

@@ -22,10 +22,12 @@ func (m *migration) askTimeouts(send func()) {
 	for _, name := range names {
 		m.inject(aside{sql: "SHOW " + name})
 	}
-	if send(); len(m.values) < len(names) {
+	send()
+	if len(m.values) < len(names) {
 		return
 	}
-	m.deadlockTimeout, m.checksClient = parseTimeout(m.values[2]), parseTimeout(m.values[3]) > 0
+	m.deadlockTimeout = parseTimeout(m.values[2])
+	m.checksClient = parseTimeout(m.values[3]) > 0
 	for i, v := range []variable{lockTimeout, statementTimeout} {
 		if parseTimeout(m.values[i]) != m.clientTimeout(v) {
 			m.set(sqltext.Setting{Name: variableNames[v], Value: m.values[i], Local: m.sending != nil})
@@ -40,8 +42,10 @@ func (m *migration) tighten(ownLockTimeout time.Duration) (limits []limit, lockW
 	lockWait = m.clientTimeout(lockTimeout)
 	for _, l := range []limit{{variable: statementTimeout, own: m.limits.StatementTimeout}, {variable: lockTimeout, own: ownLockTimeout}} {
 		l.own = l.own.Truncate(time.Millisecond)
-		if l.client = m.clientTimeout(l.variable); l.own > 0 && (l.client == 0 || l.client > l.own) {
-			if limits = append(limits, l); l.variable == lockTimeout {
+		l.client = m.clientTimeout(l.variable)
+		if l.own > 0 && (l.client == 0 || l.client > l.own) {
+			limits = append(limits, l)
+			if l.variable == lockTimeout {
 				lockWait = l.own
 			}
 		}
@@ -89,7 +93,8 @@ func (m *migration) restoreSession(at *attempt) {
 	kept := m.outcome
 	for _, l := range at.limits {
 		for range tries {
-			if m.outcome = (outcome{}); m.restoreVariable(l, at.ddl.Procedural) {
+			m.outcome = (outcome{})
+			if m.restoreVariable(l, at.ddl.Procedural) {
 				break
 			}
 		}

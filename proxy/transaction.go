@@ -64,20 +64,26 @@ func (s *session) transaction() *transaction {
 		return s.sending
 	}
 	t := spareTransactions.Get().(*transaction)
-	t.locks, t.own.Began, t.before, t.after = &t.own, s.now, s.lasting, s.lasting
+	t.locks = &t.own
+	t.own.Began = s.now
+	t.before = s.lasting
+	t.after = s.lasting
 	t.fixedSnapshot = isFixedSnapshot(s.value(defaultIsolation))
 	if s.running == nil {
 		s.setRunning(t)
 	} else {
 		s.latest.next = t
 	}
-	s.latest, s.sending = t, t
+	s.latest = t
+	s.sending = t
 	s.begun++
 	return t
 }
 
 func (s *session) setRunning(t *transaction) {
-	if s.running, s.Running = t, nil; t != nil {
+	s.running = t
+	s.Running = nil
+	if t != nil {
 		s.Running = &t.locks.Transaction
 	}
 }
@@ -92,7 +98,9 @@ func (s *session) sendEnd(commits bool) {
 	if !commits || t.failed {
 		s.lasting = t.before
 	}
-	s.local, t.after, s.sending = s.lasting, s.lasting, nil
+	s.local = s.lasting
+	t.after = s.lasting
+	s.sending = nil
 	// Its locks may be gone before its replies are read, so its wait proves nothing any more.
 	if !s.WaitsForSessionLock() {
 		s.server.parties.Retract(&s.Party)
@@ -138,7 +146,8 @@ func (s *session) finish(committed bool) {
 		s.db.Changed()
 		s.stale = true
 	}
-	t.finished, t.own.Ended = true, s.now
+	t.finished = true
+	t.own.Ended = s.now
 	s.setRunning(t.next)
 	t.next = nil
 	s.remember(t)
@@ -153,7 +162,8 @@ func (s *session) audit(locks *scope) {
 // remember keeps the last transaction, and the slowest of those just before it, which may have waited in a cycle.
 func (s *session) remember(t *transaction) {
 	length := func(t *transaction) time.Duration { return t.own.Ended - t.own.Began }
-	spare, slowest := s.recent[0], s.recent[1]
+	spare := s.recent[0]
+	slowest := s.recent[1]
 	if spare != nil && (slowest == nil || length(spare) > length(slowest) || s.now-slowest.own.Ended > keepFinished) {
 		spare, slowest = slowest, spare
 	}
@@ -163,7 +173,9 @@ func (s *session) remember(t *transaction) {
 }
 
 func (s *session) setRecent(i int, t *transaction) {
-	if s.recent[i], s.Recent[i] = t, nil; t != nil {
+	s.recent[i] = t
+	s.Recent[i] = nil
+	if t != nil {
 		s.Recent[i] = &t.own.Transaction
 	}
 }
@@ -174,9 +186,21 @@ func recycle(t *transaction) {
 	}
 	t.own.Reset()
 	t.own.recorder.Reset()
-	t.own.Ended, t.own.statements, t.own.rejectable, t.own.hides = 0, 0, false, false
-	t.explicit, t.failed, t.finished, t.unjudged, t.deferring, t.changesCatalog, t.idled, t.nested = false, false, false, false, false, false, false, false
-	if t.savepoints, t.ifCommitted = t.savepoints[:0], nil; cap(t.savepoints) > 8 {
+	t.own.Ended = 0
+	t.own.statements = 0
+	t.own.rejectable = false
+	t.own.hides = false
+	t.explicit = false
+	t.failed = false
+	t.finished = false
+	t.unjudged = false
+	t.deferring = false
+	t.changesCatalog = false
+	t.idled = false
+	t.nested = false
+	t.savepoints = t.savepoints[:0]
+	t.ifCommitted = nil
+	if cap(t.savepoints) > 8 {
 		t.savepoints = nil
 	}
 	spareTransactions.Put(t)
@@ -186,15 +210,20 @@ func recycle(t *transaction) {
 func (s *session) reconcile() {
 	if s.status == wire.Idle {
 		s.finishAll()
-		s.portals, s.portal.prepared = nil, nil
+		s.portals = nil
+		s.portal.prepared = nil
 		return
 	}
 	if s.running == nil {
 		s.transaction().unjudged = true
 	}
 	t := s.running
-	s.latest, s.sending, t.next = t, t, nil
-	t.explicit, t.failed, s.idleSince = true, s.status == wire.Failed, s.now
+	s.latest = t
+	s.sending = t
+	t.next = nil
+	t.explicit = true
+	t.failed = s.status == wire.Failed
+	s.idleSince = s.now
 }
 
 func (s *session) checkIdle() {

@@ -117,14 +117,17 @@ func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet
 		for _, h := range ways {
 			b := &backend{host: h}
 			var err error
-			if b.Leg, err = h.exchange(ctx, dsn, packet, b.readGreeting); err != nil {
-				if failures = append(failures, err.Error()); b.Socket == nil {
+			b.Leg, err = h.exchange(ctx, dsn, packet, b.readGreeting)
+			if err != nil {
+				failures = append(failures, err.Error())
+				if b.Socket == nil {
 					break
 				}
 				continue
 			}
 			latest.close()
-			if latest = b; b.refusal != codeNotAuthorized {
+			latest = b
+			if b.refusal != codeNotAuthorized {
 				break
 			}
 		}
@@ -144,7 +147,8 @@ func (b *backend) readGreeting(conn net.Conn) error {
 		b.greeting = message
 		message, err = wire.ReadMessage(conn, maxGreeting)
 	}
-	if b.greeting = append(b.greeting, message...); err == nil && message[0] == wire.ErrorResponse {
+	b.greeting = append(b.greeting, message...)
+	if err == nil && message[0] == wire.ErrorResponse {
 		b.refusal = wire.ParseReport(message[wire.HeaderSize:]).Get(wire.Code)
 	}
 	return err
@@ -171,7 +175,9 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 	if h.TLSConfig != nil {
 		// The certificate, and any session that it opened, would log every client in as the proxy.
 		settings := h.TLSConfig.Clone()
-		settings.Certificates, settings.GetClientCertificate, settings.ClientSessionCache = nil, nil, nil
+		settings.Certificates = nil
+		settings.GetClientCertificate = nil
+		settings.ClientSessionCache = nil
 		settings.DynamicRecordSizingDisabled = true
 		leg.TLS, err = wire.RequestTLS(ctx, leg.Socket, settings, dsn.SSLNegotiation == "direct")
 		if h.prefersTLS && errors.Is(err, wire.ErrNoTLS) {
@@ -185,7 +191,8 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 		err = read(leg.Conn())
 	}
 	if !keep() {
-		leg, err = relay.Leg{}, errors.New("no answer in time")
+		leg = relay.Leg{}
+		err = errors.New("no answer in time")
 	}
 	if err != nil {
 		_ = conn.Close() // the first error is the one to report
@@ -233,7 +240,10 @@ func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely stri
 	at := max(0, indexOf(groups, likely))
 	ways := slices.Concat(slices.Concat(groups[at:], groups[:at])...)
 	dsn = dsn.Copy()
-	dsn.Host, dsn.Port, dsn.TLSConfig, dsn.Fallbacks = ways[0].Host, ways[0].Port, ways[0].TLSConfig, nil
+	dsn.Host = ways[0].Host
+	dsn.Port = ways[0].Port
+	dsn.TLSConfig = ways[0].TLSConfig
+	dsn.Fallbacks = nil
 	for _, h := range ways[1:] {
 		dsn.Fallbacks = append(dsn.Fallbacks, h.FallbackConfig)
 	}

@@ -54,7 +54,8 @@ func (r *rejection) caused(failure *wire.Report) bool {
 
 // act reports a statement's violations, or marks it to be rejected.
 func (s *session) act(verdict *policy.Verdict, source *lock.Statement, step *step) {
-	t, refusal := step.txn, verdict.Rejection()
+	t := step.txn
+	refusal := verdict.Rejection()
 	asking := s.View.Statement(source, s.now)
 	for i := range verdict.Violations {
 		found := &verdict.Violations[i]
@@ -64,7 +65,8 @@ func (s *session) act(verdict *policy.Verdict, source *lock.Statement, step *ste
 		}
 		if s.wraps(t) && step.locks == &t.own && found.Holder != nil {
 			// If this is a test's wrapper, the two statements would have been in different transactions.
-			if v.Action = policy.Log; len(t.ifCommitted) < maxDeferred {
+			v.Action = policy.Log
+			if len(t.ifCommitted) < maxDeferred {
 				t.ifCommitted = append(t.ifCommitted, v)
 			}
 			continue
@@ -74,7 +76,8 @@ func (s *session) act(verdict *policy.Verdict, source *lock.Statement, step *ste
 			step.extra().rejection = &rejection{violation: v}
 			continue
 		}
-		if s.report(v); v.Action == policy.Warn {
+		s.report(v)
+		if v.Action == policy.Warn {
 			step.extra().notices = s.violationReport("WARNING", "01000", v).Append(step.extra().notices, wire.NoticeResponse)
 		}
 	}
@@ -88,12 +91,14 @@ func (s *session) violation(found *policy.Violation, asking event.Statement) *ev
 	var held event.Claim
 	if found.Held.Exists() {
 		holder := asking
-		if held = event.ClaimOf(found.Held.Claim); found.Holder != nil {
+		held = event.ClaimOf(found.Held.Claim)
+		if found.Holder != nil {
 			holder = s.View.Statement(found.Holder, s.now)
 		}
 		v.Held = new(s.View.Lock(held, found.Held.Value, holder))
 	}
-	if v.Fix = advice.ForRule(v.Rule, v.Requested.Claim, held); v.Rule == policy.TableOrder && v.Held.Statement == asking {
+	v.Fix = advice.ForRule(v.Rule, v.Requested.Claim, held)
+	if v.Rule == policy.TableOrder && v.Held.Statement == asking {
 		v.Fix = advice.ForOneStatement(v.Requested.Claim, held)
 	}
 	if found.Strengthens {

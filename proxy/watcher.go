@@ -83,7 +83,8 @@ func (w *watcher) look(ctx context.Context, s *session, askQueue bool) (queues b
 	if len(backends) == 0 {
 		return false
 	}
-	if w.latest.Store(&backends); askQueue {
+	w.latest.Store(&backends)
+	if askQueue {
 		queues, _ = monitor.QueuesTraffic(ctx, s.PID)
 	}
 	return queues

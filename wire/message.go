@@ -83,7 +83,8 @@ func (c *Cursor) Rest() []byte { return c.rest }
 // Bytes reads n bytes.
 func (c *Cursor) Bytes(n int) []byte {
 	if n < 0 || n > len(c.rest) {
-		c.rest, c.short = nil, true
+		c.rest = nil
+		c.short = true
 		return nil
 	}
 	field := c.rest[:n:n]

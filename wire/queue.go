@@ -52,7 +52,8 @@ func (q *Queue[T]) Push(kind byte, hidden bool) *Request[T] {
 	}
 	q.open = isExtended(kind)
 	if q.head > 0 && len(q.items) == cap(q.items) && q.head >= q.Len() {
-		q.items, q.head = slices.Delete(q.items, 0, q.head), 0
+		q.items = slices.Delete(q.items, 0, q.head)
+		q.head = 0
 	}
 	q.items = append(q.items, Request[T]{Kind: kind, Hidden: hidden})
 	return &q.items[len(q.items)-1]
@@ -71,7 +72,8 @@ func (q *Queue[T]) EndCopy() {
 func (q *Queue[T]) StartCopy() {
 	waiting := q.items[q.head:]
 	end := slices.IndexFunc(waiting, func(r Request[T]) bool { return r.Kind == CopyDone })
-	if q.copying = end < 0; q.copying {
+	q.copying = end < 0
+	if q.copying {
 		end = len(waiting) - 1
 	}
 	kept := slices.DeleteFunc(waiting[:end+1], func(r Request[T]) bool { return r.Kind == Sync || r.Kind == CopyDone })
@@ -82,13 +84,16 @@ func (q *Queue[T]) StartCopy() {
 func (q *Queue[T]) Pop() {
 	for q.head < len(q.items) {
 		q.items[q.head] = Request[T]{}
-		if q.head++; q.head == len(q.items) || q.items[q.head].Kind != CopyDone {
+		q.head++
+		if q.head == len(q.items) || q.items[q.head].Kind != CopyDone {
 			break
 		}
 	}
 	if q.head == len(q.items) {
 		const worthKeeping = 32
-		if q.items, q.head = q.items[:0], 0; cap(q.items) > worthKeeping {
+		q.items = q.items[:0]
+		q.head = 0
+		if cap(q.items) > worthKeeping {
 			q.items = nil
 		}
 	}
@@ -111,7 +116,8 @@ func (q *Queue[T]) Completed(reply byte) *Request[T] {
 	case RowDescription, NoData:
 		done = head.Kind == Describe
 	case CommandComplete, EmptyQueryResponse, PortalSuspended:
-		done, q.answered = head.Kind == Execute || head.Kind == Statement, true
+		done = head.Kind == Execute || head.Kind == Statement
+		q.answered = true
 	}
 	if !done {
 		return nil
@@ -126,7 +132,8 @@ func isExtended(kind byte) bool {
 // Fail records an error. It removes the failed request and those that the server skips because of it,
 // after giving them to drop, newest first.
 func (q *Queue[T]) Fail(drop func(*Request[T])) {
-	q.answered, q.copying = true, false
+	q.answered = true
+	q.copying = false
 	if q.Len() == 0 {
 		return
 	}
@@ -136,7 +143,8 @@ func (q *Queue[T]) Fail(drop func(*Request[T])) {
 		return r.Kind == Sync || !extended && (r.Kind == Query || r.Kind == FunctionCall)
 	})
 	if end < 0 {
-		end, q.skipping = len(waiting), extended
+		end = len(waiting)
+		q.skipping = extended
 	}
 	for i := end - 1; i >= 0; i-- {
 		drop(&waiting[i])

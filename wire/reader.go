@@ -23,7 +23,8 @@ type Reader struct {
 // Feed adds bytes that stay valid until Keep.
 func (r *Reader) Feed(data []byte) {
 	if len(r.data) == 0 {
-		r.data, r.owned = data, false
+		r.data = data
+		r.owned = false
 		return
 	}
 	r.Keep()
@@ -35,7 +36,8 @@ func (r *Reader) Keep() {
 	if len(r.data) == 0 {
 		r.data = nil
 	} else if !r.owned {
-		r.data, r.owned = append([]byte(nil), r.data...), true
+		r.data = append([]byte(nil), r.data...)
+		r.owned = true
 	}
 }
 
@@ -85,7 +87,8 @@ func (r *Reader) Skip(size int) { r.data = r.data[size:] }
 func (r *Reader) Pass(out *[]byte, size int) {
 	n := min(size, len(r.data))
 	*out = append(*out, r.data[:n]...)
-	r.data, r.passing = r.data[n:], size-n
+	r.data = r.data[n:]
+	r.passing = size - n
 }
 
 // PassAll passes the whole run of messages of one kind that comes next.

@@ -77,7 +77,8 @@ func Accept(ctx context.Context, socket Socket, certificate *tls.Certificate) (*
 		if err != nil {
 			return s, err
 		}
-		length, code := binary.BigEndian.Uint32(head), binary.BigEndian.Uint32(head[4:])
+		length := binary.BigEndian.Uint32(head)
+		code := binary.BigEndian.Uint32(head[4:])
 		switch encrypts := code == sslCode || code == gssCode; {
 		case head[0] == tlsHandshake && s.TLS == nil && len(asked) == 0:
 			socket.Unread(head[:n])
@@ -93,11 +94,13 @@ func Accept(ctx context.Context, socket Socket, certificate *tls.Certificate) (*
 		case code == gssCode || certificate == nil:
 			_, err = conn.Write([]byte{'N'})
 		default:
-			if _, err = conn.Write([]byte{'S'}); err == nil {
+			_, err = conn.Write([]byte{'S'})
+			if err == nil {
 				err = s.startTLS(ctx, socket, certificate)
 			}
 		}
-		if asked[code] = true; err != nil {
+		asked[code] = true
+		if err != nil {
 			return s, err
 		}
 	}
@@ -131,7 +134,8 @@ func (s *Startup) readPacket(conn io.Reader, head []byte, length int) error {
 		return err
 	}
 	c := Read(s.Packet[4:])
-	if s.Cancel = c.Uint32() == cancelCode; s.Cancel {
+	s.Cancel = c.Uint32() == cancelCode
+	if s.Cancel {
 		return nil
 	}
 	s.Parameters = map[string]string{}

@@ -28,12 +28,15 @@ func (c *checkCommand) Run(ctx context.Context) error {
 		return &config.Error{Where: "--update-baseline", Problem: "name the file with --baseline"}
 	}
 	// The config file may be production's, whose addresses and state are not for a test run.
-	c.Listen, c.Admin = cmp.Or(c.Listen, "127.0.0.1:0"), cmp.Or(c.Admin, config.AdminOff)
+	c.Listen = cmp.Or(c.Listen, "127.0.0.1:0")
+	c.Admin = cmp.Or(c.Admin, config.AdminOff)
 	cfg, err := config.LoadWithFallback(c.Flags, check.Upstream())
 	if err != nil {
 		return err
 	}
-	if cfg.State, cfg.SavepointDepth = "", int(c.SavepointDepth); c.SavepointsAsTransactions {
+	cfg.State = ""
+	cfg.SavepointDepth = int(c.SavepointDepth)
+	if c.SavepointsAsTransactions {
 		cfg.SavepointDepth = max(cfg.SavepointDepth, 1)
 	}
 	suite := check.Suite{Config: cfg, Command: c.Command, Baseline: c.Baseline, UpdateBaseline: c.UpdateBaseline, State: c.State}

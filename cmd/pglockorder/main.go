@@ -47,7 +47,8 @@ func run(args []string) int {
 	if command.Command() == "serve" && os.Getenv("GOGC") == "" {
 		go limitGarbage(ctx)
 	}
-	if err = command.Run(); err == nil {
+	err = command.Run()
+	if err == nil {
 		return 0
 	}
 	fmt.Fprintln(os.Stderr, "pglockorder:", err)

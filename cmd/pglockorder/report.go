@@ -27,7 +27,8 @@ func (s *sources) merge(ctx context.Context) (merged *audit.State, err error) {
 	debug.SetGCPercent(400)
 	var token string
 	if s.TokenFile != "" {
-		if token, err = config.ReadToken(s.TokenFile); err != nil {
+		token, err = config.ReadToken(s.TokenFile)
+		if err != nil {
 			return nil, &config.Error{Where: "--token-file", Problem: err.Error()}
 		}
 	}
@@ -35,8 +36,11 @@ func (s *sources) merge(ctx context.Context) (merged *audit.State, err error) {
 		var state *audit.State
 		if strings.Contains(source, "://") {
 			state, err = admin.FetchState(ctx, source, token)
-		} else if state, err = audit.Load(source); errors.Is(err, fs.ErrNotExist) && strings.Contains(source, ":") {
-			err = fmt.Errorf("%w; for a running proxy, write http://%s", err, source)
+		} else {
+			state, err = audit.Load(source)
+			if errors.Is(err, fs.ErrNotExist) && strings.Contains(source, ":") {
+				err = fmt.Errorf("%w; for a running proxy, write http://%s", err, source)
+			}
 		}
 		switch {
 		case err != nil:

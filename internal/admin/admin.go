@@ -162,7 +162,8 @@ func (s *Server) report() (r *audit.Report) {
 
 func (s *Server) activity(ctx context.Context) (a report.Activity) {
 	var err error
-	if a.Transactions, err = s.proxy.Transactions(ctx); err != nil {
+	a.Transactions, err = s.proxy.Transactions(ctx)
+	if err != nil {
 		a.Error = err.Error()
 	}
 	a.Transactions = append([]*event.Transaction{}, a.Transactions...)

@@ -114,7 +114,8 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 			}
 		})
 	}
-	if asking.Wait(); len(found) < len(pids) && len(failures) > 0 {
+	asking.Wait()
+	if len(found) < len(pids) && len(failures) > 0 {
 		p.complain.Do(func() { p.log.Warn("cannot ask a peer", zap.String("error", strings.Join(failures, "; "))) })
 	}
 	return found

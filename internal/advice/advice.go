@@ -54,7 +54,8 @@ func bulk(wants event.Claim) string {
 	}
 	columns, row := keyColumns(wants)
 	if columns == "" {
-		columns, row = "ctid", "ctid"
+		columns = "ctid"
+		row = "ctid"
 	}
 	return fmt.Sprintf("Lock the rows in key order, by moving the condition into a subquery: WHERE %s IN (%s).",
 		row, lockWhere(columns, wants, "...", wants.Mode))
@@ -153,7 +154,8 @@ func keyColumns(c event.Claim) (list, row string) {
 	for i, column := range c.Key {
 		names[i] = sqltext.Identifier(column.Name)
 	}
-	if list = strings.Join(names, ", "); len(names) > 1 {
+	list = strings.Join(names, ", ")
+	if len(names) > 1 {
 		return list, "(" + list + ")"
 	}
 	return list, list
@@ -176,7 +178,8 @@ func sortKey(c event.Claim) string {
 	}
 	terms := make([]string, len(c.Key))
 	for i, column := range c.Key {
-		if terms[i] = sqltext.Identifier(column.Name); slices.Contains(c.Bytewise, column.Name) {
+		terms[i] = sqltext.Identifier(column.Name)
+		if slices.Contains(c.Bytewise, column.Name) {
 			terms[i] += ` COLLATE "C"`
 		}
 		if column.Descending {

@@ -103,14 +103,16 @@ func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 
 // Finish counts a transaction and the order in which it took its locks.
 func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, rejectable bool, now time.Duration) {
-	if s.traffic.transactions.Add(1); rejectable {
+	s.traffic.transactions.Add(1)
+	if rejectable {
 		s.traffic.rejectable.Add(1)
 	}
 	hash, edges := rec.finish(held, s.hash)
 	if !edges {
 		return
 	}
-	a, keys := s.auditor, rec.advisoryKeys()
+	a := s.auditor
+	keys := rec.advisoryKeys()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	hash = a.batch.variant(hash, keys)
@@ -125,12 +127,14 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 		}
 		q = s.newSequence(rec, held, view, now)
 		a.batch.sequences[hash] = q
-		if a.batch.steps += len(q.steps); a.batch.steps >= batchSteps && !a.folding {
+		a.batch.steps += len(q.steps)
+		if a.batch.steps >= batchSteps && !a.folding {
 			a.folding = true
 			go a.With(func(*State, uint64) {})
 		}
 	}
-	q.count, q.last = q.count+1, now
+	q.count = q.count + 1
+	q.last = now
 	for i := range min(len(q.steps), len(rec.steps)) {
 		q.steps[i].row = q.steps[i].row.with(rec.steps[i].row)
 	}
@@ -166,7 +170,8 @@ func (a *Auditor) With(use func(state *State, edition uint64)) {
 	defer a.stateMu.Unlock()
 	a.mu.Lock()
 	taken := a.batch
-	a.batch, a.folding = newBatch(), false
+	a.batch = newBatch()
+	a.folding = false
 	for name, t := range a.sources {
 		if n := t.transactions.Swap(0); n > 0 {
 			taken.addTraffic(name, Traffic{n, t.rejectable.Swap(0)})
@@ -176,7 +181,8 @@ func (a *Auditor) With(use func(state *State, edition uint64)) {
 
 	for analysis, count := range []*int64{&taken.Coverage.Full, &taken.Coverage.Partial, &taken.Coverage.None} {
 		total := a.statements[analysis].Load()
-		*count, a.folded[analysis] = int64(total-a.folded[analysis]), total
+		*count = int64(total - a.folded[analysis])
+		a.folded[analysis] = total
 	}
 	if taken.Coverage.Total() > 0 || len(taken.Applications)+len(taken.Observations)+len(taken.sequences) > 0 {
 		a.edition++

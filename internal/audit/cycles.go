@@ -87,9 +87,11 @@ func (byPair pairs) traffic() (count int64) {
 
 // alike lists edge i, and then the edges that make the same cycle in its place.
 func (byPair pairs) alike(c cycle, i int) []*Edge {
-	edges, other := []*Edge{c[i]}, slices.Clone(c)
+	edges := []*Edge{c[i]}
+	other := slices.Clone(c)
 	for _, e := range byPair.between(pairOf(c[i])) {
-		if other[i] = e; e != c[i] && e.Way == c[i].Way && e.Migration == c[i].Migration && other.possible() {
+		other[i] = e
+		if e != c[i] && e.Way == c[i].Way && e.Migration == c[i].Migration && other.possible() {
 			edges = append(edges, e)
 		}
 	}
@@ -106,7 +108,8 @@ func (byPair pairs) cycles(place map[string]int) (found []cycle, complete bool) 
 	for rest := byPair; len(rest) > 0; {
 		pair := pairOf(rest[0])
 		there := rest.leading(pair)
-		if rest = rest[len(there):]; pair.from == pair.to {
+		rest = rest[len(there):]
+		if pair.from == pair.to {
 			found = append(found, withinTable(there)...)
 			continue
 		}
@@ -122,7 +125,8 @@ func (byPair pairs) cycles(place map[string]int) (found []cycle, complete bool) 
 		}
 		if c := crossing(there, back, func(a, b *Edge) bool { return pair.from < pair.to && !a.Migration && !b.Migration }); c != nil {
 			if keepsOrder(c[0]) || !keepsOrder(c[1]) && there.traffic() > back.traffic() {
-				c, there = cycle{c[1], c[0]}, back
+				c = cycle{c[1], c[0]}
+				there = back
 			}
 			found = append(found, c)
 			for _, e := range there {

@@ -86,7 +86,8 @@ func (d *decoder) sequence(opening json.Delim, item func() error) error {
 func (d *decoder) value(into any) error {
 	err := d.Decode(into)
 	if _, misfit := errors.AsType[*json.UnmarshalTypeError](err); misfit {
-		d.misfit, err = cmp.Or(d.misfit, err), nil
+		d.misfit = cmp.Or(d.misfit, err)
+		err = nil
 	}
 	return err
 }

@@ -143,7 +143,8 @@ var seed = maphash.MakeSeed()
 // ids gives hashes of what tells edges apart, with and without their advisory keys.
 func (e *Edge) ids() (exact, loose uint64) {
 	key := e.EdgeKey
-	key.Held.Row, key.Wants.Row = Varied, Varied
+	key.Held.Row = Varied
+	key.Wants.Row = Varied
 	loose = maphash.Comparable(seed, key)
 	for _, g := range e.Gates {
 		loose = loose*0x9e3779b97f4a7c15 + maphash.String(seed, g.Table) + uint64(g.Mode)
@@ -153,7 +154,9 @@ func (e *Edge) ids() (exact, loose uint64) {
 
 func (e *Edge) clone() *Edge {
 	c := *e
-	c.Gates, c.Uses, c.Applications = slices.Clone(e.Gates), slices.Clone(e.Uses), slices.Clone(e.Applications)
+	c.Gates = slices.Clone(e.Gates)
+	c.Uses = slices.Clone(e.Uses)
+	c.Applications = slices.Clone(e.Applications)
 	return &c
 }
 

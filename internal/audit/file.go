@@ -45,7 +45,8 @@ func Open(path string) (*State, error) {
 	state, err := Load(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		state = NewState()
-		if err = state.Save(path); err != nil {
+		err = state.Save(path)
+		if err != nil {
 			err = fmt.Errorf("cannot create %s: %w", path, err)
 		}
 	}
@@ -68,7 +69,8 @@ func (s *State) Write(w io.Writer) error {
 	out := bufio.NewWriter(w)
 	_, _ = out.Write(head[:len(head)-len("}")]) // Flush reports any failure
 	_, _ = out.WriteString(`,"texts":{`)
-	encoder, separator := json.NewEncoder(out), ""
+	encoder := json.NewEncoder(out)
+	separator := ""
 	for _, id := range slices.Sorted(maps.Keys(s.Texts)) {
 		fmt.Fprintf(out, `%s"%016x":`, separator, uint64(id))
 		_, separator = encoder.Encode(s.Texts[id]), ","

@@ -107,12 +107,15 @@ func (s *State) Report() *Report {
 		if i, known := predicted[f.ID]; known {
 			r.Findings[i].addTally(f.Tally) // the same cycle in another database
 		} else {
-			predicted[f.ID], r.Findings = len(r.Findings), append(r.Findings, f)
+			predicted[f.ID] = len(r.Findings)
+			r.Findings = append(r.Findings, f)
 		}
 	}
 	for id, o := range s.Observations {
 		f := Finding{ID: id, Observation: *o}
-		f.Tables, f.Statements, f.Applications = append([]string{}, o.Tables...), append([]string{}, o.Statements...), slices.Clone(o.Applications)
+		f.Tables = append([]string{}, o.Tables...)
+		f.Statements = append([]string{}, o.Statements...)
+		f.Applications = slices.Clone(o.Applications)
 		r.Findings = append(r.Findings, f)
 	}
 	slices.SortFunc(r.Findings, func(a, b Finding) int {
@@ -128,11 +131,13 @@ func (s *State) Report() *Report {
 		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Statement, b.Statement))
 	})
 	r.Gaps = r.Gaps[:min(len(r.Gaps), shownGaps)]
-	r.Graph, r.Order = marked(arrows, cycles), order
+	r.Graph = marked(arrows, cycles)
+	r.Order = order
 	for _, a := range r.Graph {
 		for _, name := range [...]string{a.From, a.To} {
 			if _, placed := place[name]; !placed {
-				place[name], r.Order = len(r.Order), append(r.Order, name)
+				place[name] = len(r.Order)
+				r.Order = append(r.Order, name)
 			}
 		}
 	}
@@ -188,9 +193,11 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 		if e.Direction == Across && i == 0 {
 			rows = rowNames[Falling]
 		}
-		takes, waits := s.move(e.Held, e.Uses[0].Held, rows[0]), s.move(e.Wants, e.Uses[0].Wants, rows[1])
+		takes := s.move(e.Held, e.Uses[0].Held, rows[0])
+		waits := s.move(e.Wants, e.Uses[0].Wants, rows[1])
 		f.Interleaving = append(f.Interleaving, Column{slices.Clone(e.Applications), takes, waits})
-		count, most := int64(0), len(f.Statements)+shownStatements
+		count := int64(0)
+		most := len(f.Statements) + shownStatements
 		for _, edge := range byPair.alike(c, i) {
 			for _, use := range edge.Uses {
 				if i == 0 && len(f.Fingerprints) < shownStatements && !slices.Contains(f.Fingerprints, use.Fingerprint) {
@@ -205,15 +212,18 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 			f.addTally(edge.Tally)
 			count += edge.Count
 		}
-		f.Tables, rarest = append(f.Tables, e.Held.Table), min(rarest, count)
+		f.Tables = append(f.Tables, e.Held.Table)
+		rarest = min(rarest, count)
 	}
 	first := c[0]
 	least := slices.Index(f.Tables, slices.Min(f.Tables))
-	f.Count, f.Tables = rarest, slices.Compact(slices.Concat(f.Tables[least:], f.Tables[:least]))
+	f.Count = rarest
+	f.Tables = slices.Compact(slices.Concat(f.Tables[least:], f.Tables[:least]))
 	cause := ""
 	switch {
 	case first.Direction.onOneRow():
-		cause, f.Summary = "upgrade", fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", first.Held.Table)
+		cause = "upgrade"
+		f.Summary = fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", first.Held.Table)
 	case first.Direction == Across:
 		f.Summary = "two advisory locks are taken in both orders"
 	case len(f.Tables) == 1:
@@ -226,7 +236,9 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 	}
 	// A baseline that accepts a migration's cycle must not accept the application's on the same tables.
 	if at := c.migration(); at >= 0 {
-		first, cause, f.Summary = c[at], cause+"migration", "with a migration, "+f.Summary
+		first = c[at]
+		cause = cause + "migration"
+		f.Summary = "with a migration, " + f.Summary
 	}
 	f.ID = hashOf(append([]string{string(PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
 	f.Fix = advice.ForCrossing(s.claim(first.Wants, first.Way), s.claim(first.Held, first.Way), first.Direction.onOneRow())

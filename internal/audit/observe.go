@@ -19,7 +19,8 @@ func (a *Auditor) observe(c event.Client, o Observation, locks ...event.Lock) {
 	identity := []string{string(o.Kind)}
 	for _, l := range locks {
 		// A restore runs thousands of DDL statements, all for want of one setting.
-		if identity = append(identity, l.Table); o.Kind != DDLWithoutTimeout {
+		identity = append(identity, l.Table)
+		if o.Kind != DDLWithoutTimeout {
 			identity = append(identity, l.Fingerprint.String())
 		}
 		if l.Table != "" && !slices.Contains(o.Tables, l.Table) {
@@ -61,7 +62,8 @@ func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 	}
 	a.victims[signature] = now
 	a.mu.Unlock()
-	if retried = seen && now-last < retryWindow; retried {
+	retried = seen && now-last < retryWindow
+	if retried {
 		a.observe(victim.Client, Observation{
 			Kind: RetryStorm, Severity: Advice, Summary: "the same transaction keeps coming back as a deadlock's victim",
 			Fix: "Retry with backoff and jitter, a bounded number of times. To end the deadlock itself: " + d.Fix,

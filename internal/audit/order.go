@@ -19,7 +19,8 @@ func arrange(arrows []Arrow) []string {
 	for _, a := range arrows {
 		from, to := index[a.From], index[a.To]
 		if from != to {
-			g.out[from], g.in[to] = append(g.out[from], link{to, a.Count}), append(g.in[to], link{from, a.Count})
+			g.out[from] = append(g.out[from], link{to, a.Count})
+			g.in[to] = append(g.in[to], link{from, a.Count})
 		}
 	}
 	order := g.peel()
@@ -50,7 +51,8 @@ type link struct {
 }
 
 func (g weighted) peel() []int {
-	outgoing, incoming := make([]int64, len(g.out)), make([]int64, len(g.out))
+	outgoing := make([]int64, len(g.out))
+	incoming := make([]int64, len(g.out))
 	left := make([]int, len(g.out))
 	for n := range left {
 		left[n] = n
@@ -64,14 +66,17 @@ func (g weighted) peel() []int {
 		side := &front
 		i := slices.IndexFunc(left, func(n int) bool { return incoming[n] == 0 })
 		if i < 0 {
-			side, i = &back, slices.IndexFunc(left, func(n int) bool { return outgoing[n] == 0 })
+			side = &back
+			i = slices.IndexFunc(left, func(n int) bool { return outgoing[n] == 0 })
 		}
 		if i < 0 {
 			best := slices.MaxFunc(left, func(a, b int) int { return cmp.Compare(outgoing[a]-incoming[a], outgoing[b]-incoming[b]) })
-			side, i = &front, slices.Index(left, best)
+			side = &front
+			i = slices.Index(left, best)
 		}
 		n := left[i]
-		*side, left = append(*side, n), slices.Delete(left, i, i+1)
+		*side = append(*side, n)
+		left = slices.Delete(left, i, i+1)
 		for _, l := range g.out[n] {
 			incoming[l.node] -= l.weight
 		}
@@ -97,13 +102,16 @@ func (g weighted) sift(order []int) (moved bool) {
 		var total, present, least int64
 		best := 0
 		for i, other := range order {
-			if total += cost[other]; i == at {
+			total += cost[other]
+			if i == at {
 				present = total
 			} else if total < least {
-				least, best = total, i+1
+				least = total
+				best = i + 1
 			}
 		}
-		if clear(cost); least < present {
+		clear(cost)
+		if least < present {
 			if best > at {
 				best--
 			}

@@ -75,7 +75,8 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	if len(rec.steps) == 0 && held.Session.Len() > 0 {
 		rec.inherit(held.Session)
 	}
-	mode, tableMode := r.Mode, r.TableMode()
+	mode := r.Mode
+	tableMode := r.TableMode()
 	if r.Origin == lock.Insert {
 		mode = tableMode // nobody else can see the new rows
 	}
@@ -85,7 +86,8 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 			if mode.OnTable() && s.tableMode.Covers(mode) || s.tableMode.Covers(lock.Exclusive) && !mode.OnTable() {
 				return
 			}
-			revisits, covered = true, covered || s.mode.Covers(mode) || s.origin == lock.Insert
+			revisits = true
+			covered = covered || s.mode.Covers(mode) || s.origin == lock.Insert
 		}
 	}
 	tx := held.Transaction
@@ -97,7 +99,8 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	var holding lock.Holding
 	if revisits && !mode.OnTable() {
 		surely, maybe, _ := tx.Searched(r)
-		if lowest, holding = firstFresh(held, r); surely || r.Named && lowest == nil || r.Origin == lock.Cascade && tx.DeletedFrom(r.Table) {
+		lowest, holding = firstFresh(held, r)
+		if surely || r.Named && lowest == nil || r.Origin == lock.Cascade && tx.DeletedFrom(r.Table) {
 			return
 		}
 		// Rows that may be the transaction's own, such as the unnamed parents of new children, get the benefit of the doubt.
@@ -116,15 +119,18 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 	if s.statement == (lock.Ref{}) {
 		s.statement = statement
 	}
-	if s.deferred = r.Deferred; s.deferred {
+	s.deferred = r.Deferred
+	if s.deferred {
 		return
 	}
 	if waits {
-		s.after, s.always = s.after|rec.Held, s.always&rec.Held
+		s.after = s.after | rec.Held
+		s.always = s.always & rec.Held
 		if holding.Weaker.Exists() && !holding.Shared.Exists() && !r.Table.IsAdvisory() {
 			s.strengthens |= rec.stepOf(tx, holding.Weaker)
 		}
-		if s.firstHand = s.firstHand || !holding.Exclusive || len(r.Rows) != 1; holding.Shared.Exists() {
+		s.firstHand = s.firstHand || !holding.Exclusive || len(r.Rows) != 1
+		if holding.Shared.Exists() {
 			s.upgrades |= rec.stepOf(tx, holding.Shared)
 		} else if !mode.OnTable() && (revisits || !r.Single) && !r.Table.AnyOrder && !held.Guarded(r.Table) {
 			rec.noteDirections(held, r, at, lowest)
@@ -136,7 +142,8 @@ func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref)
 			}
 		}
 	}
-	if rec.Held |= 1 << at; r.Session {
+	rec.Held |= 1 << at
+	if r.Session {
 		rec.session |= 1 << at
 	}
 }
@@ -174,7 +181,8 @@ func (rec *Recorder) inherit(session *lock.Ledger) {
 		if l := session.At(i); l.State.Counts() {
 			at := rec.step(l.Claim, l.Mode, session.Statement(l.Statement), tagOfRow(l.Value))
 			rec.steps[at].inSession = l.Statement + 1
-			rec.Held, rec.session = rec.Held|1<<at, rec.session|1<<at
+			rec.Held = rec.Held | 1<<at
+			rec.session = rec.session | 1<<at
 		}
 	}
 }
@@ -191,7 +199,8 @@ func (rec *Recorder) step(r *lock.Claim, mode lock.Mode, source *lock.Statement,
 			return i
 		}
 	}
-	if rec.overflown = rec.overflown || full; full {
+	rec.overflown = rec.overflown || full
+	if full {
 		return -1
 	}
 	rec.steps = append(rec.steps, step{
@@ -262,7 +271,8 @@ func (s *step) compare(key *lock.Key, before, row lock.Value, holder Steps) {
 // went records a direction as the column's own values run, whichever way the configured key sorts them.
 func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
 	slot := min(column, keyColumns-1)
-	if s.key = key; forward != key.Columns[column].Descending {
+	s.key = key
+	if forward != key.Columns[column].Descending {
 		s.above[slot] |= holder
 	} else {
 		s.below[slot] |= holder
@@ -278,7 +288,9 @@ func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool
 	for i := range rec.steps {
 		s := &rec.steps[i]
 		if s.deferred && !rec.holdsParent(s) {
-			s.after, s.always, s.firstHand = rec.Held, rec.Held, true
+			s.after = rec.Held
+			s.always = rec.Held
+			s.firstHand = true
 		}
 		if !s.firstHand {
 			hash++
@@ -302,7 +314,11 @@ func (rec *Recorder) noteDeferred(held policy.Held, check, top lock.Lock) {
 		return
 	}
 	s := &rec.steps[at]
-	s.after, s.always, s.firstHand, s.rose, s.fell = rec.Held, rec.Held, true, s.statement, s.statement
+	s.after = rec.Held
+	s.always = rec.Held
+	s.firstHand = true
+	s.rose = s.statement
+	s.fell = s.statement
 	s.compare(check.Key, top.Value, check.Value, rec.stepOf(held.Transaction, top))
 }
 

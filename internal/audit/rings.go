@@ -47,12 +47,15 @@ func arcOf(e *Edge, from, to int) arc {
 }
 
 func newGraph(edges []*Edge) *graph {
-	g, requests := &graph{ids: map[nodeKey]int{}, held: map[table][]node{}}, map[table][]node{}
+	g := &graph{ids: map[nodeKey]int{}, held: map[table][]node{}}
+	requests := map[table][]node{}
 	id := func(key nodeKey, e *Edge, list map[table][]node) int {
 		n, known := g.ids[key]
 		if t := (table{key.database, key.Table}); !known {
-			n, g.out = len(g.out), append(g.out, nil)
-			g.ids[key], list[t] = n, append(list[t], node{n, e})
+			n = len(g.out)
+			g.out = append(g.out, nil)
+			g.ids[key] = n
+			list[t] = append(list[t], node{n, e})
 		}
 		return n
 	}
@@ -74,13 +77,16 @@ func newGraph(edges []*Edge) *graph {
 
 // components labels the strongly connected components, by Tarjan's method.
 func (g *graph) components() []int {
-	order, low, component := make([]int, len(g.out)), make([]int, len(g.out)), make([]int, len(g.out))
+	order := make([]int, len(g.out))
+	low := make([]int, len(g.out))
+	component := make([]int, len(g.out))
 	var stack []int
 	visited := 0
 	var visit func(n int)
 	visit = func(n int) {
 		visited++
-		order[n], low[n] = visited, visited
+		order[n] = visited
+		low[n] = visited
 		depth := len(stack)
 		stack = append(stack, n)
 		for _, a := range g.out[n] {
@@ -127,7 +133,8 @@ func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool)
 			for k := range arcs {
 				a := &arcs[k]
 				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.gates&start.gates == 0 || suspect.commonGate(a.edge) == "") {
-					cameBy[a.to], queue = a, append(queue, a.to)
+					cameBy[a.to] = a
+					queue = append(queue, a.to)
 				}
 			}
 		}
@@ -153,7 +160,8 @@ func trace(cameBy []*arc, start *arc) (ring cycle) {
 		if slices.ContainsFunc(ring, func(e *Edge) bool { return e.Held.Table == a.edge.Held.Table }) {
 			return nil
 		}
-		if ring = append(ring, a.edge); a == start {
+		ring = append(ring, a.edge)
+		if a == start {
 			break
 		}
 	}

@@ -56,7 +56,8 @@ func (r *row) write(e *Edge) {
 
 // read fills in an edge from some numbers, and reports whether they make sense.
 func (r *row) read(numbers []int64, e *Edge) bool {
-	r.numbers, r.broken = numbers, false
+	r.numbers = numbers
+	r.broken = false
 	r.walk(e)
 	return !r.broken && len(r.numbers) == 0 && len(e.Uses) > 0 && e.Column <= strings.Count(e.Key, keySeparator)
 }
@@ -70,13 +71,15 @@ func number[N ~int | ~int64 | ~uint16](r *row, n *N) {
 	case len(r.numbers) == 0 || r.numbers[0] < 0:
 		r.broken = true
 	default:
-		*n, r.numbers = N(r.numbers[0]), r.numbers[1:]
+		*n = N(r.numbers[0])
+		r.numbers = r.numbers[1:]
 	}
 }
 
 func list[T any](r *row, items *[]T, most int, item func(*T)) {
 	length := len(*items)
-	if number(r, &length); length > most {
+	number(r, &length)
+	if length > most {
 		r.broken = true
 	} else if !r.writing() {
 		*items = make([]T, length)
@@ -91,7 +94,8 @@ func (r *row) word(word *string) {
 	if r.writing() && !known {
 		place = r.add(*word)
 	}
-	if number(r, &place); place < len(r.dictionary) {
+	number(r, &place)
+	if place < len(r.dictionary) {
 		*word = r.dictionary[place]
 	} else {
 		r.broken = true
@@ -107,7 +111,8 @@ func (r *row) text(value interface {
 	if r.writing() {
 		spelled, _ := value.MarshalText() // these types cannot fail
 		var known bool
-		if place, known = r.places[string(spelled)]; !known {
+		place, known = r.places[string(spelled)]
+		if !known {
 			place = r.add(string(spelled))
 		}
 	}
@@ -116,13 +121,15 @@ func (r *row) text(value interface {
 }
 
 func (r *row) add(word string) int {
-	r.places[word], r.dictionary = len(r.dictionary), append(r.dictionary, word)
+	r.places[word] = len(r.dictionary)
+	r.dictionary = append(r.dictionary, word)
 	return len(r.dictionary) - 1
 }
 
 // id takes two numbers, since tools for JSON round those of 64 bits.
 func (r *row) id(id *TextID) {
-	high, low := int64(*id>>32), int64(uint32(*id))
+	high := int64(*id >> 32)
+	low := int64(uint32(*id))
 	number(r, &high)
 	number(r, &low)
 	*id = TextID(high)<<32 | TextID(uint32(low))
@@ -141,5 +148,6 @@ func (r *row) time(t *time.Time) {
 	const latest = 1 << 37 // JSON cannot spell a year past 9999
 	seconds := t.Unix()
 	number(r, &seconds)
-	*t, r.broken = time.Unix(seconds, 0).UTC(), r.broken || seconds > latest
+	*t = time.Unix(seconds, 0).UTC()
+	r.broken = r.broken || seconds > latest
 }

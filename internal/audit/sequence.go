@@ -32,7 +32,8 @@ func wallTime(at time.Duration) time.Time {
 func (q *sequence) addTo(state *State) {
 	state.makeRoomForTexts()
 	tally := Tally{Count: q.count, First: wallTime(q.first), Last: wallTime(q.last), Applications: []string{q.application}}
-	ends, texts := make([]End, len(q.steps)), make([]TextID, len(q.steps))
+	ends := make([]End, len(q.steps))
+	texts := make([]TextID, len(q.steps))
 	for i := range q.steps {
 		s := &q.steps[i]
 		ends[i] = End{Table: state.addTable(s.table), Mode: s.mode, Origin: s.origin}
@@ -57,14 +58,17 @@ func (q *sequence) addTo(state *State) {
 				base.Held.Origin = lock.Insert // an upsert checks its parent only if the row is new
 			}
 			for _, way := range ways {
-				e, use := base, Use{texts[i], texts[j], event.Fingerprint(wants.fingerprint), q.count}
+				e := base
+				use := Use{texts[i], texts[j], event.Fingerprint(wants.fingerprint), q.count}
 				switch way.Direction {
 				case Rising:
 					use.Wants = state.addText(q.texts[j].rose)
 				case Falling:
 					use.Wants = state.addText(q.texts[j].fell)
 				}
-				e.Way, e.Gates, e.Uses = way, q.guarding(gates, i, j), []Use{use}
+				e.Way = way
+				e.Gates = q.guarding(gates, i, j)
+				e.Uses = []Use{use}
 				state.addEdge(&e)
 			}
 		}
@@ -140,7 +144,8 @@ func (q *sequence) gates(wants *step, ends []End) (gates []gateStep) {
 			continue
 		}
 		gate := Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}
-		if gates = append(gates, gateStep{gate, g}); len(gates) > maxGates {
+		gates = append(gates, gateStep{gate, g})
+		if len(gates) > maxGates {
 			break
 		}
 	}

@@ -92,7 +92,8 @@ func (t *Tally) addTally(other Tally) {
 	if t.Count == 0 || other.First.Before(t.First) {
 		t.First = other.First
 	}
-	if t.Count += other.Count; other.Last.After(t.Last) {
+	t.Count += other.Count
+	if other.Last.After(t.Last) {
 		t.Last = other.Last
 	}
 	for _, name := range other.Applications {
@@ -149,7 +150,8 @@ func shorten(text string) string {
 func (s *State) addText(text string) TextID {
 	id := hashOf(text)
 	if _, known := s.Texts[id]; !known && s.textBytes < maxTextBytes {
-		s.Texts[id], s.textBytes = text, s.textBytes+len(text)+textCost
+		s.Texts[id] = text
+		s.textBytes = s.textBytes + len(text) + textCost
 	}
 	return id
 }
@@ -166,12 +168,14 @@ func (s *State) makeRoomForTexts() {
 		for _, use := range e.Uses {
 			for _, id := range [...]TextID{use.Held, use.Wants} {
 				if text, kept := s.Texts[id]; kept && used[id] == "" {
-					used[id], s.textBytes = text, s.textBytes+len(text)+textCost
+					used[id] = text
+					s.textBytes = s.textBytes + len(text) + textCost
 				}
 			}
 		}
 	}
-	s.Texts, s.usedBytes = used, s.textBytes
+	s.Texts = used
+	s.usedBytes = s.textBytes
 }
 
 func (s *State) text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
@@ -212,9 +216,11 @@ func (s *State) addObservation(id string, o *Observation) {
 			return
 		}
 		known = new(*o)
-		s.Observations[id], known.Tally = known, Tally{}
+		s.Observations[id] = known
+		known.Tally = Tally{}
 	}
-	if known.addTally(o.Tally); o.Severity == Error {
+	known.addTally(o.Tally)
+	if o.Severity == Error {
 		known.Severity = Error
 	}
 	for _, text := range o.Statements {
@@ -243,7 +249,8 @@ func (s *State) addGap(id event.Fingerprint, g Gap) {
 func (s *State) Uncatalogued() bool {
 	var st sqltext.Statement
 	for _, g := range s.Gaps {
-		if st.Scan([]byte(g.Statement), 0, sqltext.Dialect{}); g.Reason == string(statement.NoCatalog) && !st.DDL().Changes {
+		st.Scan([]byte(g.Statement), 0, sqltext.Dialect{})
+		if g.Reason == string(statement.NoCatalog) && !st.DDL().Changes {
 			return true
 		}
 	}
@@ -264,7 +271,8 @@ func (s *State) addTraffic(application string, t Traffic) {
 // Merge adds what other knows, and shares no memory with it that either may change.
 func (s *State) Merge(other *State) {
 	s.Coverage = Coverage{s.Coverage.Full + other.Coverage.Full, s.Coverage.Partial + other.Coverage.Partial, s.Coverage.None + other.Coverage.None}
-	s.Dropped, s.Wrappers = s.Dropped+other.Dropped, s.Wrappers+other.Wrappers
+	s.Dropped = s.Dropped + other.Dropped
+	s.Wrappers = s.Wrappers + other.Wrappers
 	for name, t := range other.Applications {
 		s.addTraffic(name, *t)
 	}

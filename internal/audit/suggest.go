@@ -77,7 +77,8 @@ func (s *State) suggestEntry(name string, edges []*Edge) entry {
 		if edge.Key != "" {
 			directed = append(directed, edge)
 			traffic[edge.Way] += edge.Count
-			if byKey[edge.Key] += edge.Count; e.key == "" || cmp.Or(cmp.Compare(byKey[edge.Key], byKey[e.key]), cmp.Compare(e.key, edge.Key)) > 0 {
+			byKey[edge.Key] += edge.Count
+			if e.key == "" || cmp.Or(cmp.Compare(byKey[edge.Key], byKey[e.key]), cmp.Compare(e.key, edge.Key)) > 0 {
 				e.key = edge.Key
 			}
 		}
@@ -88,7 +89,8 @@ func (s *State) suggestEntry(name string, edges []*Edge) entry {
 	}
 	if s.Tables[name].Schema == "" {
 		// Advisory locks have no key to set.
-		e.falling, e.setKey = nil, false
+		e.falling = nil
+		e.setKey = false
 	}
 	if slices.ContainsFunc(directed, e.brokenBy) {
 		gate := directed[0].commonGate(directed[0])
@@ -124,7 +126,8 @@ func (e entry) write(out *strings.Builder) {
 	}
 	columns := strings.Split(e.key, keySeparator)
 	for i, name := range columns {
-		if name = sqltext.Identifier(name); e.falling[min(i, keyColumns-1)] {
+		name = sqltext.Identifier(name)
+		if e.falling[min(i, keyColumns-1)] {
 			name += " desc"
 		}
 		columns[i] = scalar(name)
@@ -154,7 +157,8 @@ func (s *State) writeChanges(out *strings.Builder, against []*Edge) (count int) 
 				continue
 			}
 			seen[[2]TextID{use.Held, use.Wants}] = true
-			if count++; count <= maxChanges {
+			count++
+			if count <= maxChanges {
 				fmt.Fprintf(out, "  # CHANGE: %s (seen %d)\n  #   first: %s\n  #   then:  %s\n",
 					OneLine(problem), use.Count, OneLine(s.text(use.Held)), OneLine(s.text(use.Wants)))
 			}

@@ -31,7 +31,8 @@ func newMonitor(connect func(context.Context) (*pgconn.PgConn, error)) *Monitor 
 func (m *Monitor) close() {
 	m.turn <- struct{}{}
 	defer func() { <-m.turn }()
-	if m.idle.Stop(); m.conn != nil {
+	m.idle.Stop()
+	if m.conn != nil {
 		Close(m.conn)
 		m.conn = nil
 	}
@@ -46,11 +47,13 @@ func ask[T any](ctx context.Context, m *Monitor, sql string, args ...string) (va
 	defer func() { <-m.turn }()
 	defer m.idle.Reset(monitorIdle)
 	if m.conn != nil {
-		if value, err = Query[T](ctx, m.conn, sql, args...); !m.conn.IsClosed() {
+		value, err = Query[T](ctx, m.conn, sql, args...)
+		if !m.conn.IsClosed() {
 			return value, err
 		}
 	}
-	if m.conn, err = m.connect(ctx); err != nil {
+	m.conn, err = m.connect(ctx)
+	if err != nil {
 		return value, err
 	}
 	return Query[T](ctx, m.conn, sql, args...)

@@ -104,9 +104,11 @@ func (r *Registry) Acquire(name string) *Database {
 		d = &Database{Name: name, Monitor: r.monitor(name), registry: r}
 		r.databases[name] = d
 	}
-	if d.clients++; d.absent {
+	d.clients++
+	if d.absent {
 		// A client has logged in, so it exists now, and the next load is worth waiting for.
-		d.failed, d.absent = false, false
+		d.failed = false
+		d.absent = false
 		d.pending.Store(true)
 		d.refresh()
 	} else if d.clients == 1 && d.running == nil && (d.failed || time.Since(d.started) > refreshEvery) {
@@ -172,7 +174,8 @@ func (d *Database) refresh() {
 	switch {
 	case d.registry.ctx.Err() != nil:
 	case d.running == nil:
-		d.running, d.started = make(chan struct{}), time.Now()
+		d.running = make(chan struct{})
+		d.started = time.Now()
 		d.pending.Store(!d.failed)
 		d.registry.workers.Go(d.run)
 	case d.next == nil:
@@ -189,10 +192,13 @@ func (d *Database) run() {
 		}
 		r.mu.Lock()
 		done := d.running
-		d.running, d.next, d.failed = d.next, nil, err != nil
+		d.running = d.next
+		d.next = nil
+		d.failed = err != nil
 		refusal, refused := errors.AsType[*pgconn.PgError](err)
 		d.absent = refused && refusal.Code == "3D000"
-		if more = d.running != nil; more {
+		more = d.running != nil
+		if more {
 			d.started = time.Now()
 		}
 		d.pending.Store(more && !d.failed)

@@ -161,7 +161,8 @@ func Load(ctx context.Context, conn *pgconn.PgConn, previous *Snapshot) (*Snapsh
 	// Spelling out a view locks its tables. Behind DDL that times out, and the next refresh tries again.
 	s.Views, err = Query[map[uint32]string](ctx, conn, `SELECT json_object_agg(oid, pg_get_viewdef(oid)) FROM pg_class
 		WHERE relkind = 'v' AND relpersistence <> 't' AND oid >= 16384`)
-	if s.viewsMissed = err != nil; s.viewsMissed && unchanged {
+	s.viewsMissed = err != nil
+	if s.viewsMissed && unchanged {
 		return previous, nil
 	}
 	return s, nil

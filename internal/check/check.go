@@ -50,7 +50,8 @@ func (s *Suite) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if kept.Merge(seen); s.State != "" {
+	kept.Merge(seen)
+	if s.State != "" {
 		if err := kept.Save(s.State); err != nil {
 			return err
 		}
@@ -84,7 +85,8 @@ func (s *Suite) loadBaseline() (*report.Baseline, error) {
 	switch missing := errors.Is(err, fs.ErrNotExist); {
 	case missing && s.UpdateBaseline:
 		// A bad path is better known before the suite than after it.
-		if _, err = os.Stat(filepath.Dir(s.Baseline)); err == nil {
+		_, err = os.Stat(filepath.Dir(s.Baseline))
+		if err == nil {
 			return report.NewBaseline(nil), nil
 		}
 	case missing:
@@ -127,8 +129,12 @@ func (s *Suite) observe(ctx context.Context) (seen *audit.State, commandErr, err
 		return nil, nil, err
 	}
 	command := exec.CommandContext(ctx, s.Command[0], s.Command[1:]...)
-	command.Stdin, command.Stdout, command.Stderr, command.Env = os.Stdin, os.Stdout, os.Stderr, environment(s.Config, server.Addr())
-	command.Cancel, command.WaitDelay = func() error { return command.Process.Signal(syscall.SIGTERM) }, stopTime
+	command.Stdin = os.Stdin
+	command.Stdout = os.Stdout
+	command.Stderr = os.Stderr
+	command.Env = environment(s.Config, server.Addr())
+	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
+	command.WaitDelay = stopTime
 	commandErr = command.Run()
 
 	grace, cancel := context.WithTimeout(context.Background(), stragglers)

@@ -39,7 +39,8 @@ func Upstream() string {
 		name, _, _ := strings.Cut(parameter, "=")
 		return !routing.MatchString(parameter) && !slices.Contains([]string{"user", "password", "dbname", "options", "target_session_attrs"}, name)
 	})
-	given.Scheme, given.RawQuery = "postgres", strings.Join(needed, "&")
+	given.Scheme = "postgres"
+	given.RawQuery = strings.Join(needed, "&")
 	return given.String()
 }
 
@@ -49,7 +50,8 @@ func environment(cfg *config.Config, address string) []string {
 	if net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	sslMode, upstream := "disable", cfg.Upstream
+	sslMode := "disable"
+	upstream := cfg.Upstream
 	if cfg.TLS.Required {
 		sslMode = "require"
 	}
@@ -59,10 +61,12 @@ func environment(cfg *config.Config, address string) []string {
 		defaults = append(defaults, "PGDATABASE="+upstream.Database)
 	}
 	if upstream.Password != "" {
-		dsn.User, defaults = url.UserPassword(upstream.User, upstream.Password), append(defaults, "PGPASSWORD="+upstream.Password)
+		dsn.User = url.UserPassword(upstream.User, upstream.Password)
+		defaults = append(defaults, "PGPASSWORD="+upstream.Password)
 	}
 	dsn = cmp.Or(suiteURL(), dsn)
-	dsn.Host, dsn.RawQuery = net.JoinHostPort(host, port), strings.Join(append(without(dsn.RawQuery, routing.MatchString), "sslmode="+sslMode), "&")
+	dsn.Host = net.JoinHostPort(host, port)
+	dsn.RawQuery = strings.Join(append(without(dsn.RawQuery, routing.MatchString), "sslmode="+sslMode), "&")
 	// libpq would prefer PGHOSTADDR to PGHOST.
 	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "PGHOSTADDR=") })
 	return slices.Concat(defaults, inherited, []string{"PGHOST=" + host, "PGPORT=" + port, "PGSSLMODE=" + sslMode, "DATABASE_URL=" + dsn.String()})

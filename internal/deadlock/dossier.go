@@ -86,7 +86,8 @@ func placeOf(c *lock.Claim, row lock.Value) position {
 func (p *Party) Dossier() *Dossier {
 	p.Lock()
 	defer p.Unlock()
-	d, now := &Dossier{Client: p.Client, view: p.View}, event.Now()
+	d := &Dossier{Client: p.Client, view: p.View}
+	now := event.Now()
 	d.add(&p.Session, session, 0, now)
 	for i, t := range []*Transaction{p.Recent[0], p.Recent[1], p.Running} {
 		if t != nil {
@@ -140,7 +141,8 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 func (d *Dossier) statement(i int) event.Statement {
 	s := &d.Statements[i]
 	if s.source != nil {
-		s.Statement, s.source = d.view.Statement(s.source, s.source.At+s.Sent), nil
+		s.Statement = d.view.Statement(s.source, s.source.At+s.Sent)
+		s.source = nil
 	}
 	return s.Statement
 }
@@ -159,7 +161,9 @@ func (d *Dossier) Activity() (state string, age float64) {
 		if s.Ended != 0 || s.Transaction == session {
 			continue
 		}
-		if state, age = "idle in transaction", max(age, s.Sent.Seconds()); s.Done == 0 {
+		state = "idle in transaction"
+		age = max(age, s.Sent.Seconds())
+		if s.Done == 0 {
 			return "active", age
 		}
 	}
@@ -182,11 +186,13 @@ func (d *Dossier) Export() *Dossier {
 	for i := range d.Statements {
 		if _, used := moved[i]; used || i >= len(d.Statements)-maxExported/2 {
 			d.Statements[i].Text = d.statement(i).Redacted
-			moved[i], kept = len(kept), append(kept, d.Statements[i])
+			moved[i] = len(kept)
+			kept = append(kept, d.Statements[i])
 		}
 	}
 	for i := range d.Locks {
-		if d.Locks[i].Statement = moved[d.Locks[i].Statement]; d.view.Values == config.NoValues {
+		d.Locks[i].Statement = moved[d.Locks[i].Statement]
+		if d.view.Values == config.NoValues {
 			d.Locks[i].Row = nil
 		}
 	}

@@ -33,7 +33,8 @@ func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, 
 	n := len(edges)
 	dossier := func(i int) *Dossier { return witnesses[i%n].Dossier }
 	// A party's own wait shows which of its transactions is the one in the cycle.
-	waiting, transaction := make([]int, n), slices.Repeat([]int{anyTransaction}, n)
+	waiting := make([]int, n)
+	transaction := slices.Repeat([]int{anyTransaction}, n)
 	for i, e := range edges {
 		waiting[i] = -1
 		if dossier(i) == nil {
@@ -61,7 +62,8 @@ func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, 
 	var bulks []Bulk
 	for i, m := range agree(edges, dossier, candidates) {
 		e, next := edges[i], (i+1)%n
-		waiter, holder := dossier(i), dossier(next)
+		waiter := dossier(i)
+		holder := dossier(next)
 		want := Lock{Statement: waiting[i]}
 		if m.quality != unexplained {
 			want = waiter.Locks[m.want]
@@ -83,10 +85,13 @@ func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, 
 
 func (m *member) want(w Witness, l Lock) {
 	if w.Dossier == nil {
-		m.Client, m.Bypassed, m.Wants.Statement = w.Client, true, w.Query
+		m.Client = w.Client
+		m.Bypassed = true
+		m.Wants.Statement = w.Query
 		return
 	}
-	if m.Client = w.Dossier.Client; l.Statement >= 0 {
+	m.Client = w.Dossier.Client
+	if l.Statement >= 0 {
 		m.Wants = w.Dossier.show(l)
 	}
 	if l.Claim != nil {
@@ -105,10 +110,12 @@ func (m *member) hold(e Edge, d *Dossier, found match, suspects []Lock) {
 		return
 	}
 	held := suspects[0]
-	if m.Holds = d.show(held); held.Claim != nil {
+	m.Holds = d.show(held)
+	if held.Claim != nil {
 		m.held = position{held.Place, held.Row}
 	}
-	if m.Certain = found.quality == sameThing || held.Claim != nil && e.kind == tableWait && e.names(held); !m.Certain {
+	m.Certain = found.quality == sameThing || held.Claim != nil && e.kind == tableWait && e.names(held)
+	if !m.Certain {
 		for _, l := range suspects[1:] {
 			m.Suspects = append(m.Suspects, d.show(l))
 		}
@@ -136,7 +143,8 @@ func conclude(source event.Source, members []member, at time.Time) *event.Deadlo
 		})
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
 		if rank := 4*score(migrates) + 2*score(m.OutOfOrder) + score(m.wanted.Turn < m.held.Turn); rank > worst {
-			blame, worst = m, rank
+			blame = m
+			worst = rank
 		}
 		d.Cycle = append(d.Cycle, m.Party)
 	}

@@ -40,7 +40,8 @@ func (r *Registry) Publish(p *Party, request *lock.Request, statement lock.Ref) 
 // Retract withdraws the wait of p, whose mutex the caller holds.
 func (r *Registry) Retract(p *Party) {
 	if p.waiting.Load() {
-		if p.waiting.Store(false); !p.wait.advances {
+		p.waiting.Store(false)
+		if !p.wait.advances {
 			r.outOfOrder.Add(-1)
 		}
 	}
@@ -133,7 +134,8 @@ func (r *Registry) convict(first, victim *waiter) *event.Deadlock {
 	members := make([]member, len(ring))
 	for i, w := range ring {
 		var ok bool
-		if members[i], ok = w.describe(ring[(i+len(ring)-1)%len(ring)]); !ok {
+		members[i], ok = w.describe(ring[(i+len(ring)-1)%len(ring)])
+		if !ok {
 			return nil // it had its lock before the holder did, or has been cancelled
 		}
 	}
@@ -161,6 +163,7 @@ func (w *waiter) describe(blocked *waiter) (m member, ok bool) {
 		Holds: p.View.Lock(event.ClaimOf(held.Claim), held.Value, p.View.Statement(ledger.Statement(held.Statement), now)),
 		Wants: p.View.Lock(event.ClaimOf(&w.wait.claim), w.wait.row, p.View.Statement(p.Running.Statement(asking), now)),
 	}
-	m.held, m.wanted = placeOf(held.Claim, blocked.wait.row), placeOf(&w.wait.claim, w.wait.row)
+	m.held = placeOf(held.Claim, blocked.wait.row)
+	m.wanted = placeOf(&w.wait.claim, w.wait.row)
 	return m, true
 }

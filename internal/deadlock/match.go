@@ -138,9 +138,11 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 			}
 		}
 	}
-	likelihood, commit := map[int]int{}, map[int]int{}
+	likelihood := map[int]int{}
+	commit := map[int]int{}
 	for n, i := range waiter.waiting() {
-		if likelihood[i] = -n; waiter.Statements[i].Done == 0 {
+		likelihood[i] = -n
+		if waiter.Statements[i].Done == 0 {
 			likelihood[i] = 1
 		}
 		if waiter.Statements[i].Commits {
@@ -158,12 +160,14 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 		}
 		candidates := byName[lockName{want.Root, want.Digest}]
 		if want.Claim != loose {
-			loose, candidates = want.Claim, slices.Concat(candidates, byName[lockName{want.Root, 0}])
+			loose = want.Claim
+			candidates = slices.Concat(candidates, byName[lockName{want.Root, 0}])
 		}
 		for _, h := range candidates {
 			hold := holder.Locks[h]
 			m := match{quality: e.judge(want, hold), want: w, hold: h, waitingFrom: from}
-			asked, taken := waiter.Statements[from], holder.Statements[hold.Statement]
+			asked := waiter.Statements[from]
+			taken := holder.Statements[hold.Statement]
 			if m.quality == unexplained || taken.Sent < asked.Done || taken.Ended > asked.Sent {
 				continue
 			}
@@ -171,7 +175,8 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 			settled := score((taken.Done != 0 && !hold.Deferred) != (e.kind == tupleWait))
 			m.rank = [...]int{int(m.quality), likelihood[from], 2*score(!hold.Doubtful) + settled, w - h}
 			at := slices.IndexFunc(best, func(other match) bool { return slices.Compare(m.rank[:], other.rank[:]) > 0 })
-			if best = slices.Insert(best, at, m); len(best) > maxMatches+1 {
+			best = slices.Insert(best, at, m)
+			if len(best) > maxMatches+1 {
 				best = slices.Delete(best, maxMatches, maxMatches+1)
 			}
 		}
@@ -208,7 +213,8 @@ func agree(edges []Edge, dossier func(int) *Dossier, candidates [][]match) []mat
 			return fits(n - 1)
 		}
 		for _, picked[i] = range candidates[i][:max(1, len(candidates[i])-1)] {
-			if budget--; budget > 0 && (i == 0 || fits(i-1)) && pick(i+1) {
+			budget--
+			if budget > 0 && (i == 0 || fits(i-1)) && pick(i+1) {
 				return true
 			}
 		}

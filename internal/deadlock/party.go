@@ -54,7 +54,8 @@ func (r *Registry) Join(p *Party) {
 		r.parties[i] = p
 		return
 	}
-	r.place[p.PID], r.parties = len(r.parties), append(r.parties, p)
+	r.place[p.PID] = len(r.parties)
+	r.parties = append(r.parties, p)
 }
 
 // Leave undoes Join.

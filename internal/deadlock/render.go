@@ -52,7 +52,8 @@ func Render(d *event.Deadlock) string {
 
 // Withhold strips from another session's lock what a client may not see of its statement.
 func Withhold(l event.Lock, trusted bool) event.Lock {
-	if l.Text = l.Redacted; !trusted && l.Text != "" {
+	l.Text = l.Redacted
+	if !trusted && l.Text != "" {
 		l.Text = "(another role's statement: see pglockorder's log)"
 	}
 	return l

@@ -24,7 +24,8 @@ func (s *stage) book(conn *pgx.Conn, holder string, seat int) error {
 
 // cross has two bookings take seats 10 and 11 in opposite orders, and gives the loser's error and how long both were stuck.
 func (s *stage) cross(address string) (time.Duration, error) {
-	web, app := s.connect(address, "web"), s.connect(address, "app")
+	web := s.connect(address, "web")
+	app := s.connect(address, "app")
 	s.exec(web, "BEGIN")
 	s.exec(app, "BEGIN")
 	must(errors.Join(s.book(web, "web", 10), s.book(app, "app", 11)))
@@ -70,7 +71,8 @@ func (s *stage) sorted() {
 	s.title("The fix: lock the seats in order first")
 	const lockBoth = "SELECT 1 FROM seats WHERE id IN (10, 11) ORDER BY id FOR NO KEY UPDATE"
 	s.quote(lockBoth)
-	web, app := s.connect(s.proxy.Addr(), "web"), s.connect(s.proxy.Addr(), "app")
+	web := s.connect(s.proxy.Addr(), "web")
+	app := s.connect(s.proxy.Addr(), "app")
 	s.exec(web, "BEGIN; "+lockBoth)
 	second := s.inBackground(func() error {
 		_, err := app.Exec(s.ctx, "BEGIN; "+lockBoth)
@@ -86,7 +88,9 @@ func (s *stage) sorted() {
 
 func (s *stage) migrated() {
 	s.title("A migration behind an idle transaction gives up, and traffic goes on")
-	idler, migration, web := s.connect(s.proxy.Addr(), "reports"), s.connect(s.proxy.Addr(), "migrate"), s.connect(s.proxy.Addr(), "web")
+	idler := s.connect(s.proxy.Addr(), "reports")
+	migration := s.connect(s.proxy.Addr(), "migrate")
+	web := s.connect(s.proxy.Addr(), "web")
 	s.exec(idler, "BEGIN; SELECT count(*) FROM seats")
 	const alter = "ALTER TABLE seats ADD COLUMN price int"
 	s.quote(alter)

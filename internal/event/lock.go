@@ -124,10 +124,12 @@ func (v View) Lock(c Claim, row lock.Value, s Statement) Lock {
 // Statement describes a statement of a ledger at a given time.
 func (v View) Statement(s *lock.Statement, now time.Duration) Statement {
 	shown := Statement{Fingerprint: Fingerprint(s.Fingerprint), Number: s.Number, Age: (now - s.At).Round(time.Microsecond).Seconds()}
-	if shown.Redacted = s.Shape; len(s.Text) > 0 {
+	shown.Redacted = s.Shape
+	if len(s.Text) > 0 {
 		shown.Redacted = strings.ToValidUTF8(sqltext.Redacted(s.Text, v.Dialect), "?")
 	}
-	if shown.Text = shown.Redacted; v.Values == config.AllValues && len(s.Text) > 0 {
+	shown.Text = shown.Redacted
+	if v.Values == config.AllValues && len(s.Text) > 0 {
 		shown.Text = Clip(string(s.Text), 2*sqltext.MaxShown)
 	}
 	return shown

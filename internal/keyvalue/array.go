@@ -47,20 +47,25 @@ func (a *Array) Next() (Datum, bool) {
 }
 
 func (a *Array) nextBinary(d *Datum) {
-	if a.bad = len(a.rest) < 4; a.bad {
+	a.bad = len(a.rest) < 4
+	if a.bad {
 		return
 	}
 	size := int(int32(binary.BigEndian.Uint32(a.rest)))
 	a.rest = a.rest[4:]
-	if d.Null, a.bad = size < 0, size > len(a.rest); !d.Null && !a.bad {
-		d.Data, a.rest = a.rest[:size], a.rest[size:]
+	d.Null = size < 0
+	a.bad = size > len(a.rest)
+	if !d.Null && !a.bad {
+		d.Data = a.rest[:size]
+		a.rest = a.rest[size:]
 	}
 }
 
 func (a *Array) nextText(d *Datum) {
 	if a.rest[0] != '"' {
 		item, rest, _ := bytes.Cut(a.rest, []byte(","))
-		d.Data, a.rest = bytes.TrimSpace(item), bytes.TrimSpace(rest)
+		d.Data = bytes.TrimSpace(item)
+		a.rest = bytes.TrimSpace(rest)
 		d.Null = bytes.EqualFold(d.Data, []byte("null"))
 		a.bad = len(d.Data) == 0 || bytes.ContainsAny(d.Data, `{}"\`)
 		return
@@ -74,11 +79,13 @@ func (a *Array) nextText(d *Datum) {
 			i++
 			start = i
 		case '"':
-			if d.Data = a.rest[start:i]; start > 1 {
+			d.Data = a.rest[start:i]
+			if start > 1 {
 				d.Data = append(unescaped, d.Data...)
 			}
 			rest, more := bytes.CutPrefix(bytes.TrimSpace(a.rest[i+1:]), []byte(","))
-			a.rest, a.bad = bytes.TrimSpace(rest), !more && len(rest) > 0
+			a.rest = bytes.TrimSpace(rest)
+			a.bad = !more && len(rest) > 0
 			return
 		}
 	}

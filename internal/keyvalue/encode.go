@@ -27,14 +27,16 @@ func (s Settings) append(out []byte, t Type, d Datum) ([]byte, bool) {
 		elements := Elements(d)
 		for element, more := elements.Next(); more; element, more = elements.Next() {
 			var ok bool
-			if out, ok = s.Append(out, t.Element(), element); !ok {
+			out, ok = s.Append(out, t.Element(), element)
+			if !ok {
 				return out, false
 			}
 		}
 		return append(out, 0), elements.Complete()
 	}
 	out = append(out, byte(t.Kind))
-	data, isBinary := d.Data, d.Binary && d.As != Text
+	data := d.Data
+	isBinary := d.Binary && d.As != Text
 	switch t.Kind {
 	case Integer, Numeric:
 		return appendNumber(out, t.Kind, d.As, data, isBinary)
@@ -92,10 +94,12 @@ func appendInt(out []byte, n int64) []byte {
 func appendText(out, text []byte) []byte {
 	for {
 		before, after, found := bytes.Cut(text, []byte{0})
-		if out = append(out, before...); !found {
+		out = append(out, before...)
+		if !found {
 			return append(out, 0, 0)
 		}
-		out, text = append(out, 0, 0xff), after
+		out = append(out, 0, 0xff)
+		text = after
 	}
 }
 
@@ -111,7 +115,8 @@ func appendUUID(out, text []byte) ([]byte, bool) {
 		if len(text) < 4 {
 			return out, false
 		}
-		if out, err = hex.AppendDecode(out, text[:4]); err != nil {
+		out, err = hex.AppendDecode(out, text[:4])
+		if err != nil {
 			return out, false
 		}
 		text = text[4:]

@@ -20,7 +20,8 @@ func Format(key []byte) []string {
 		if descending {
 			Invert(d.rest)
 		}
-		if columns = append(columns, d.column(true)); d.bad || len(columns) > maxColumns {
+		columns = append(columns, d.column(true))
+		if d.bad || len(columns) > maxColumns {
 			return nil
 		}
 		if descending {
@@ -49,7 +50,8 @@ type decoder struct {
 }
 
 func (d *decoder) take(size int) []byte {
-	if d.bad = d.bad || size > len(d.rest); d.bad {
+	d.bad = d.bad || size > len(d.rest)
+	if d.bad {
 		return make([]byte, size)
 	}
 	taken := d.rest[:size]
@@ -60,7 +62,8 @@ func (d *decoder) take(size int) []byte {
 // until takes the bytes up to a terminator, and drops that.
 func (d *decoder) until(terminator byte) []byte {
 	before, after, found := bytes.Cut(d.rest, []byte{terminator})
-	d.rest, d.bad = after, d.bad || !found
+	d.rest = after
+	d.bad = d.bad || !found
 	return before
 }
 
@@ -118,7 +121,8 @@ func (d *decoder) numeric() string {
 		Invert(body)
 	}
 	exponent := takeInt(body)
-	if d.bad = d.bad || exponent < -maxExponent || exponent > maxExponent; d.bad {
+	d.bad = d.bad || exponent < -maxExponent || exponent > maxExponent
+	if d.bad {
 		return ""
 	}
 	return string(decimal{negative: sign == signNegative, digits: body[8:], exponent: int(exponent)}.format(nil))
@@ -148,7 +152,8 @@ func Difference(a, b []byte) (column, offset int) {
 	}
 	for start := 0; start < offset; column++ {
 		size := columnSize(a[start:])
-		if start += size; size == 0 || start > offset {
+		start += size
+		if size == 0 || start > offset {
 			break
 		}
 	}
@@ -158,7 +163,8 @@ func Difference(a, b []byte) (column, offset int) {
 func columnSize(key []byte) int {
 	kind, end := Kind(key[0]), []byte{0, 0}
 	if kind >= 0x80 {
-		kind, end = ^kind, []byte{0xff, 0xff}
+		kind = ^kind
+		end = []byte{0xff, 0xff}
 	}
 	switch kind {
 	case Integer, Date, Timestamp, Instant:

@@ -75,14 +75,16 @@ func textDecimal(room, text []byte) (decimal, bool) {
 	d := decimal{digits: room}
 	text = bytes.TrimSpace(text)
 	if len(text) > 0 && (text[0] == '-' || text[0] == '+') {
-		d.negative, text = text[0] == '-', text[1:]
+		d.negative = text[0] == '-'
+		text = text[1:]
 	}
 	if i := bytes.IndexAny(text, "eE"); i >= 0 {
 		power, err := strconv.ParseInt(string(text[i+1:]), 10, 16)
 		if err != nil {
 			return d, false
 		}
-		d.exponent, text = int(power), text[:i]
+		d.exponent = int(power)
+		text = text[:i]
 	}
 	whole, fraction, _ := bytes.Cut(text, []byte("."))
 	if len(text) > 2*maxDigits {

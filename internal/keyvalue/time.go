@@ -47,7 +47,8 @@ func (s Settings) moment(kind Kind, data []byte, isBinary bool) (int64, bool) {
 	case kind == Timestamp:
 		offset = 0
 	case !zoned:
-		if offset, ok = s.zoneOffset(day + clock/microseconds); !ok {
+		offset, ok = s.zoneOffset(day + clock/microseconds)
+		if !ok {
 			return 0, false
 		}
 	}
@@ -77,7 +78,8 @@ func (c *cursor) take(set string) bool {
 // number reads up to most digits.
 func (c *cursor) number(most int) (n int64, size int) {
 	for ; size < most && len(*c) > 0 && (*c)[0] >= '0' && (*c)[0] <= '9'; size++ {
-		n, *c = n*10+int64((*c)[0]-'0'), (*c)[1:]
+		n = n*10 + int64((*c)[0]-'0')
+		*c = (*c)[1:]
 	}
 	return n, size
 }
@@ -102,7 +104,8 @@ func (c *cursor) clock() (micros int64, ok bool) {
 	minute, width := c.number(2)
 	var second, fraction int64
 	if c.take(":") {
-		if second, _ = c.number(2); c.take(".") {
+		second, _ = c.number(2)
+		if c.take(".") {
 			var size int
 			for fraction, size = c.number(6); size < 6; size++ {
 				fraction *= 10
@@ -130,7 +133,8 @@ func (c *cursor) offset() (seconds int64, zoned, ok bool) {
 	if c.take(":") {
 		seconds, _ = c.number(2)
 	}
-	if seconds += (hours*60 + minutes) * 60; negative {
+	seconds += (hours*60 + minutes) * 60
+	if negative {
 		seconds = -seconds
 	}
 	return seconds, true, width > 0 && (colon || minuteWidth != 1)

@@ -71,7 +71,8 @@ var builtins = []struct {
 
 // Builtins returns the readable built-in types by OID, and by the names that SQL gives them.
 func Builtins() (byOID map[uint32]Type, byName map[string]Type) {
-	byOID, byName = map[uint32]Type{}, map[string]Type{}
+	byOID = map[uint32]Type{}
+	byName = map[string]Type{}
 	for _, b := range builtins {
 		t := Type{Kind: b.kind, Padded: b.oid == pgtype.BPCharOID}
 		for _, name := range b.names {

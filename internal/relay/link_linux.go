@@ -38,7 +38,8 @@ type side struct {
 
 func newLink(client, server Leg, m Machine) *link {
 	k := &link{machine: m}
-	k.client, k.server = side{Leg: client, link: k, fd: detach(client.Socket)}, side{Leg: server, link: k, fd: detach(server.Socket)}
+	k.client = side{Leg: client, link: k, fd: detach(client.Socket)}
+	k.server = side{Leg: server, link: k, fd: detach(server.Socket)}
 	return k
 }
 
@@ -110,11 +111,13 @@ func emptied(buffer []byte) []byte {
 
 // deliver gives received bytes to the machine. TLS is read until it has none left, since epoll cannot see those it holds.
 func (l *loop) deliver(s *side, data []byte) {
-	if s.Socket.unread = nil; s.TLS == nil {
+	s.Socket.unread = nil
+	if s.TLS == nil {
 		l.feed(s, data)
 		return
 	}
-	s.Socket.unread, s.Socket.written = data, &l.encrypted
+	s.Socket.unread = data
+	s.Socket.written = &l.encrypted
 	var err error
 	for err == nil {
 		filled := 0

@@ -70,7 +70,8 @@ func closeAll(fds ...int) {
 func (l *loop) post(k *link, e errand) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.inbox = append(l.inbox, letter{k, e}); len(l.inbox) == 1 && !l.stopped {
+	l.inbox = append(l.inbox, letter{k, e})
+	if len(l.inbox) == 1 && !l.stopped {
 		_, _ = unix.Write(l.bell, []byte{1, 0, 0, 0, 0, 0, 0, 0}) // it fails only when rung 2^64 times
 	}
 }
@@ -94,7 +95,8 @@ func (l *loop) run() {
 			}
 		}
 		// Letters come last, so that no event of this round can be taken for a new link with the same descriptor.
-		if l.endRound(); rung && !l.readInbox() {
+		l.endRound()
+		if rung && !l.readInbox() {
 			return
 		}
 		if time.Since(yielded) > yieldEvery {
@@ -127,7 +129,8 @@ func (l *loop) readInbox() (running bool) {
 			l.mu.Lock()
 			l.stopped = true
 			l.mu.Unlock()
-			if closeAll(l.epoll, l.bell); l.batch.ring != nil {
+			closeAll(l.epoll, l.bell)
+			if l.batch.ring != nil {
 				l.batch.ring.close()
 			}
 			return false
@@ -145,11 +148,13 @@ func (l *loop) owns(k *link) bool { return l.sides[int32(k.client.fd)] == &k.cli
 
 func (l *loop) adopt(k *link) {
 	if l.received == nil {
-		l.received, l.decrypted = make([]byte, readSize), make([]byte, readSize)
+		l.received = make([]byte, readSize)
+		l.decrypted = make([]byte, readSize)
 	}
 	l.sides[int32(k.client.fd)], l.sides[int32(k.server.fd)] = &k.client, &k.server
 	l.out.State = k.slowOutput.State
-	l.out.ToClient, l.out.ToServer = append(l.out.ToClient, k.slowOutput.ToClient...), append(l.out.ToServer, k.slowOutput.ToServer...)
+	l.out.ToClient = append(l.out.ToClient, k.slowOutput.ToClient...)
+	l.out.ToServer = append(l.out.ToServer, k.slowOutput.ToServer...)
 	k.slowOutput = Output{}
 	if !k.started {
 		// The handshake may have read ahead.
@@ -185,7 +190,8 @@ func (l *loop) watch(s *side, events uint32) {
 	} else if events == 0 {
 		op = unix.EPOLL_CTL_DEL
 	}
-	if s.watched = events; unix.EpollCtl(l.epoll, op, s.fd, &unix.EpollEvent{Events: events, Fd: int32(s.fd)}) != nil {
+	s.watched = events
+	if unix.EpollCtl(l.epoll, op, s.fd, &unix.EpollEvent{Events: events, Fd: int32(s.fd)}) != nil {
 		s.link.dropped.Store(true)
 	}
 }

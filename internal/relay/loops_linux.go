@@ -70,10 +70,12 @@ func (d *loops) balance() {
 			return
 		case <-tick.C:
 		}
-		nowUsed, now := processTime(), time.Now()
+		nowUsed := processTime()
+		now := time.Now()
 		cores := float64(nowUsed-used) / float64(now.Sub(at))
 		d.active.Store(uint32(loopsFor(cores, int(d.active.Load()), len(d.all))))
-		used, at = nowUsed, now
+		used = nowUsed
+		at = now
 	}
 }
 

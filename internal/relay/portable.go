@@ -44,8 +44,10 @@ type outbox struct {
 func (d *portable) Relay(client, server Leg, m Machine) {
 	l := &pumpedLink{machine: m}
 	l.changed.L = &l.mu
-	l.client.Leg, l.client.pending = client, &l.out.ToClient
-	l.server.Leg, l.server.pending = server, &l.out.ToServer
+	l.client.Leg = client
+	l.client.pending = &l.out.ToClient
+	l.server.Leg = server
+	l.server.pending = &l.out.ToServer
 	l.mu.Lock()
 	m.Start(func() { go l.call(nil, func() { m.Resume(false, &l.out) }) })
 	l.mu.Unlock()
@@ -97,7 +99,8 @@ func pump(from net.Conn, handle func([]byte)) error {
 		if n == len(small) {
 			large := buffers.Get().(*[readSize]byte)
 			for err == nil && n >= len(small) {
-				if n, err = from.Read(large[:]); n > 0 {
+				n, err = from.Read(large[:])
+				if n > 0 {
 					handle(large[:n])
 				}
 			}
@@ -173,7 +176,8 @@ func (l *pumpedLink) flush(o *outbox) {
 		_, err = o.Conn().Write(data)
 	}
 	// Memory is kept for the next write only while it is well used.
-	if o.spare = data[:0]; cap(data) > idleReadSize && (len(data) < cap(data)/4 || cap(data) > 2*readSize) {
+	o.spare = data[:0]
+	if cap(data) > idleReadSize && (len(data) < cap(data)/4 || cap(data) > 2*readSize) {
 		o.spare = nil
 	}
 	// A server that refuses a write may have sent a FATAL error first, which is still to be read.

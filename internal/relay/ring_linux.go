@@ -78,7 +78,9 @@ func newRing(size int) (r *ring, err error) {
 		return nil, errors.Join(errors.ErrUnsupported, err)
 	}
 	at := func(offset uint32) unsafe.Pointer { return unsafe.Pointer(&r.maps[0][offset]) }
-	r.submitted, r.seen, r.completed = (*atomic.Uint32)(at(p.submission.tail)), (*atomic.Uint32)(at(p.completion.head)), (*atomic.Uint32)(at(p.completion.tail))
+	r.submitted = (*atomic.Uint32)(at(p.submission.tail))
+	r.seen = (*atomic.Uint32)(at(p.completion.head))
+	r.completed = (*atomic.Uint32)(at(p.completion.tail))
 	r.submissions = unsafe.Slice((*submission)(unsafe.Pointer(&r.maps[1][0])), p.submissions)
 	r.completions = unsafe.Slice((*completion)(at(p.completion.entries)), p.completions)
 	for i, order := uint32(0), unsafe.Slice((*uint32)(at(p.submission.array)), p.submissions); i < p.submissions; i++ {

@@ -44,7 +44,8 @@ func (b *batch) send(s *side, data []byte) {
 		s.pending = p.rest()
 	case b.ring != nil && len(data) <= maxParcel:
 		b.bytes = append(b.bytes, data...)
-		b.parcels, s.batched = append(b.parcels, parcel{to: s, fd: s.fd, data: b.bytes[len(b.bytes)-len(data):]}), true
+		b.parcels = append(b.parcels, parcel{to: s, fd: s.fd, data: b.bytes[len(b.bytes)-len(data):]})
+		s.batched = true
 	default:
 		p := parcel{to: s, fd: s.fd, data: data}
 		p.transmit()
@@ -62,16 +63,19 @@ func (b *batch) flush() {
 		if i >= tried {
 			p.transmit()
 		}
-		p.to.pending, p.to.batched = append([]byte(nil), p.rest()...), false
+		p.to.pending = append([]byte(nil), p.rest()...)
+		p.to.batched = false
 	}
 	clear(b.parcels)
-	b.parcels, b.bytes = b.parcels[:0], b.bytes[:0]
+	b.parcels = b.parcels[:0]
+	b.bytes = b.bytes[:0]
 }
 
 // transmit skips the scheduler's bookkeeping, since the sockets never block.
 func (p *parcel) transmit() {
 	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(p.fd), uintptr(unsafe.Pointer(&p.data[0])), uintptr(len(p.data)), unix.MSG_NOSIGNAL, 0, 0)
-	if p.errno = errno; errno == 0 {
+	p.errno = errno
+	if errno == 0 {
 		p.sent = int(n)
 	}
 }

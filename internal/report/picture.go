@@ -60,10 +60,12 @@ func drawGraph(id string, order []string, arrows []audit.Arrow) *graph {
 			// Long names most often differ at their ends.
 			label = slices.Concat(label[:maxLabel/2], []rune("…"), label[len(label)-maxLabel/2+1:])
 		}
-		place[name], letters = i, max(letters, len(label))
+		place[name] = i
+		letters = max(letters, len(label))
 		g.Nodes = append(g.Nodes, node{Name: name, Label: string(label), Y: i * rowHeight})
 	}
-	g.Left, g.LabelWidth = g.room/2, int(letterWidth*float64(letters+6))
+	g.Left = g.room / 2
+	g.LabelWidth = int(letterWidth * float64(letters+6))
 	g.Width = g.Left + g.LabelWidth + g.room
 	counts := make([]int64, len(arrows))
 	for i, a := range arrows {
@@ -75,10 +77,12 @@ func drawGraph(id string, order []string, arrows []audit.Arrow) *graph {
 	above, _ := slices.BinarySearch(counts, rarest+1)
 	room := maxArcs - (len(counts) - above)
 	for _, a := range arrows {
-		from, to := &g.Nodes[place[a.From]], &g.Nodes[place[a.To]]
+		from := &g.Nodes[place[a.From]]
+		to := &g.Nodes[place[a.To]]
 		switch {
 		case a.Offending:
-			from.Offending, to.Offending = true, true
+			from.Offending = true
+			to.Offending = true
 		case from == to:
 			continue
 		case a.Count < rarest || a.Count == rarest && room == 0:
@@ -93,14 +97,17 @@ func drawGraph(id string, order []string, arrows []audit.Arrow) *graph {
 }
 
 func (g *graph) arcPath(from, to int) string {
-	x, room := g.Left+g.LabelWidth, float64(g.room)
+	x := g.Left + g.LabelWidth
+	room := float64(g.room)
 	if to <= from {
-		x, room = g.Left, -float64(g.Left)
+		x = g.Left
+		room = -float64(g.Left)
 	}
 	// Longer arcs reach further out, but never past the edge. They leave below the middle of a label and arrive above it.
 	rows := max(1, math.Abs(float64(to-from))/rowHeight)
 	reach := x + int(1.25*room*(rows+1)/(rows+1+float64(g.room)/30))
-	from, to = from+rowHeight/2+4, to+rowHeight/2-4
+	from = from + rowHeight/2 + 4
+	to = to + rowHeight/2 - 4
 	return fmt.Sprintf("M%d %d C%d %d %d %d %d %d", x, from, reach, from, reach, to, x, to)
 }
 
@@ -120,7 +127,8 @@ func drawRing(d *event.Deadlock) []seat {
 	step := 2 * math.Pi / float64(len(d.Cycle))
 	seats := make([]seat, len(d.Cycle))
 	for i, p := range d.Cycle {
-		angle, free := step*float64(i), min(gap, step/2.2)
+		angle := step * float64(i)
+		free := min(gap, step/2.2)
 		x1, y1 := at(angle + free)
 		x2, y2 := at(angle + step - free)
 		seats[i] = seat{Party: p, Arrow: fmt.Sprintf("M%d %d A%g %g 0 0 1 %d %d", x1, y1, radius, radius, x2, y2)}

@@ -76,7 +76,8 @@ func Finding(f audit.Finding) string {
 			lines = append(lines, "> "+audit.OneLine(statement))
 		}
 	}
-	if lines = append(lines, "Fix: "+audit.OneLine(f.Fix)); len(f.Fingerprints) > 0 {
+	lines = append(lines, "Fix: "+audit.OneLine(f.Fix))
+	if len(f.Fingerprints) > 0 {
 		lines = append(lines, "If it is harmless: "+ignoring(f.Fingerprints))
 	}
 	return strings.Join(lines, "\n  ") + "\n"
@@ -95,7 +96,8 @@ func ignoring(fingerprints []event.Fingerprint) string {
 func sideBySide(columns []audit.Column, first int) (lines []string) {
 	width := pageWidth/len(columns) - len(" | ")
 	row := func(cell func(i int, c audit.Column) []string) {
-		cells, height := make([][]string, len(columns)), 0
+		cells := make([][]string, len(columns))
+		height := 0
 		for i, c := range columns {
 			for _, paragraph := range cell(i, c) {
 				cells[i] = append(cells[i], wrap(paragraph, width)...)

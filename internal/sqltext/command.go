@@ -100,7 +100,8 @@ func (s *Statement) Command() Command {
 		if w.take("constraints") {
 			return Command{Verb: SetConstraints, All: w.take("all"), Deferred: w.has("deferred")}
 		}
-		if w.take("local", "session"); w.take("transaction") {
+		w.take("local", "session")
+		if w.take("transaction") {
 			return Command{Verb: SetTransaction, Isolation: w.isolation()}
 		}
 		return Command{Verb: Set}
@@ -134,7 +135,8 @@ func (s *Statement) Setting() Setting {
 	}
 	switch {
 	case w.take("characteristics"):
-		set.Name, set.Value = "default_transaction_isolation", "read committed"
+		set.Name = "default_transaction_isolation"
+		set.Value = "read committed"
 		if isolation := w.isolation(); isolation == FixedSnapshot {
 			set.Value = "repeatable read"
 		} else if isolation == Unstated {
@@ -153,7 +155,8 @@ func (s *Statement) Setting() Setting {
 		set.Name = strings.ToLower(unquote(w.next()))
 	}
 	w.take("to", "=")
-	if set.Reset = set.Reset || w.take("default"); set.Reset {
+	set.Reset = set.Reset || w.take("default")
+	if set.Reset {
 		return set
 	}
 	set.Unknown = w.take("from current") || s.Flaw != ""
@@ -167,7 +170,8 @@ func (s *Statement) Setting() Setting {
 		}
 		if string(token) == "\x00" {
 			text, ok := s.Literal(s.First(slot), &scratch)
-			item, set.Unknown = string(text), !ok
+			item = string(text)
+			set.Unknown = !ok
 			slot++
 		}
 		if set.Name == "search_path" {
@@ -201,7 +205,8 @@ func (s *Statement) Prepared(d Dialect) (name string, types []string, body []byt
 			if string(token) == "(" {
 				depth++
 			} else if string(token) == ")" {
-				if depth--; depth == 0 {
+				depth--
+				if depth == 0 {
 					break
 				}
 			}

@@ -11,7 +11,8 @@ func (s *Statement) Parameter(v Value) int { return parameterNumber(s.sql[v.star
 
 func parameterNumber(token []byte) (n int) {
 	for _, c := range token[1:] {
-		if n = n*10 + int(c-'0'); n > 1<<16 {
+		n = n*10 + int(c-'0')
+		if n > 1<<16 {
 			return 0
 		}
 	}
@@ -58,13 +59,15 @@ func unescape(out, body []byte, backslashes bool) ([]byte, bool) {
 		switch {
 		case c >= '0' && c <= '7':
 			n, size := digits(body[i:], 8, 3)
-			out, i = append(out, byte(n)), i+size-1
+			out = append(out, byte(n))
+			i = i + size - 1
 		case c == 'x':
 			n, size := digits(body[i+1:], 16, 2)
 			if size == 0 {
 				n = 'x'
 			}
-			out, i = append(out, byte(n)), i+size
+			out = append(out, byte(n))
+			i = i + size
 		case c == 'u' || c == 'U':
 			width := 4
 			if c == 'U' {
@@ -74,7 +77,8 @@ func unescape(out, body []byte, backslashes bool) ([]byte, bool) {
 			if size != width || !utf8.ValidRune(rune(n)) {
 				return out, false
 			}
-			out, i = utf8.AppendRune(out, rune(n)), i+size
+			out = utf8.AppendRune(out, rune(n))
+			i = i + size
 		case c == 'v':
 			return out, false // its meaning depends on the server's version
 		default:

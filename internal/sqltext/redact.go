@@ -18,9 +18,13 @@ func Redact(out, sql []byte, d Dialect) []byte {
 			next = max(next, parameterNumber(sql[start:stop])+1)
 		}
 	}
-	limit, cut, previous, tested := len(out)+MaxShown, false, 0, false
+	limit := len(out) + MaxShown
+	cut := false
+	previous := 0
+	tested := false
 	for kind, start, stop := d.next(sql, 0); kind != end; kind, start, stop = d.next(sql, stop) {
-		gap, token := sql[previous:start], sql[start:stop]
+		gap := sql[previous:start]
+		token := sql[start:stop]
 		previous = stop
 		secret := kind == broken || kind >= Number && kind < Parameter || !tested && isWord(token, "true", "false")
 		tested = isWord(token, "is", "not")
@@ -29,14 +33,16 @@ func Redact(out, sql []byte, d Dialect) []byte {
 		}
 		if size := len(out) + len(gap) + len(token); cut || size > limit {
 			if !cut {
-				out, cut = append(out, " ..."...), true
+				out = append(out, " ..."...)
+				cut = true
 			}
 			if kind == comment && len(out)+len(token) <= limit+commentRoom {
 				out = append(append(append(out, ' '), token...), '\n')
 			}
 			continue
 		}
-		if out = append(append(out, gap...), token...); secret {
+		out = append(append(out, gap...), token...)
+		if secret {
 			out = strconv.AppendInt(append(out, '$'), int64(next), 10)
 			next++
 		}

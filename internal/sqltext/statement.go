@@ -82,7 +82,8 @@ type frame struct {
 
 func (f *frame) endRun() {
 	f.deepest = max(f.deepest, f.run+f.child)
-	f.run, f.child = 0, 0
+	f.run = 0
+	f.child = 0
 }
 
 // after is what the last token means for the next one.
@@ -105,8 +106,11 @@ const (
 // Scan reads the statement that starts at offset from in sql and returns where the next one starts.
 // Shape is empty if there were only comments.
 func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
-	s.sql, s.Flaw = sql, ""
-	s.Shape, s.Slots, s.values = s.Shape[:0], s.Slots[:0], s.values[:0]
+	s.sql = sql
+	s.Flaw = ""
+	s.Shape = s.Shape[:0]
+	s.Slots = s.Slots[:0]
+	s.values = s.values[:0]
 	s.frames = append(s.frames[:0], frame{})
 	s.Start = skip(sql, from, isSpace)
 	s.End = s.Start
@@ -117,7 +121,8 @@ func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
 			s.finish()
 			return stop
 		}
-		s.End, i = stop, stop
+		s.End = stop
+		i = stop
 		switch {
 		case kind == comment:
 			continue
@@ -184,7 +189,8 @@ func (s *Statement) finish() {
 		s.pop()
 	}
 	top := &s.frames[0]
-	if top.endRun(); top.deepest+top.spine > MaxDepth && s.Flaw == "" {
+	top.endRun()
+	if top.deepest+top.spine > MaxDepth && s.Flaw == "" {
 		s.Flaw = TooDeep
 	}
 	if len(s.Shape) > MaxShape && s.Flaw == "" {
@@ -221,7 +227,8 @@ func (s *Statement) word(start, stop int, last after) after {
 	if last != afterDot {
 		next, literal = s.keyword(text, last)
 	}
-	if s.Shape = append(s.Shape, ' '); mark > MaxShape || literal != end {
+	s.Shape = append(s.Shape, ' ')
+	if mark > MaxShape || literal != end {
 		s.Shape = s.Shape[:mark]
 	}
 	if literal != end {
@@ -253,7 +260,9 @@ func (s *Statement) keyword(text []byte, last after) (after, Kind) {
 		if top.kind == itemList {
 			top.kind = plain // IN (SELECT ...) is no list
 		}
-		top.rows, top.ordinal, top.previous = string(text) == "values", false, -1
+		top.rows = string(text) == "values"
+		top.ordinal = false
+		top.previous = -1
 	case "union", "intersect", "except", "join":
 		top.spine += 2
 	case "or":
@@ -307,10 +316,13 @@ func (s *Statement) push(kind frameKind) {
 
 func (s *Statement) pop() {
 	n := len(s.frames) - 1
-	inner, outer := &s.frames[n], &s.frames[n-1]
-	if inner.endRun(); inner.kind == caseBlock {
+	inner := &s.frames[n]
+	outer := &s.frames[n-1]
+	inner.endRun()
+	if inner.kind == caseBlock {
 		// A CASE has no joins or set operations of its own, so this one was a column label.
-		outer.spine, inner.spine = outer.spine+inner.spine, 0
+		outer.spine = outer.spine + inner.spine
+		inner.spine = 0
 	}
 	outer.child = max(outer.child, inner.deepest+inner.spine)
 	s.frames = s.frames[:n]
@@ -325,7 +337,8 @@ func (s *Statement) punctuation(c byte, last after) after {
 		s.endItem(top)
 	}
 	if c == '(' && top.rows {
-		top.item, top.itemSlot = int32(len(s.Shape)), int32(len(s.Slots))
+		top.item = int32(len(s.Shape))
+		top.itemSlot = int32(len(s.Slots))
 	}
 	if len(s.Shape) <= MaxShape {
 		s.Shape = append(s.Shape, c, ' ')
@@ -341,13 +354,16 @@ func (s *Statement) punctuation(c byte, last after) after {
 	case ')', ']':
 		if len(s.frames) > 1 && top.kind != atomicBlock {
 			s.pop()
-			if top = &s.frames[len(s.frames)-1]; top.rows {
+			top = &s.frames[len(s.frames)-1]
+			if top.rows {
 				s.endItem(top)
 			}
 		}
 	case ',', ';':
 		top.endRun()
-		if top.item, top.itemSlot = int32(len(s.Shape)), int32(len(s.Slots)); c == ';' {
+		top.item = int32(len(s.Shape))
+		top.itemSlot = int32(len(s.Slots))
+		if c == ';' {
 			return afterStatement
 		}
 		return afterOpen
@@ -363,7 +379,8 @@ func (s *Statement) endItem(f *frame) {
 	width := int32(len(s.Slots)) - f.itemSlot
 	if f.previous < 0 || width == 0 || f.itemSlot-f.previousSlot != width || len(s.Shape) > MaxShape ||
 		f.item-separator < f.previous || !bytes.Equal(s.Shape[f.previous:f.item-separator], s.Shape[f.item:]) {
-		f.previous, f.previousSlot = f.item, f.itemSlot
+		f.previous = f.item
+		f.previousSlot = f.itemSlot
 		return
 	}
 	for i, added := range s.Slots[f.itemSlot:] {
@@ -372,7 +389,8 @@ func (s *Statement) endItem(f *frame) {
 		slot.last = added.last
 		slot.Count += added.Count
 	}
-	s.Shape, s.Slots = s.Shape[:f.item-separator], s.Slots[:f.itemSlot]
+	s.Shape = s.Shape[:f.item-separator]
+	s.Slots = s.Slots[:f.itemSlot]
 }
 
 // First returns the first value of a slot.
@@ -393,7 +411,9 @@ func (s *Statement) HasParameters() bool {
 
 // Shrink drops memory that an unusually large statement left behind, and the reference to its SQL.
 func (s *Statement) Shrink() {
-	if s.sql, s.Text = nil, nil; cap(s.Shape) > 16<<10 || cap(s.values) > 1024 {
+	s.sql = nil
+	s.Text = nil
+	if cap(s.Shape) > 16<<10 || cap(s.values) > 1024 {
 		*s = Statement{}
 	}
 }

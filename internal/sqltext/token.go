@@ -79,18 +79,21 @@ func skip(sql []byte, i int, set byte) int {
 
 // next finds the first token at or after i.
 func (d Dialect) next(sql []byte, i int) (kind Kind, start, stop int) {
-	if i = skip(sql, i, isSpace); i == len(sql) {
+	i = skip(sql, i, isSpace)
+	if i == len(sql) {
 		return end, i, i
 	}
 	c := sql[i]
 	switch {
 	case class[c]&isLetter != 0:
 		stop = skip(sql, i+1, isNamePart)
-		if kind = word; stop == i+1 {
+		kind = word
+		if stop == i+1 {
 			kind, stop = d.prefixed(sql, i)
 		}
 	case startsNumber(sql, i):
-		kind, stop = Number, number(sql, i)
+		kind = Number
+		stop = number(sql, i)
 	case class[c]&isOperator != 0:
 		kind, stop = operatorOrComment(sql, i)
 	case c == '\'':
@@ -100,11 +103,14 @@ func (d Dialect) next(sql []byte, i int) (kind Kind, start, stop int) {
 	case c == '$':
 		kind, stop = dollar(sql, i)
 	case c == ':' && (at(sql, i+1) == ':' || at(sql, i+1) == '='):
-		kind, stop = operator, i+2
+		kind = operator
+		stop = i + 2
 	case c == 0:
-		kind, stop = broken, len(sql)
+		kind = broken
+		stop = len(sql)
 	default:
-		kind, stop = punctuation, i+1
+		kind = punctuation
+		stop = i + 1
 	}
 	return kind, i, stop
 }
@@ -151,7 +157,8 @@ func quoted(sql []byte, i int, kind Kind) (Kind, int) {
 			if more < 0 {
 				return kind, i + 1
 			}
-			kind, i = OtherString, more
+			kind = OtherString
+			i = more
 		}
 	}
 	return broken, len(sql)
@@ -207,7 +214,8 @@ func number(sql []byte, i int) int {
 	if radix := lower[at(sql, i+1)]; sql[i] == '0' && (radix == 'x' || radix == 'o' || radix == 'b') {
 		return skip(sql, i+2, isDigit|isLetter)
 	}
-	if i = digits(i); at(sql, i) == '.' && at(sql, i+1) != '.' {
+	i = digits(i)
+	if at(sql, i) == '.' && at(sql, i+1) != '.' {
 		i = digits(i + 1)
 	}
 	if lower[at(sql, i)] == 'e' {
@@ -273,7 +281,8 @@ func blockComment(sql []byte, i int) (Kind, int) {
 			i++
 		case sql[i] == '*' && sql[i+1] == '/':
 			i++
-			if depth--; depth == 0 {
+			depth--
+			if depth == 0 {
 				return comment, i + 1
 			}
 		}

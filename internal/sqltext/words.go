@@ -81,7 +81,8 @@ func Names(list string, sep byte) []string {
 		case quoted:
 			name = append(name, c)
 		case c == sep:
-			names, name = append(names, string(name)), nil
+			names = append(names, string(name))
+			name = nil
 		case class[c]&isSpace == 0:
 			name = append(name, lower[c])
 		}

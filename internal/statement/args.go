@@ -30,19 +30,25 @@ type Args struct {
 // datum reads one value of a source, as a value of the given kind unless it says otherwise.
 func (b *Binder) datum(v sqltext.Value, s source, kind keyvalue.Kind) (d keyvalue.Datum, ok bool) {
 	a := b.args
-	if d.As = kind; s.casts != 0 {
+	d.As = kind
+	if s.casts != 0 {
 		d.As = s.first
 	}
 	switch v.Kind {
 	case sqltext.Null:
-		d.Null, ok = true, true
+		d.Null = true
+		ok = true
 	case sqltext.Parameter:
 		n := a.Statement.Parameter(v)
 		if n < 1 || n > len(a.Parameters) || a.Parameters[n-1].Unknown {
 			return d, false
 		}
 		p := &a.Parameters[n-1]
-		if d.Data, d.Binary, d.Null, ok = p.Data, p.Binary, p.Null, true; p.Typed {
+		d.Data = p.Data
+		d.Binary = p.Binary
+		d.Null = p.Null
+		ok = true
+		if p.Typed {
 			d.As = p.As
 		}
 	default:
@@ -55,7 +61,8 @@ func (b *Binder) datum(v sqltext.Value, s source, kind keyvalue.Kind) (d keyvalu
 		}
 	}
 	if s.casts&(1<<keyvalue.Integer) != 0 && d.As == keyvalue.Numeric && kind == keyvalue.Numeric {
-		d.As, ok = keyvalue.Integer, ok && !d.Binary // the cast may round
+		d.As = keyvalue.Integer
+		ok = ok && !d.Binary // the cast may round
 	}
 	return d, ok
 }

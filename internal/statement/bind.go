@@ -36,16 +36,21 @@ type span struct{ start, end int32 }
 
 // Shrink drops memory that an unusually large statement left behind.
 func (b *Binder) Shrink() {
-	if b.args = nil; cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.Requests) > 64 {
+	b.args = nil
+	if cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.Requests) > 64 {
 		*b = Binder{}
 	}
 }
 
 // Bind computes the requests of one execution of a plan.
 func (b *Binder) Bind(p *Plan, args *Args) {
-	b.args, b.Blind = args, false
-	b.Requests, b.Unlocks = b.Requests[:0], b.Unlocks[:0]
-	b.keys, b.rows, b.filters = b.keys[:0], b.rows[:0], b.filters[:0]
+	b.args = args
+	b.Blind = false
+	b.Requests = b.Requests[:0]
+	b.Unlocks = b.Unlocks[:0]
+	b.keys = b.keys[:0]
+	b.rows = b.rows[:0]
+	b.filters = b.filters[:0]
 	for _, t := range p.targets {
 		b.Requests = append(b.Requests, lock.Request{Claim: t.Claim})
 		r := &b.Requests[len(b.Requests)-1]
@@ -67,7 +72,8 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 	if b.args.NoForeignKeys && t.Origin >= lock.ForeignKey || b.underNewParent(t) {
 		return false
 	}
-	b.cells, b.spans = b.cells[:0], b.spans[:0]
+	b.cells = b.cells[:0]
+	b.spans = b.spans[:0]
 	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
 	switch surely, possibly := b.changed(t.changes); {
 	case t.onChange && !surely, t.unlessSame && !possibly && t.Origin == lock.Insert:
@@ -94,7 +100,8 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 	if !r.Named {
 		b.rows = b.rows[:first]
 	}
-	if r.Rows = b.rows[first:]; r.Sequence != lock.Listed && len(r.Rows) > 1 {
+	r.Rows = b.rows[first:]
+	if r.Sequence != lock.Listed && len(r.Rows) > 1 {
 		slices.SortFunc(r.Rows, func(a, b lock.Value) int { return bytes.Compare(a, b) })
 		r.Rows = slices.CompactFunc(r.Rows, func(a, b lock.Value) bool { return bytes.Equal(a, b) })
 		if r.Sequence == lock.Reversed {
@@ -121,12 +128,15 @@ func (b *Binder) underNewParent(t *target) bool {
 	}
 	keys, rows := len(b.keys), len(b.rows)
 	for _, parent := range t.parents {
-		b.cells, b.spans = b.cells[:0], b.spans[:0]
+		b.cells = b.cells[:0]
+		b.spans = b.spans[:0]
 		own := b.name(parent) && len(b.rows) > rows
 		for _, row := range b.rows[rows:] {
 			own = own && b.args.Held.Created(parent.Table, parent.Key, row)
 		}
-		if b.keys, b.rows = b.keys[:keys], b.rows[:rows]; own {
+		b.keys = b.keys[:keys]
+		b.rows = b.rows[:rows]
+		if own {
 			return true
 		}
 	}
@@ -185,7 +195,8 @@ func (b *Binder) bytes(s span) []byte { return b.cells[s.start:s.end] }
 
 // name appends to rows every combination of the values of a target's key.
 func (b *Binder) name(t *target) bool {
-	b.columns, b.position = b.columns[:0], b.position[:0]
+	b.columns = b.columns[:0]
+	b.position = b.position[:0]
 	total := 1
 	for _, part := range t.parts {
 		start := int32(len(b.spans))
@@ -195,7 +206,8 @@ func (b *Binder) name(t *target) bool {
 		count := int32(len(b.spans)) - start
 		b.columns = append(b.columns, span{start, start + count})
 		if part.list == len(b.position) {
-			b.position, total = append(b.position, span{0, count}), total*int(count)
+			b.position = append(b.position, span{0, count})
+			total = total * int(count)
 		}
 		if b.position[part.list].end != count || total > maxRows {
 			return false
@@ -203,11 +215,13 @@ func (b *Binder) name(t *target) bool {
 	}
 	const maxKeyBytes = 16 << 20
 	for range total {
-		if b.appendRow(t); len(b.keys) > maxKeyBytes {
+		b.appendRow(t)
+		if len(b.keys) > maxKeyBytes {
 			return false
 		}
 		for i := len(b.position) - 1; i >= 0; i-- {
-			if b.position[i].start++; b.position[i].start < b.position[i].end {
+			b.position[i].start++
+			if b.position[i].start < b.position[i].end {
 				break
 			}
 			b.position[i].start = 0
@@ -225,7 +239,8 @@ func (b *Binder) appendRow(t *target) {
 			b.keys = b.keys[:start]
 			return
 		}
-		if b.keys = append(b.keys, cell...); t.parts[i].descending {
+		b.keys = append(b.keys, cell...)
+		if t.parts[i].descending {
 			keyvalue.Invert(b.keys[len(b.keys)-len(cell):])
 		}
 	}
@@ -253,7 +268,8 @@ func (b *Binder) changed(changes []change) (surely, possibly bool) {
 	for _, c := range changes {
 		first := len(b.spans)
 		if len(c.before.sources) == 0 || !b.read(c.after) || len(b.spans) != first+1 || !b.read(c.before) {
-			surely, possibly = surely || c.always, true
+			surely = surely || c.always
+			possibly = true
 			continue
 		}
 		for _, old := range b.spans[first+1:] {
@@ -283,7 +299,8 @@ func (b *Binder) hold(truths [][2]source) bool {
 func (b *Binder) filter(t *target, r *lock.Request) {
 	start := len(b.filters)
 	for _, e := range t.filter {
-		b.cells, b.spans = b.cells[:0], b.spans[:0]
+		b.cells = b.cells[:0]
+		b.spans = b.spans[:0]
 		if !b.read(e.column) {
 			r.Exact = r.Exact && r.Named
 			continue
@@ -321,11 +338,14 @@ func (b *Binder) Learn(p *Plan, row [][]byte, formats Formats, settings keyvalue
 			var read bool
 			d := keyvalue.Datum{Data: row[at], Null: row[at] == nil, As: l.types[i].Kind, Binary: formats.All || formats.Columns&(1<<at) != 0}
 			key, read = settings.Append(key, l.types[i], d)
-			if ok = ok && read && (at < 64 || !formats.Listed); l.key.Columns[i].Descending {
+			ok = ok && read && (at < 64 || !formats.Listed)
+			if l.key.Columns[i].Descending {
 				keyvalue.Invert(key[start:])
 			}
 		}
-		if b.keys, complete = key, complete && ok; ok {
+		b.keys = key
+		complete = complete && ok
+		if ok {
 			found(l.part, l.key, key)
 		}
 	}

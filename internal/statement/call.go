@@ -19,7 +19,8 @@ var advisoryKeys = [...]*key{
 func advisoryKey(columns ...lock.KeyColumn) *key {
 	k := &key{lock: &lock.Key{Columns: columns, Unique: true}}
 	for i := range columns {
-		k.columns, k.types = append(k.columns, i), append(k.types, keyvalue.Type{Kind: keyvalue.Integer})
+		k.columns = append(k.columns, i)
+		k.types = append(k.types, keyvalue.Type{Kind: keyvalue.Integer})
 	}
 	k.lock.ID = keyID(k.lock.String())
 	return k
@@ -66,18 +67,21 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 		p.plan.unlocks = append(p.plan.unlocks, t)
 		return term{}, true
 	}
-	if p.add(t); tries {
+	p.add(t)
+	if tries {
 		t.Proof = lock.Queried
 		return term{try: t}, true
 	}
 	if !t.Exact {
-		t.Proof, t.Doubtful = lock.Implied, true
+		t.Proof = lock.Implied
+		t.Doubtful = true
 	}
 	return term{}, true
 }
 
 func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
-	k, s := advisoryKeys[len(args)], &scan{}
+	k := advisoryKeys[len(args)]
+	s := &scan{}
 	q := &query{sort: sc.sort}
 	if sc.rows != nil {
 		q.facts.inherit(&sc.rows.facts)
@@ -96,7 +100,9 @@ func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
 	}
 	e := &expression{pieces: []string{""}}
 	if e.list(p, args) {
-		t.Key, t.expression, t.Exact = computedKey, e, t.Exact && !e.personal
+		t.Key = computedKey
+		t.expression = e
+		t.Exact = t.Exact && !e.personal
 	}
 }
 
@@ -122,12 +128,14 @@ func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 	switch n := node.GetNode().(type) {
 	case *pg.Node_AConst, *pg.Node_ParamRef:
 		s := p.term(node, nil).source
-		e.pieces, e.sources = append(e.pieces, ""), append(e.sources, s)
+		e.pieces = append(e.pieces, "")
+		e.sources = append(e.sources, s)
 		return s.slot != noSlot
 	case *pg.Node_TypeCast:
 		before := len(e.sources)
 		e.personal = e.personal || strings.HasPrefix(lastName(n.TypeCast.TypeName.Names), "reg") // it depends on search_path
-		if ok = e.add(p, n.TypeCast.Arg); ok && n.TypeCast.Arg.GetParamRef() != nil {
+		ok = e.add(p, n.TypeCast.Arg)
+		if ok && n.TypeCast.Arg.GetParamRef() != nil {
 			e.sources[before] = e.sources[before].cast(p.castKind(n.TypeCast.TypeName))
 		}
 	case *pg.Node_FuncCall:

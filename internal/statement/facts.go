@@ -36,7 +36,9 @@ func (f *facts) find(c columnRef) columnRef {
 }
 
 func (f *facts) unite(a, b columnRef) {
-	if a, b = f.find(a), f.find(b); a != b && len(f.equal) < maxFacts {
+	a = f.find(a)
+	b = f.find(b)
+	if a != b && len(f.equal) < maxFacts {
 		if f.equal == nil {
 			f.equal = map[columnRef]columnRef{}
 		}
@@ -49,12 +51,14 @@ func (f *facts) inherit(from *facts) {
 		f.unite(a, b)
 	}
 	f.add(from.factors...)
-	f.truths, f.inexact = append(f.truths, from.truths...), f.inexact || from.inexact
+	f.truths = append(f.truths, from.truths...)
+	f.inexact = f.inexact || from.inexact
 }
 
 func (f *facts) add(factors ...*factor) {
 	room := min(len(factors), maxFacts-len(f.factors))
-	f.factors, f.inexact = append(f.factors, factors[:room]...), f.inexact || room < len(factors)
+	f.factors = append(f.factors, factors[:room]...)
+	f.inexact = f.inexact || room < len(factors)
 }
 
 func (f *facts) fix(c columnRef, s source) {
@@ -85,7 +89,8 @@ func (f *facts) valuesOf(c columnRef) (found *factor, column int) {
 	for _, candidate := range f.factors {
 		for i, other := range candidate.columns {
 			if f.find(other) == c && candidate.known(i) && (found == nil || candidate.scalar && !found.scalar) {
-				found, column = candidate, i
+				found = candidate
+				column = i
 			}
 		}
 	}
@@ -178,7 +183,8 @@ func (p *planner) transpose(rows [][]*pg.Node, width int, sc *scope) [][]source 
 	for _, row := range rows {
 		sources := p.sources(row, sc)
 		for i := range columns {
-			if columns[i] = append(columns[i], computed); len(row) == width {
+			columns[i] = append(columns[i], computed)
+			if len(row) == width {
 				columns[i][len(columns[i])-1] = sources[i]
 			}
 		}
@@ -190,7 +196,8 @@ func (f *facts) list(terms []term, values [][]source) {
 	list := &factor{}
 	for i, t := range terms {
 		if t.kind == columnTerm {
-			list.columns, list.values = append(list.columns, t.column), append(list.values, values[i])
+			list.columns = append(list.columns, t.column)
+			list.values = append(list.values, values[i])
 		} else {
 			f.inexact = true
 		}
@@ -232,14 +239,16 @@ func (p *planner) alternatives(branches []*pg.Node, sc *scope, f *facts) {
 		given, scalar := 0, true
 		for i := range read {
 			if found, at := read[i].valuesOf(first.columns[0]); found != nil {
-				values, scalar = append(values, found.values[at]...), scalar && found.scalar
+				values = append(values, found.values[at]...)
+				scalar = scalar && found.scalar
 				given++
 			}
 		}
 		switch {
 		case given < len(read):
 		case scalar:
-			list.columns, list.values = append(list.columns, first.columns[0]), append(list.values, values)
+			list.columns = append(list.columns, first.columns[0])
+			list.values = append(list.values, values)
 		default:
 			f.add(&factor{columns: first.columns, values: [][]source{values}})
 			f.inexact = true

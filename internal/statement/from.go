@@ -22,9 +22,12 @@ func (p *planner) from(list []*pg.Node, sc *scope, q *query) {
 
 func (p *planner) fromItem(node *pg.Node, sc *scope, q *query) {
 	it := &item{open: true}
-	if p.scans++; p.scans > maxScans {
+	p.scans++
+	if p.scans > maxScans {
 		p.miss(TooComplex)
-		q.open, q.reshaped, q.facts.inexact = true, true, true
+		q.open = true
+		q.reshaped = true
+		q.facts.inexact = true
 		return
 	}
 	var alias *pg.Alias
@@ -33,12 +36,14 @@ func (p *planner) fromItem(node *pg.Node, sc *scope, q *query) {
 		p.join(n.JoinExpr, sc, q)
 		return
 	case *pg.Node_RangeVar:
-		it, alias = p.named(n.RangeVar, sc, q), n.RangeVar.Alias
+		it = p.named(n.RangeVar, sc, q)
+		alias = n.RangeVar.Alias
 	case *pg.Node_RangeSubselect:
 		it = q.include(p.query(n.RangeSubselect.Subquery, &scope{parent: sc, conditional: true}))
 		alias = n.RangeSubselect.Alias
 	case *pg.Node_RangeFunction:
-		it, alias = p.function(n.RangeFunction, sc, q), n.RangeFunction.Alias
+		it = p.function(n.RangeFunction, sc, q)
+		alias = n.RangeFunction.Alias
 	case *pg.Node_RangeTableSample:
 		p.fromItem(n.RangeTableSample.Relation, sc, q)
 		q.facts.inexact = true
@@ -69,7 +74,8 @@ func (it *item) rename(columns []string) {
 // include makes a subquery part of q's FROM.
 func (q *query) include(sub *query) *item {
 	q.facts.inherit(&sub.facts)
-	q.all, q.sort = append(q.all, sub.all...), sub.sort
+	q.all = append(q.all, sub.all...)
+	q.sort = sub.sort
 	q.reshaped = q.reshaped || sub.reshaped
 	q.limited = q.limited || sub.limited || sub.limit.slot != noSlot
 	if len(sub.all) == 0 && !sub.oneRow {
@@ -107,17 +113,23 @@ func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 	it := &item{open: true}
 	if !c.planned {
 		it = q.include(p.cte(c))
-	} else if q.all = append(q.all, &scan{}); c.query != nil {
-		it.outputs, it.open = readAgain(c.query.outputs), c.query.open
+	} else {
+		q.all = append(q.all, &scan{})
+		if c.query != nil {
+			it.outputs = readAgain(c.query.outputs)
+			it.open = c.query.open
+		}
 	}
 	it.rename(names(c.Aliascolnames))
-	it.alias, it.scans = name.Relname, nil
+	it.alias = name.Relname
+	it.scans = nil
 	return it
 }
 
 // readAgain gives the columns of a CTE for a second reader, whose rows are independent of the first's but just as locked.
 func readAgain(first []output) []output {
-	outputs, copies := make([]output, len(first)), map[*scan]*scan{}
+	outputs := make([]output, len(first))
+	copies := map[*scan]*scan{}
 	for i, o := range first {
 		outputs[i] = output{name: o.name, term: unknownColumn()}
 		if s := o.column.scan; o.kind == columnTerm && s.table != nil {
@@ -148,8 +160,10 @@ func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
 		return it
 	}
 	if t.IsTable() {
-		s.table, s.plain = t.root, t == t.root && !t.RowSecurity && !t.Rules && (name.Inh || t.Kind == catalog.PlainTable)
-		it.scans, it.rowID = []*scan{s}, s
+		s.table = t.root
+		s.plain = t == t.root && !t.RowSecurity && !t.Rules && (name.Inh || t.Kind == catalog.PlainTable)
+		it.scans = []*scan{s}
+		it.rowID = s
 	}
 	for i, c := range t.Columns {
 		if t != t.root {
@@ -165,7 +179,8 @@ func (p *planner) view(t *table) *query {
 	var st sqltext.Statement
 	st.Scan([]byte(p.schema.Snapshot.Views[t.OID]), 0, sqltext.Dialect{})
 	var node *pg.Node
-	if p.views++; p.views <= maxViews {
+	p.views++
+	if p.views <= maxViews {
 		node, _ = parse(&st)
 	}
 	if node.GetSelectStmt() == nil {
@@ -194,7 +209,8 @@ func (p *planner) function(f *pg.RangeFunction, sc *scope, q *query) *item {
 	for _, node := range f.Functions {
 		expr := node.GetList().GetItems()[0]
 		call := expr.GetFuncCall()
-		if it.alias = lastName(call.GetFuncname()); it.alias != "unnest" {
+		it.alias = lastName(call.GetFuncname())
+		if it.alias != "unnest" {
 			p.term(expr, sc)
 			it.open = true
 			continue
@@ -208,7 +224,8 @@ func (p *planner) function(f *pg.RangeFunction, sc *scope, q *query) *item {
 		return it
 	}
 	it.outputs = q.addValues(values, "unnest")
-	if it.outputs[0].name = it.alias; len(values) == 1 && f.Alias != nil {
+	it.outputs[0].name = it.alias
+	if len(values) == 1 && f.Alias != nil {
 		it.outputs[0].name = f.Alias.Aliasname
 	}
 	if f.Ordinality {
@@ -223,7 +240,8 @@ func (p *planner) join(j *pg.JoinExpr, sc *scope, q *query) {
 	p.fromItem(j.Larg, sc, q)
 	middle := len(sc.items)
 	p.fromItem(j.Rarg, sc, q)
-	left, right := &scope{items: sc.items[start:middle]}, &scope{items: sc.items[middle:]}
+	left := &scope{items: sc.items[start:middle]}
+	right := &scope{items: sc.items[middle:]}
 	// An outer join's condition does not narrow the side that is kept.
 	into := &q.facts
 	if j.Jointype != pg.JoinType_JOIN_INNER {

@@ -67,7 +67,8 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		}
 		added := p.newRows(s, &rows.facts, claimed)
 		for _, t := range added {
-			if t.Doubtful = conflict != nil || !rows.listed(); !t.Doubtful {
+			t.Doubtful = conflict != nil || !rows.listed()
+			if !t.Doubtful {
 				t.Proof = lock.Granted
 			}
 		}
@@ -141,7 +142,8 @@ func (p *planner) upsert(conflict *pg.OnConflictClause, it *item, s *scan, rows 
 		return nil
 	}
 	t := p.claim(s.table, lock.ForNoKeyUpdate, lock.Upsert)
-	t.Single, t.limit = rows.oneRow, rows.limit
+	t.Single = rows.oneRow
+	t.limit = rows.limit
 	if len(rows.all) == 1 && rows.all[0].table != nil {
 		t.Single = rows.single(rows.all[0])
 	}
@@ -155,14 +157,16 @@ func (p *planner) upsert(conflict *pg.OnConflictClause, it *item, s *scan, rows 
 	case rows.sort == nil && len(rows.all) <= 1 && !rows.reshaped && (rows.oneRow || len(rows.all) == 1 && rows.all[0].values != nil):
 		t.Sequence = lock.Listed
 	case k != nil && !rows.open:
-		if t.Sequence = rows.direction(s, k.columns, k.lock); t.Sequence == lock.Unordered && t.Key == nil {
+		t.Sequence = rows.direction(s, k.columns, k.lock)
+		if t.Sequence == lock.Unordered && t.Key == nil {
 			t.Sequence = rows.sequence(s, nil)
 		}
 	case rows.sort != nil:
 		t.Sequence = lock.Sorted // by an expression index's key, or by unknown columns, for all that can be told
 	}
 	if by := rows.counter(); by != nil && t.Sequence == lock.Unordered {
-		if t.Sequence = lock.Listed; by.index != rowID {
+		t.Sequence = lock.Listed
+		if by.index != rowID {
 			t.sortedBy = by.scan.values.values[by.index]
 		}
 	}

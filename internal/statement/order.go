@@ -67,7 +67,8 @@ func (s *Schema) placeTables(tables []*table, i int, entry config.OrderEntry) {
 }
 
 func (s *Schema) place(t *lock.Table, i int, entry config.OrderEntry) {
-	t.Rank, t.AnyOrder = i+1, entry.AnyOrder
+	t.Rank = i + 1
+	t.AnyOrder = entry.AnyOrder
 	if entry.GuardedBy == "" {
 		return
 	}
@@ -105,7 +106,8 @@ func (s *Schema) setKey(t *table, configured []lock.KeyColumn) {
 			s.problem("the key of %s has column %s, whose type cannot be compared; choose other columns, or key: none", t.lock, c.Name)
 		}
 	}
-	if t.keyIsSet = len(columns) > 0; t.keyIsSet {
+	t.keyIsSet = len(columns) > 0
+	if t.keyIsSet {
 		t.addKey(columns)
 	}
 }

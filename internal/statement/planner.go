@@ -50,7 +50,9 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 		plan.Gap = NotParsed
 		return
 	}
-	plan.Gap, plan.Analysed, plan.Hidden = "", true, false
+	plan.Gap = ""
+	plan.Analysed = true
+	plan.Hidden = false
 	p := &planner{plan: plan, schema: s, path: path, slotAt: slotAt}
 	p.statement(node)
 	p.finish()
@@ -99,11 +101,13 @@ func (p *planner) learnFrom(q *query) {
 			for _, c := range k.columns {
 				at := slices.IndexFunc(q.outputs, func(o output) bool { return o.kind == columnTerm && o.column == columnRef{s, c} })
 				if at >= 0 && !slices.Contains(s.assigned, c) {
-					l.columns, l.types = append(l.columns, at), append(l.types, s.table.types[c])
+					l.columns = append(l.columns, at)
+					l.types = append(l.types, s.table.types[c])
 				}
 			}
 			if len(l.columns) == len(k.columns) && !k.partial {
-				if p.plan.learners = append(p.plan.learners, l); len(s.locked.parts) == 0 {
+				p.plan.learners = append(p.plan.learners, l)
+				if len(s.locked.parts) == 0 {
 					s.locked.Key = k.lock
 				}
 				break
@@ -132,7 +136,8 @@ func (p *planner) finish() {
 }
 
 func (p *planner) add(t *target) *target {
-	if t.Part = uint16(len(p.plan.targets)); t.Part >= maxTargets {
+	t.Part = uint16(len(p.plan.targets))
+	if t.Part >= maxTargets {
 		p.miss(TooComplex)
 		return t
 	}
@@ -161,7 +166,8 @@ func (p *planner) read(t *table, mode lock.Mode) {
 
 // miss notes that the statement may take locks that the plan lacks.
 func (p *planner) miss(gap Gap) {
-	if p.plan.Hidden = true; p.plan.Gap == "" {
+	p.plan.Hidden = true
+	if p.plan.Gap == "" {
 		p.plan.Gap = gap
 	}
 }
@@ -184,7 +190,8 @@ func (p *planner) find(schema, name string) (t *table, unknown bool) {
 func (p *planner) relation(name *pg.RangeVar) *table {
 	t, unknown := p.find(name.Schemaname, name.Relname)
 	if unknown {
-		if p.plan.Missing = true; p.plan.Gap == "" {
+		p.plan.Missing = true
+		if p.plan.Gap == "" {
 			p.plan.Gap = UnknownTable
 		}
 	}

@@ -9,14 +9,19 @@ import (
 // lockScan adds the target for the rows that a query takes from one of its tables.
 func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin) *target {
 	t := p.claim(s.table, mode, origin)
-	t.Plain, t.limit, t.truths = s.plain, q.limit, q.facts.truths
+	t.Plain = s.plain
+	t.limit = q.limit
+	t.truths = q.facts.truths
 	t.Single = q.firstRow || q.single(s)
 	t.Exact = !q.facts.inexact && !q.limited && len(q.all) == 1
 
 	named := q.name(t, s)
-	if t.Sequence = q.sequence(s, named); t.Sequence != lock.Unordered && named != nil && q.direction(s, named.columns, named.lock) == lock.Unordered {
+	t.Sequence = q.sequence(s, named)
+	if t.Sequence != lock.Unordered && named != nil && q.direction(s, named.columns, named.lock) == lock.Unordered {
 		// It is sorted by another key than it is named by, so its names say nothing of order.
-		t.parts, t.Key, t.Exact = nil, nil, false
+		t.parts = nil
+		t.Key = nil
+		t.Exact = false
 	}
 	for _, f := range q.facts.factors {
 		for i, c := range f.columns {
@@ -41,10 +46,12 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 			t.limit = twin.limit
 		}
 		if twin.locked != nil {
-			t.Sequence, t.NoWait = lock.Fed, twin.locked.NoWait
+			t.Sequence = lock.Fed
+			t.NoWait = twin.locked.NoWait
 		}
 	}
-	s.locked, q.own = t, append(q.own, t)
+	s.locked = t
+	q.own = append(q.own, t)
 	return p.add(t)
 }
 
@@ -72,7 +79,9 @@ func (f *facts) nameBy(t *target, k *key, s *scan, columns []int) bool {
 		}
 		parts = append(parts, keyPart{column{found.values[at], k.types[i]}, slices.Index(lists, found), k.lock.Columns[i].Descending})
 	}
-	t.Key, t.parts, t.lists = k.lock, parts, len(lists)
+	t.Key = k.lock
+	t.parts = parts
+	t.lists = len(lists)
 	return true
 }
 
@@ -85,14 +94,16 @@ func (q *query) single(s *scan) bool {
 }
 
 func (f *facts) singles() map[*scan]bool {
-	columns, settled := map[*scan][]columnRef{}, map[columnRef]bool{}
+	columns := map[*scan][]columnRef{}
+	settled := map[columnRef]bool{}
 	for a, b := range f.equal {
 		columns[a.scan], columns[b.scan] = append(columns[a.scan], a), append(columns[b.scan], b)
 	}
 	for _, factor := range f.factors {
 		if factor.scalar {
 			c := factor.columns[0]
-			columns[c.scan], settled[f.find(c)] = append(columns[c.scan], c), true
+			columns[c.scan] = append(columns[c.scan], c)
+			settled[f.find(c)] = true
 		}
 	}
 	singles := map[*scan]bool{}
@@ -117,7 +128,8 @@ func (f *facts) singles() map[*scan]bool {
 func (q *query) twin(s *scan) (found *scan) {
 	same := func(other *scan, columns ...int) bool {
 		return !slices.ContainsFunc(columns, func(c int) bool {
-			a, b := columnRef{s, c}, columnRef{other, c}
+			a := columnRef{s, c}
+			b := columnRef{other, c}
 			return q.facts.find(a) != q.facts.find(b) && (!q.facts.fixed(a) || !q.facts.fixed(b))
 		}) && slices.ContainsFunc(columns, func(c int) bool { return q.facts.find(columnRef{s, c}) == q.facts.find(columnRef{other, c}) })
 	}

@@ -74,7 +74,8 @@ const (
 
 func (s *Schema) takeTurn(t *table) {
 	t.turnTaken.Do(func() {
-		if t.lock.Turn = uint32(t.lock.Rank); t.lock.Rank > 0 {
+		t.lock.Turn = uint32(t.lock.Rank)
+		if t.lock.Rank > 0 {
 			return
 		}
 		s.turns.mu.Lock()
@@ -104,7 +105,8 @@ func NewSchema(snapshot *catalog.Snapshot, order []config.OrderEntry, edition ui
 	}
 	for _, r := range snapshot.Relations {
 		t := s.newTable(r)
-		s.byOID[r.OID], s.byName[r.Name] = t, append(s.byName[r.Name], t)
+		s.byOID[r.OID] = t
+		s.byName[r.Name] = append(s.byName[r.Name], t)
 	}
 	for _, index := range snapshot.Indexes {
 		if t := s.byOID[index.Table]; t != nil {
@@ -112,7 +114,8 @@ func NewSchema(snapshot *catalog.Snapshot, order []config.OrderEntry, edition ui
 		}
 	}
 	for _, t := range s.byOID {
-		if t.root = s.byOID[t.Root]; t.root == nil {
+		t.root = s.byOID[t.Root]
+		if t.root == nil {
 			t.root = t
 		}
 		t.root.events |= t.events
@@ -156,7 +159,8 @@ func (s *Schema) readTypes() {
 func (s *Schema) newTable(r *catalog.Relation) *table {
 	t := &table{Relation: r, lock: &lock.Table{ID: r.OID, Root: r.Root, Schema: r.Schema, Name: r.Name, Edition: s.Edition}}
 	for _, c := range r.Columns {
-		if t.types = append(t.types, s.types[c.Type]); c.Fuzzy {
+		t.types = append(t.types, s.types[c.Type])
+		if c.Fuzzy {
 			t.types[len(t.types)-1] = keyvalue.Type{}
 		}
 	}
@@ -178,14 +182,16 @@ func (t *table) addKey(columns []lock.KeyColumn) *key {
 	for _, c := range columns {
 		i := t.column(c.Name)
 		k.types = append(k.types, t.types[i])
-		if k.columns = append(k.columns, i); t.Columns[i].Linguistic && !t.keyIsSet {
+		k.columns = append(k.columns, i)
+		if t.Columns[i].Linguistic && !t.keyIsSet {
 			k.lock.Order = lock.Linguistic
 		} else if t.Columns[i].Linguistic {
 			k.lock.Bytewise = append(k.lock.Bytewise, c.Name)
 		}
 	}
 	k.lock.ID = keyID(k.lock.String())
-	if t.keys = append(t.keys, k); t.lock.Key == nil {
+	t.keys = append(t.keys, k)
+	if t.lock.Key == nil {
 		t.lock.Key = k.lock
 	}
 	return k
@@ -245,7 +251,8 @@ func (s *Schema) linkParents(child *table) {
 			}
 			ref.columns = append(ref.columns, child.column(name))
 		}
-		child.parents, ref.parent.children = append(child.parents, ref), append(ref.parent.children, ref)
+		child.parents = append(child.parents, ref)
+		ref.parent.children = append(ref.parent.children, ref)
 		child.lock.Owners = append(child.lock.Owners, ref.parent.OID)
 	}
 	for _, ref := range child.parents {

@@ -55,15 +55,20 @@ func (p *planner) query(node *pg.Node, outer *scope) *query {
 	var plan func(*scope) *query
 	switch n := node.GetNode().(type) {
 	case *pg.Node_SelectStmt:
-		with, plan = n.SelectStmt.WithClause, func(sc *scope) *query { return p.selection(n.SelectStmt, sc) }
+		with = n.SelectStmt.WithClause
+		plan = func(sc *scope) *query { return p.selection(n.SelectStmt, sc) }
 	case *pg.Node_InsertStmt:
-		with, plan = n.InsertStmt.WithClause, func(sc *scope) *query { return p.insert(n.InsertStmt, sc) }
+		with = n.InsertStmt.WithClause
+		plan = func(sc *scope) *query { return p.insert(n.InsertStmt, sc) }
 	case *pg.Node_UpdateStmt:
-		with, plan = n.UpdateStmt.WithClause, func(sc *scope) *query { return p.update(n.UpdateStmt, sc) }
+		with = n.UpdateStmt.WithClause
+		plan = func(sc *scope) *query { return p.update(n.UpdateStmt, sc) }
 	case *pg.Node_DeleteStmt:
-		with, plan = n.DeleteStmt.WithClause, func(sc *scope) *query { return p.delete(n.DeleteStmt, sc) }
+		with = n.DeleteStmt.WithClause
+		plan = func(sc *scope) *query { return p.delete(n.DeleteStmt, sc) }
 	case *pg.Node_MergeStmt:
-		with, plan = n.MergeStmt.WithClause, func(sc *scope) *query { return p.merge(n.MergeStmt, sc) }
+		with = n.MergeStmt.WithClause
+		plan = func(sc *scope) *query { return p.merge(n.MergeStmt, sc) }
 	default:
 		return nil
 	}
@@ -80,7 +85,8 @@ func (p *planner) query(node *pg.Node, outer *scope) *query {
 	}
 	first := len(p.plan.targets)
 	q := plan(&scope{parent: visible, conditional: outer.conditional})
-	if q.locks = slices.Clone(p.plan.targets[first:]); q.reshaped {
+	q.locks = slices.Clone(p.plan.targets[first:])
+	if q.reshaped {
 		q.unproven() // count(*) gives a row even if none was locked
 	}
 	// Writes that nothing reads run after the main statement, last first. Unread SELECTs never run.
@@ -105,7 +111,8 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 		for _, side := range []*pg.SelectStmt{s.Larg, s.Rarg} {
 			p.query(&pg.Node{Node: &pg.Node_SelectStmt{SelectStmt: side}}, &scope{parent: sc, conditional: true}).unproven()
 		}
-		q.open, q.reshaped = true, true
+		q.open = true
+		q.reshaped = true
 	case len(s.ValuesLists) > 0:
 		var rows [][]*pg.Node
 		for _, row := range s.ValuesLists {
@@ -118,25 +125,31 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 		p.condition(s.WhereClause, sc, &q.facts)
 		q.oneRow = len(s.FromClause) == 0
 		// A call in the list runs for each row, after sorting. Its keys may come from the facts.
-		if sc.rows, sc.sort = q, q.sort; s.SortClause != nil {
+		sc.rows = q
+		sc.sort = q.sort
+		if s.SortClause != nil {
 			sc.sort = p.sortTerms(s.SortClause, nil, sc)
 		}
 		sc.conditional = sc.conditional || s.WhereClause != nil || s.LimitCount != nil
 		p.outputs(s.TargetList, sc, q)
-		sc.rows, sc.sort = nil, nil
+		sc.rows = nil
+		sc.sort = nil
 	}
 	if s.IntoClause != nil {
 		p.creates(s.IntoClause.Rel, s.IntoClause.OnCommit)
 	}
 	if len(s.DistinctClause)+len(s.GroupClause) > 0 || s.HavingClause != nil {
-		q.reshaped, q.sort = true, nil
+		q.reshaped = true
+		q.sort = nil
 		p.explore(s.HavingClause, sc)
 	}
 	if s.SortClause != nil {
 		q.sort = p.sortTerms(s.SortClause, q.outputs, sc)
 	}
-	if q.limited = q.limited || s.LimitOffset != nil; s.LimitCount != nil {
-		if q.limit = p.sources([]*pg.Node{s.LimitCount}, sc)[0]; s.LimitOption == pg.LimitOption_LIMIT_OPTION_WITH_TIES {
+	q.limited = q.limited || s.LimitOffset != nil
+	if s.LimitCount != nil {
+		q.limit = p.sources([]*pg.Node{s.LimitCount}, sc)[0]
+		if s.LimitOption == pg.LimitOption_LIMIT_OPTION_WITH_TIES {
 			q.limit = computed
 		}
 		q.limited = q.limited || q.limit.slot == noSlot
@@ -200,7 +213,8 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 		if n := len(fields); n > 0 && fields[n-1].GetAStar() != nil {
 			for _, it := range sc.items {
 				if n == 1 || it.alias == lastName(fields[:n-1]) {
-					q.outputs, q.open = append(q.outputs, it.outputs...), q.open || it.open
+					q.outputs = append(q.outputs, it.outputs...)
+					q.open = q.open || it.open
 				}
 			}
 			continue
@@ -219,9 +233,13 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 			if cast := res.Val.GetTypeCast(); cast != nil {
 				array = &pg.Node{Node: &pg.Node_TypeCast{TypeCast: &pg.TypeCast{Arg: array, TypeName: cast.TypeName}}}
 			}
-			spread, spreadAt = append(spread, p.elements(array, sc)), append(spreadAt, len(q.outputs))
-		} else if o.term = p.term(res.Val, sc); o.kind == opaqueTerm && o.try == nil {
-			o.term = unknownColumn()
+			spread = append(spread, p.elements(array, sc))
+			spreadAt = append(spreadAt, len(q.outputs))
+		} else {
+			o.term = p.term(res.Val, sc)
+			if o.kind == opaqueTerm && o.try == nil {
+				o.term = unknownColumn()
+			}
 		}
 		if call != nil && returnsSet(call) {
 			q.oneRow = false
@@ -236,7 +254,8 @@ func (p *planner) outputs(list []*pg.Node, sc *scope, q *query) {
 		}
 	}
 	if len(q.outputs) > maxOutputs {
-		q.outputs, q.open = slices.Clone(q.outputs[:maxOutputs]), true
+		q.outputs = slices.Clone(q.outputs[:maxOutputs])
+		q.open = true
 	}
 }
 

@@ -86,7 +86,8 @@ type scope struct {
 }
 
 func (sc *scope) lookup(fields []string) term {
-	name, alias := fields[len(fields)-1], ""
+	name := fields[len(fields)-1]
+	alias := ""
 	if len(fields) > 1 {
 		alias = fields[len(fields)-2]
 	}

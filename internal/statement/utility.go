@@ -16,7 +16,8 @@ func (p *planner) utility(node *pg.Node) {
 	case *pg.Node_ExecuteStmt:
 		p.plan.Executes, p.plan.arguments = n.ExecuteStmt.Name, p.sources(n.ExecuteStmt.Params, &scope{})
 	case *pg.Node_ExplainStmt:
-		if p.indirect(n.ExplainStmt.Query); !analyses(n.ExplainStmt) {
+		p.indirect(n.ExplainStmt.Query)
+		if !analyses(n.ExplainStmt) {
 			*p.plan = Plan{Fingerprint: p.plan.Fingerprint, Shape: p.plan.Shape, Analysed: true,
 				shape: p.plan.shape, schema: p.plan.schema, path: p.plan.path}
 		}
@@ -25,7 +26,8 @@ func (p *planner) utility(node *pg.Node) {
 		p.creates(n.CreateTableAsStmt.Into.Rel, n.CreateTableAsStmt.Into.OnCommit)
 	case *pg.Node_DeclareCursorStmt:
 		// Its rows are locked as they are fetched, which may be never.
-		if p.indirect(n.DeclareCursorStmt.Query); len(p.plan.targets) > 0 {
+		p.indirect(n.DeclareCursorStmt.Query)
+		if len(p.plan.targets) > 0 {
 			p.plan.targets = nil
 			p.miss(HiddenLocks)
 		}
@@ -76,7 +78,8 @@ func (p *planner) copy(c *pg.CopyStmt) {
 
 func (p *planner) creates(name *pg.RangeVar, onCommit pg.OnCommitAction) {
 	if name.Relpersistence == "t" || name.Schemaname == "pg_temp" {
-		p.plan.CreatesTemporary, p.plan.UntilCommit = name.Relname, onCommit == pg.OnCommitAction_ONCOMMIT_DROP
+		p.plan.CreatesTemporary = name.Relname
+		p.plan.UntilCommit = onCommit == pg.OnCommitAction_ONCOMMIT_DROP
 	} else {
 		p.plan.DDL.Changes = true
 	}
@@ -132,8 +135,12 @@ func (p *planner) ddl(node *pg.Node) {
 		p.referenced(node)
 	case *pg.Node_ViewStmt:
 		p.query(n.ViewStmt.Query, &scope{})
-		p.plan.targets, p.plan.Hidden, p.plan.Missing, p.plan.Gap = nil, false, false, ""
-		if p.creates(n.ViewStmt.View, pg.OnCommitAction_ONCOMMIT_NOOP); n.ViewStmt.Replace {
+		p.plan.targets = nil
+		p.plan.Hidden = false
+		p.plan.Missing = false
+		p.plan.Gap = ""
+		p.creates(n.ViewStmt.View, pg.OnCommitAction_ONCOMMIT_NOOP)
+		if n.ViewStmt.Replace {
 			p.lockNamed(n.ViewStmt.View, lock.AccessExclusive)
 		}
 	case *pg.Node_CreateTrigStmt:
@@ -196,7 +203,8 @@ func alterMode(cmd *pg.AlterTableCmd) lock.Mode {
 }
 
 func (p *planner) alter(a *pg.AlterTableStmt) {
-	mode, blocks := lock.ShareUpdateExclusive, false
+	mode := lock.ShareUpdateExclusive
+	blocks := false
 	for _, node := range a.Cmds {
 		cmd := node.GetAlterTableCmd()
 		mode = max(mode, alterMode(cmd))
@@ -227,12 +235,15 @@ func (p *planner) drop(d *pg.DropStmt) {
 		if slices.Contains([]pg.ObjectType{pg.ObjectType_OBJECT_TRIGGER, pg.ObjectType_OBJECT_RULE, pg.ObjectType_OBJECT_POLICY}, d.RemoveType) {
 			parts = parts[:len(parts)-1]
 		}
-		schema, name := parts[len(parts)-2], parts[len(parts)-1]
+		schema := parts[len(parts)-2]
+		name := parts[len(parts)-1]
 		t, temporary := p.path.find(p.schema.byName[name], schema, name)
 		if d.RemoveType == pg.ObjectType_OBJECT_INDEX {
-			t, temporary = p.indexed(schema, name), false
+			t = p.indexed(schema, name)
+			temporary = false
 		}
-		if onlyTemporary = onlyTemporary && temporary; temporary {
+		onlyTemporary = onlyTemporary && temporary
+		if temporary {
 			p.plan.DropsTemporary = append(p.plan.DropsTemporary, name)
 		}
 		p.lockRelation(t, weakIf(d.Concurrent, lock.AccessExclusive))
@@ -243,7 +254,8 @@ func (p *planner) drop(d *pg.DropStmt) {
 		}
 	}
 	if onlyTemporary {
-		p.plan.DDL.Changes, p.plan.DDL.Blocks = false, false
+		p.plan.DDL.Changes = false
+		p.plan.DDL.Blocks = false
 	}
 }
 

@@ -55,7 +55,8 @@ func (p *planner) assignments(list []*pg.Node, it *item, sc *scope) []assignment
 		}
 		a := assignment{value: p.term(value, sc)}
 		var known bool
-		if a.column, known = columnOf(it, res.Name); !known {
+		a.column, known = columnOf(it, res.Name)
+		if !known {
 			continue
 		}
 		if len(res.Indirection) > 0 {
@@ -75,7 +76,8 @@ func (p *planner) update(u *pg.UpdateStmt, sc *scope) *query {
 	p.from(u.FromClause, sc, q)
 	p.condition(u.WhereClause, sc, &q.facts)
 	set := p.assignments(u.TargetList, it, sc)
-	if q.sort = nil; s != nil {
+	q.sort = nil
+	if s != nil {
 		p.assign(p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update), s, set, &q.facts)
 	}
 	p.returning(u.ReturningList, sc, q)
@@ -83,14 +85,16 @@ func (p *planner) update(u *pg.UpdateStmt, sc *scope) *query {
 }
 
 func (p *planner) returning(list []*pg.Node, sc *scope, q *query) {
-	sc.conditional, q.reshaped = true, false
+	sc.conditional = true
+	q.reshaped = false
 	p.outputs(list, sc, q)
 }
 
 // assign adds what setting columns of the rows of target t leads to.
 func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 	// The new row is the old one, but for the assigned columns.
-	after, next := &facts{}, &scan{table: s.table}
+	after := &facts{}
+	next := &scan{table: s.table}
 	after.inherit(before)
 	set = slices.DeleteFunc(slices.Clone(set), func(a assignment) bool {
 		return a.value.kind == columnTerm && before.find(a.value.column) == before.find(columnRef{s, a.column})
@@ -112,7 +116,8 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 			c := change{always: a.shifts}
 			if old, at := before.valuesOf(columnRef{s, a.column}); old != nil && a.value.kind == constantTerm {
 				typ := s.table.types[a.column]
-				c.before, c.after = column{old.values[at], typ}, column{[]source{a.value.source}, typ}
+				c.before = column{old.values[at], typ}
+				c.after = column{[]source{a.value.source}, typ}
 			}
 			found = append(found, c)
 		}
@@ -124,21 +129,28 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 				t.changes = append(t.changes, changed...)
 			}
 			created := p.newKeys(next, k, after)
-			created.changes, created.unlessSame, created.Doubtful = changed, true, true
+			created.changes = changed
+			created.unlessSame = true
+			created.Doubtful = true
 		}
 	}
 	for _, ref := range s.table.parents {
 		changed := changes(ref.columns)
 		pin := p.pin(ref, next, after)
 		pin.Rewritten = t.Origin == lock.Update
-		if pin.changes, pin.unlessSame, pin.Doubtful = changed, true, true; t.Origin == lock.Upsert && len(changed) == 0 {
+		pin.changes = changed
+		pin.unlessSame = true
+		pin.Doubtful = true
+		if t.Origin == lock.Upsert && len(changed) == 0 {
 			pin.Origin = lock.Recheck
 		}
 	}
 	for _, ref := range s.table.children {
 		if ref.key != nil && locksChildren(ref.OnUpdate) && len(changes(ref.key.columns)) > 0 {
 			cascade := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
-			cascade.changes, cascade.onChange, cascade.Doubtful = changes(ref.key.columns), true, true
+			cascade.changes = changes(ref.key.columns)
+			cascade.onChange = true
+			cascade.Doubtful = true
 		}
 	}
 }
@@ -158,7 +170,9 @@ func (p *planner) newKeys(s *scan, k *key, f *facts) *target {
 // pin adds the KEY SHARE that a foreign key takes on the parents of a scan's rows.
 func (p *planner) pin(ref *reference, s *scan, f *facts) *target {
 	t := p.claim(ref.parent, lock.ForKeyShare, lock.ForeignKey)
-	t.Sequence, t.Deferred, t.deferrable = lock.Listed, ref.Deferred, ref.Deferrable
+	t.Sequence = lock.Listed
+	t.Deferred = ref.Deferred
+	t.deferrable = ref.Deferrable
 	if ref.key != nil {
 		f.nameBy(t, ref.key, s, ref.columns)
 	}
@@ -174,7 +188,8 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	s, _ := p.written(d.Relation, catalog.OnDelete, sc, q)
 	p.from(d.UsingClause, sc, q)
 	p.condition(d.WhereClause, sc, &q.facts)
-	if q.sort = nil; s != nil {
+	q.sort = nil
+	if s != nil {
 		p.lockScan(s, q, lock.ForUpdate, lock.Delete)
 		p.cascade(s.table, map[*table]bool{})
 	}
@@ -193,7 +208,8 @@ func (p *planner) cascade(parent *table, reached map[*table]bool) {
 			p.fires(ref.child, catalog.OnUpdate)
 			continue
 		}
-		t.Mode, reached[ref.child] = lock.ForUpdate, true
+		t.Mode = lock.ForUpdate
+		reached[ref.child] = true
 		p.fires(ref.child, catalog.OnDelete)
 		p.cascade(ref.child, reached)
 	}
@@ -206,7 +222,8 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 	var unjoined facts
 	unjoined.inherit(&q.facts)
 	p.condition(m.JoinCondition, sc, &q.facts)
-	q.sort, q.facts.inexact = nil, true
+	q.sort = nil
+	q.facts.inexact = true
 
 	actions := map[pg.CmdType][]*pg.MergeWhenClause{}
 	for _, node := range m.MergeWhenClauses {
@@ -214,14 +231,17 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 		p.explore(when.Condition, sc)
 		actions[when.CommandType] = append(actions[when.CommandType], when)
 	}
-	updates, deletes, inserts := actions[pg.CmdType_CMD_UPDATE], actions[pg.CmdType_CMD_DELETE], actions[pg.CmdType_CMD_INSERT]
+	updates := actions[pg.CmdType_CMD_UPDATE]
+	deletes := actions[pg.CmdType_CMD_DELETE]
+	inserts := actions[pg.CmdType_CMD_INSERT]
 	if s == nil {
 		return q
 	}
 	if len(updates)+len(deletes) > 0 {
 		t := p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update)
 		if len(updates) == 0 {
-			t.Mode, t.Origin = lock.ForUpdate, lock.Delete
+			t.Mode = lock.ForUpdate
+			t.Origin = lock.Delete
 		}
 		if len(inserts) > 0 {
 			t.Origin = lock.Upsert

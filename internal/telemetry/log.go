@@ -39,10 +39,12 @@ type sink struct {
 // NewLog starts a log that writes to w until Close.
 func NewLog(w io.Writer) *Log {
 	settings := zap.NewProductionEncoderConfig()
-	settings.EncodeTime, settings.EncodeDuration = zapcore.RFC3339NanoTimeEncoder, zapcore.SecondsDurationEncoder
+	settings.EncodeTime = zapcore.RFC3339NanoTimeEncoder
+	settings.EncodeDuration = zapcore.SecondsDurationEncoder
 	encoder := zapcore.NewJSONEncoder(settings)
 	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
-		settings.EncodeTime, settings.EncodeLevel = zapcore.TimeEncoderOfLayout(time.TimeOnly), zapcore.CapitalLevelEncoder
+		settings.EncodeTime = zapcore.TimeEncoderOfLayout(time.TimeOnly)
+		settings.EncodeLevel = zapcore.CapitalLevelEncoder
 		encoder = zapcore.NewConsoleEncoder(settings)
 	}
 	s := &sink{ready: make(chan struct{}, 1), done: make(chan struct{})}

@@ -84,9 +84,11 @@ func Who(c event.Client, more ...zap.Field) []zap.Field {
 // Violation counts a violation, and logs it unless its kind was logged lately.
 func (r *Reporter) Violation(v *event.Violation) {
 	r.violations.WithLabelValues(v.Rule.String(), r.tableLabel(v.Requested.Table), v.Action.String()).Inc()
-	k, held := kind{rule: v.Rule, action: v.Action, requested: v.Requested.Fingerprint}, zap.Skip()
+	k := kind{rule: v.Rule, action: v.Action, requested: v.Requested.Fingerprint}
+	held := zap.Skip()
 	if v.Held != nil {
-		k.held, held = v.Held.Fingerprint, zap.Reflect("held", v.Held)
+		k.held = v.Held.Fingerprint
+		held = zap.Reflect("held", v.Held)
 	}
 	if skipped, ok := r.admit(k); ok {
 		r.Log.Warn("lock order violation", Who(v.Client, zap.Stringer("rule", v.Rule), zap.Stringer("action", v.Action),

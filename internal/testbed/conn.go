@@ -48,7 +48,8 @@ func Dial(t testing.TB, dsn string) (*Conn, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
-	if c.PgConn, err = pgconn.ConnectConfig(ctx, config); err != nil {
+	c.PgConn, err = pgconn.ConnectConfig(ctx, config)
+	if err != nil {
 		return nil, err
 	}
 	c.ctx, c.abort = context.WithCancel(context.Background())

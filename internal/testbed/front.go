@@ -16,11 +16,14 @@ func (e Endpoint) Front(t testing.TB, config func(port int) string, program stri
 	t.Helper()
 	port, err := throwaway.FreePort()
 	Must(t, err)
-	command, log := exec.CommandContext(t.Context(), program, append(args, WriteFile(t, "config", config(port)))...), &Log{}
-	command.Stdout, command.Stderr = log, log
+	command := exec.CommandContext(t.Context(), program, append(args, WriteFile(t, "config", config(port)))...)
+	log := &Log{}
+	command.Stdout = log
+	command.Stderr = log
 	Must(t, command.Start())
 	t.Cleanup(func() {
-		if _ = command.Wait(); t.Failed() { // the test's end has killed it
+		_ = command.Wait()
+		if t.Failed() { // the test's end has killed it
 			t.Logf("%s:\n%s", program, log)
 		}
 	})

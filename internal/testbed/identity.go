@@ -33,7 +33,8 @@ func NewIdentity(t testing.TB, name string) Identity {
 	private, err := x509.MarshalPKCS8PrivateKey(key)
 	Must(t, err)
 	id := Identity{Cert: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), Key: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private})}
-	id.CertFile, id.KeyFile = WriteFile(t, "tls.crt", string(id.Cert)), WriteFile(t, "tls.key", string(id.Key))
+	id.CertFile = WriteFile(t, "tls.crt", string(id.Cert))
+	id.KeyFile = WriteFile(t, "tls.key", string(id.Key))
 	return id
 }
 

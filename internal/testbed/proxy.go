@@ -51,7 +51,9 @@ func (db *Database) Proxy(t testing.TB, yaml string, hooks ...func(*config.Confi
 	}
 	server, err := proxy.Start(cfg, p.Log)
 	Must(t, err)
-	p.InProcess, p.Addr, p.Admin = server, server.Addr(), server.AdminAddr()
+	p.InProcess = server
+	p.Addr = server.Addr()
+	p.Admin = server.AdminAddr()
 	p.reload = func() { _ = server.Reload(load) } // the log says how it went
 	p.stopWith(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
@@ -78,7 +80,8 @@ func (db *Database) Serve(t testing.TB, yaml string, args ...string) *Proxy {
 		_ = p.Process.Wait()                          // ProcessState has the outcome
 	})
 	listening := p.Await("listening")
-	p.Addr, p.Admin = listening.Listen, listening.Admin
+	p.Addr = listening.Listen
+	p.Admin = listening.Admin
 	return p
 }
 
@@ -189,7 +192,8 @@ func (p *Proxy) Get(path string) (int, string) {
 	p.t.Helper()
 	request, err := http.NewRequest(http.MethodGet, "http://"+p.Admin+path, nil)
 	Must(p.t, err)
-	if request.Close = true; p.Token != "" {
+	request.Close = true
+	if p.Token != "" {
 		request.Header.Set("Authorization", "Bearer "+p.Token)
 	}
 	response, err := (&http.Client{Timeout: Patience}).Do(request)

@@ -84,7 +84,8 @@ func (r *Raw) Receive() string {
 func (r *Raw) Until(prefix string) (replies []string) {
 	r.t.Helper()
 	for reply := r.Receive(); reply != ""; reply = r.Receive() {
-		if replies = append(replies, reply); prefix != "" && strings.HasPrefix(reply, prefix) {
+		replies = append(replies, reply)
+		if prefix != "" && strings.HasPrefix(reply, prefix) {
 			break
 		}
 	}

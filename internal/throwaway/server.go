@@ -43,17 +43,21 @@ type Server struct {
 // Start makes a new cluster and waits until it is ready. The caller must call Remove.
 func Start(ctx context.Context, options Options) (s *Server, err error) {
 	s = &Server{Password: rand.Text()}
-	if s.Bin, err = Programs(); err != nil {
+	s.Bin, err = Programs()
+	if err != nil {
 		return nil, err
 	}
-	if s.owner, err = unprivileged(); err != nil {
+	s.owner, err = unprivileged()
+	if err != nil {
 		return nil, err
 	}
 	// TMPDIR may be closed to the owner, or too long for a socket's path.
-	if s.Dir, err = os.MkdirTemp("/tmp", "pglockorder-"); err != nil {
+	s.Dir, err = os.MkdirTemp("/tmp", "pglockorder-")
+	if err != nil {
 		return nil, err
 	}
-	if err = s.create(options); err == nil {
+	err = s.create(options)
+	if err == nil {
 		err = s.Resume(ctx)
 	}
 	if err != nil {
@@ -99,7 +103,8 @@ func (s *Server) write(name string, content []byte) error {
 
 func (s *Server) command(program string, args ...string) *exec.Cmd {
 	command := exec.Command(filepath.Join(s.Bin, program), args...)
-	command.Dir, command.Env = s.Dir, []string{"PATH=" + os.Getenv("PATH"), "LC_ALL=C"}
+	command.Dir = s.Dir
+	command.Env = []string{"PATH=" + os.Getenv("PATH"), "LC_ALL=C"}
 	// In a group of its own, it does not see the Ctrl-C that is meant for this process.
 	command.SysProcAttr = &syscall.SysProcAttr{Credential: s.owner, Setpgid: true}
 	dieWithParent(command.SysProcAttr)
@@ -114,7 +119,8 @@ func (s *Server) create(options Options) (err error) {
 	if output, err := initdb.CombinedOutput(); err != nil {
 		return fmt.Errorf("initdb: %w\n%s", err, output)
 	}
-	if s.Port, err = FreePort(); err != nil {
+	s.Port, err = FreePort()
+	if err != nil {
 		return err
 	}
 	settings := append([]string{
@@ -150,12 +156,15 @@ func (s *Server) Resume(ctx context.Context) error {
 		return err
 	}
 	defer log.Close()
-	process, exited := s.command("postgres", "-D", "data"), make(chan struct{})
-	process.Stdout, process.Stderr = log, log
+	process := s.command("postgres", "-D", "data")
+	exited := make(chan struct{})
+	process.Stdout = log
+	process.Stderr = log
 	if err := process.Start(); err != nil {
 		return err
 	}
-	s.process, s.exited = process, exited
+	s.process = process
+	s.exited = exited
 	go func() {
 		_ = process.Wait() // the log says why it ended
 		close(exited)

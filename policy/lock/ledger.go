@@ -120,14 +120,16 @@ func (l *Ledger) Open(s Statement) Ref {
 		// A finished statement that took nothing is of no further interest.
 		last := &l.statements[n-1]
 		if int(last.firstClaim) == len(l.claims) && (!last.Running && !last.Hidden || n >= MaxLocks) {
-			l.text, l.statements = l.text[:last.textStart], l.statements[:n-1]
+			l.text = l.text[:last.textStart]
+			l.statements = l.statements[:n-1]
 		}
 	}
 	start := len(l.text)
 	if start+len(s.Text) <= maxTextBytes {
 		l.text = append(l.text, s.Text...)
 	}
-	s.Text, s.Running = l.text[start:len(l.text):len(l.text)], true
+	s.Text = l.text[start:len(l.text):len(l.text)]
+	s.Running = true
 	l.serial++
 	l.statements = append(l.statements, statementRecord{s, l.serial, int32(len(l.claims)), int32(len(l.entries)), int32(start)})
 	return Ref{int32(len(l.statements) - 1), l.serial}
@@ -167,7 +169,8 @@ func (l *Ledger) Add(r *Request) {
 		l.searches = append(l.searches, int32(len(l.entries)-1))
 	}
 	claim := &l.claims[c]
-	if claim.end = int32(len(l.entries)); claim.end == claim.first {
+	claim.end = int32(len(l.entries))
+	if claim.end == claim.first {
 		l.claims = l.claims[:c]
 	}
 }
@@ -232,7 +235,8 @@ func (l *Ledger) bucket(hash uint32) *int32 { return &l.buckets[hash&uint32(len(
 
 func (l *Ledger) link(i int32) {
 	head := l.bucket(l.entries[i].hash)
-	l.entries[i].next, *head = *head-1, i+1
+	l.entries[i].next = *head - 1
+	*head = i + 1
 }
 
 func (l *Ledger) grow() {
@@ -290,10 +294,13 @@ func (l *Ledger) Rewind(m Mark) {
 	keep, _ := slices.BinarySearch(l.searches, int32(m.entries))
 	l.searches = l.searches[:keep]
 	if m.statements < len(l.statements) {
-		l.text, l.statements = l.text[:l.statements[m.statements].textStart], l.statements[:m.statements]
+		l.text = l.text[:l.statements[m.statements].textStart]
+		l.statements = l.statements[:m.statements]
 	}
-	l.claims, l.entries = l.claims[:m.claims], l.entries[:m.entries]
-	l.values, l.filters = l.values[:m.values], l.filters[:m.filters]
+	l.claims = l.claims[:m.claims]
+	l.entries = l.entries[:m.entries]
+	l.values = l.values[:m.values]
+	l.filters = l.filters[:m.filters]
 }
 
 // Large reports whether the ledger has grown past what is worth keeping for reuse.
@@ -308,8 +315,15 @@ func (l *Ledger) Reset() {
 		return
 	}
 	clear(l.buckets)
-	l.statements, l.claims, l.entries = l.statements[:0], l.claims[:0], l.entries[:0]
-	l.values, l.text, l.filters = l.values[:0], l.text[:0], l.filters[:0]
-	l.groups, l.peaks, l.searches = l.groups[:0], l.peaks[:0], l.searches[:0]
-	l.hidden, l.full = false, false
+	l.statements = l.statements[:0]
+	l.claims = l.claims[:0]
+	l.entries = l.entries[:0]
+	l.values = l.values[:0]
+	l.text = l.text[:0]
+	l.filters = l.filters[:0]
+	l.groups = l.groups[:0]
+	l.peaks = l.peaks[:0]
+	l.searches = l.searches[:0]
+	l.hidden = false
+	l.full = false
 }

@@ -60,7 +60,8 @@ func (l *Ledger) top(g *group, class Class) int32 {
 func (l *Ledger) raise(i int32) {
 	e := &l.entries[i]
 	c := &l.claims[e.claim]
-	named, ordered := e.end > e.start, c.Ordered()
+	named := e.end > e.start
+	ordered := c.Ordered()
 	creates := !named && c.Key != nil && (c.Origin == Insert || c.Origin == Upsert)
 	pins := named && c.Origin == ForeignKey
 	if !ordered && !creates && !pins {
@@ -87,7 +88,8 @@ func (l *Ledger) raise(i int32) {
 		l.offer(g, createdLocked, i) // nobody else can see the row, so it takes no part in order
 		return
 	}
-	if l.offer(g, strongest, i); c.named && !c.alias {
+	l.offer(g, strongest, i)
+	if c.named && !c.alias {
 		l.offer(g, asNamed, i)
 	}
 	if named && c.Key.Order != Computed {
@@ -101,7 +103,8 @@ func (l *Ledger) raise(i int32) {
 func (l *Ledger) offer(g int, class Class, i int32) {
 	group := &l.groups[g]
 	if top := l.top(group, class); top != none {
-		old, e := &l.entries[top], &l.entries[i]
+		old := &l.entries[top]
+		e := &l.entries[i]
 		order := 0
 		if class < strongest {
 			order = bytes.Compare(l.values[e.start:e.end], l.values[old.start:old.end])

@@ -78,7 +78,8 @@ func (l *Ledger) ListedAfter(t *Table, statements int) Lock {
 		}
 		for at := g.top[strongest]; at != none; at = l.peaks[at].below {
 			if e := &l.entries[l.peaks[at].entry]; e.state.Counts() && int(l.claims[e.claim].statement) < statements {
-				found, t = l.peaks[at].entry, g.table
+				found = l.peaks[at].entry
+				t = g.table
 				break
 			}
 		}
@@ -156,7 +157,8 @@ func (l *Ledger) Searched(r *Request) (surely, maybe bool, by Origin) {
 		// Once a result has named the rows, only a request that cannot be compared with them is in doubt.
 		comparable := e.state == Resolved && r.Named && r.Key.ID == c.Key.ID
 		if !comparable && !r.Filter.excludes(c.filter) && (!maybe || c.Origin == Select) {
-			maybe, by = true, c.Origin
+			maybe = true
+			by = c.Origin
 		}
 	}
 	return false, maybe, by

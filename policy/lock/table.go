@@ -76,7 +76,8 @@ const (
 func (k *Key) String() string {
 	names := make([]string, len(k.Columns))
 	for i, c := range k.Columns {
-		if names[i] = c.Name; c.Descending {
+		names[i] = c.Name
+		if c.Descending {
 			names[i] += " desc"
 		}
 	}
