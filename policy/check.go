@@ -1,20 +1,13 @@
 package policy
 
-import "pglockorder/policy/lock"
+import (
+	"pglockorder/internal/need"
+	"pglockorder/policy/lock"
+)
 
 // Held is what a connection holds: its transaction's locks, and the advisory locks of its session.
 type Held struct {
 	Transaction, Session *lock.Ledger
-}
-
-func (h Held) holding(r *lock.Request, row lock.Value) (lock.Holding, *lock.Ledger) {
-	holding := h.Transaction.Holding(r.Table, r.Key, row, r.Mode)
-	if r.Table.IsAdvisory() && !holding.Enough {
-		if session := h.Session.Holding(r.Table, r.Key, row, r.Mode); session.Enough || session.Shared.Exists() {
-			return session, h.Session
-		}
-	}
-	return holding, h.Transaction
 }
 
 // Guarded reports whether an exclusive lock is held in a table that guards t.
@@ -28,22 +21,27 @@ type check struct {
 	verdict *Verdict
 }
 
+// report files a violation. The held lock is in the given ledger, or in none if it is the request's own.
 func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledger) {
-	found := Violation{Rule: rule, Claim: &c.request.Claim, Row: row, Held: held}
-	found.Strengthens = row != nil && c.Transaction.Holding(c.request.Table, c.request.Key, row, c.request.Mode).Exclusive
+	r := c.request
+	found := Violation{Rule: rule, Claim: &r.Claim, Row: row, Held: held}
+	found.Strengthens = row != nil && c.Transaction.Holding(r.Table, r.Key, row, r.Mode).Exclusive
 	if in != nil {
 		found.Holder = in.Statement(held.Statement)
 	}
-	byValue := rule == RowOrder || rule == ForeignKeyOrder && row != nil
-	unsure := byValue && (c.request.Key.Order == lock.Linguistic || in != nil && c.mayHold(c.request.Mode))
-	c.add(c.verdict, found, unsure || rule == LockUpgrade && held.Rewritten)
+	logOnly := rule == LockUpgrade && held.Rewritten
+	if rule == RowOrder || rule == ForeignKeyOrder && row != nil {
+		mayBeHeld := in != nil && need.MayBeHeld(c.Transaction, r, r.Mode)
+		logOnly = mayBeHeld || r.Key.Order == lock.Linguistic
+	}
+	c.add(c.verdict, found, logOnly)
 }
 
 // Check judges a request before it is sent and adds what it finds to v. It reports whether the
 // statement's outcome may show more, for CheckLearned and CheckCount to judge.
 func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	tx := held.Transaction
-	if r.NoWait || r.Deferred || r.Origin > lock.Cascade || r.Origin == lock.Recheck || tx.Full() {
+	if !need.IsJudged(&r.Claim) || tx.Full() {
 		return false
 	}
 	c := check{p, held, r, v}
@@ -52,19 +50,27 @@ func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	}
 	switch {
 	case r.Origin == lock.Cascade:
-		if later := tx.ListedAfter(r.Table, tx.Statements()-1); later.Exists() && !tx.DeletedFrom(r.Table) {
-			if _, lockedFirst, _ := tx.Searched(r); !lockedFirst {
-				c.report(ForeignKeyOrder, nil, later, tx)
-			}
-		}
+		c.checkCascade()
 	case r.Origin == lock.ForeignKey:
-		c.checkPins()
+		c.checkParents()
 	case r.Origin == lock.LockTable && r.Ordered():
 		c.checkTableOrder(nil)
 	case r.Ordered():
 		return c.checkRows()
 	}
 	return false
+}
+
+// checkCascade looks for a cascade into a table that is listed before one that an earlier statement locked.
+func (c *check) checkCascade() {
+	r, tx := c.request, c.Transaction
+	later := tx.ListedAfter(r.Table, tx.Statements()-1)
+	if !later.Exists() || tx.DeletedFrom(r.Table) {
+		return
+	}
+	if _, lockedFirst, _ := tx.Searched(r); !lockedFirst {
+		c.report(ForeignKeyOrder, nil, later, tx)
+	}
 }
 
 // checkTableLock looks for an upgrade of the table's own lock, and reports whether there is more to check.
@@ -102,14 +108,15 @@ func (c *check) freeOfRowOrder() bool {
 	return c.request.Table.AnyOrder || c.Guarded(c.request.Table)
 }
 
-func (c *check) checkPins() {
+// checkParents looks for a foreign key's KEY SHARE on a row below one that is held at UPDATE strength.
+func (c *check) checkParents() {
 	r, tx := c.request, c.Transaction
 	if !r.Named || c.freeOfRowOrder() {
 		return
 	}
 	top := tx.Highest(r.Table, r.Key, lock.KeyUpdate)
 	for _, row := range r.Rows {
-		if top.Exists() && row.Before(top.Value) && !tx.Holding(r.Table, r.Key, row, r.Mode).Enough {
+		if top.Exists() && row.Before(top.Value) && need.IsNew(tx, r, row) {
 			if _, maybe, _ := tx.Searched(r); !maybe {
 				c.report(ForeignKeyOrder, row, top, tx)
 			}
@@ -118,71 +125,32 @@ func (c *check) checkPins() {
 	}
 }
 
-// fresh sums up the rows of a request that are not held yet.
-type fresh struct {
-	count           int
-	lowest, highest lock.Value
-	fell, after     lock.Value // the first row listed after a higher one, and that one
-}
-
-func (c *check) freshRows() (f fresh) {
-	for _, row := range c.request.Rows {
-		holding, in := c.holding(c.request, row)
-		if holding.Enough {
-			continue
-		}
-		if holding.Shared.Exists() && !holding.Exclusive && !c.mayHold(lock.ForNoKeyUpdate) {
-			c.report(LockUpgrade, row, holding.Shared, in)
-		}
-		f.count++
-		if f.count == 1 || row.Before(f.lowest) {
-			f.lowest = row
-		}
-		if !row.Before(f.highest) {
-			f.highest = row
-		} else if f.fell == nil {
-			f.fell = row
-			f.after = f.highest
-		}
-	}
-	return f
-}
-
-// mayHold reports whether the request's rows may be among those locked in a mode, or made, without their keys being seen.
-func (c *check) mayHold(mode lock.Mode) bool {
-	if c.request.Table.IsAdvisory() {
-		return false
-	}
-	r := *c.request
-	r.Mode = mode
-	_, searched, _ := c.Transaction.Searched(&r)
-	return searched || c.Transaction.MayHoldByAnotherName(&r)
-}
-
+// checkRows judges a request for rows or advisory keys, and reports whether its result may show more.
 func (c *check) checkRows() (watch bool) {
 	r := c.request
-	covered, maybeHeld, by := c.Transaction.Searched(r)
-	if covered {
+	var rows need.Rows
+	rows.Assess(c.Transaction, c.Session, r)
+	if rows.AllHeld {
 		return false
 	}
-	rows := c.freshRows()
-	if r.Named && rows.count == 0 {
-		return false
+	if rows.Upgraded != nil && !need.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate) {
+		c.report(LockUpgrade, rows.Upgraded, rows.Shared, rows.SharedIn)
 	}
-	if r.Sequence != lock.Fed && !maybeHeld {
-		c.checkTableOrder(rows.lowest)
+	waits := need.WaitOf(&r.Claim) == need.Now
+	if waits && !rows.MaybeFound {
+		c.checkTableOrder(rows.Lowest)
 	}
 	if c.freeOfRowOrder() {
 		return false
 	}
 	// Rows locked by a search may be touched in any order afterwards, even if their keys were never seen.
-	prelocked := maybeHeld && by == lock.Select
-	if r.Named && r.Sequence != lock.Fed && r.Key.Order != lock.Computed && !prelocked {
-		c.checkKeyOrder(rows)
+	prelocked := rows.MaybeFound && rows.FoundBy == lock.Select
+	if r.Named && waits && r.Key.Order != lock.Computed && !prelocked {
+		c.checkKeyOrder(&rows)
 	}
 	if r.Sequence == lock.Unordered && !r.Single && !r.Table.IsAdvisory() {
 		strict := c.actions[UnorderedBulk] == Reject && r.Table.Rank > 0
-		if rows.count > 1 && (strict || !prelocked) || !r.Named && strict {
+		if rows.Count > 1 && (strict || !prelocked) || !r.Named && strict {
 			c.report(UnorderedBulk, nil, lock.Lock{}, nil)
 			return false
 		}
@@ -190,24 +158,24 @@ func (c *check) checkRows() (watch bool) {
 	return !prelocked || !r.Named
 }
 
-func (c *check) checkKeyOrder(rows fresh) {
+func (c *check) checkKeyOrder(rows *need.Rows) {
 	r, tx := c.request, c.Transaction
 	rule := RowOrder
 	if r.Table.IsAdvisory() {
 		rule = AdvisoryOrder
-		if top := c.Session.Highest(r.Table, r.Key, lock.InOrder); top.Exists() && rows.lowest.Before(top.Value) {
-			c.report(rule, rows.lowest, top, c.Session)
+		if top := c.Session.Highest(r.Table, r.Key, lock.InOrder); top.Exists() && rows.Lowest.Before(top.Value) {
+			c.report(rule, rows.Lowest, top, c.Session)
 		}
 	}
-	if top := tx.Highest(r.Table, r.Key, lock.InOrder); top.Exists() && rows.lowest.Before(top.Value) {
-		c.report(rule, rows.lowest, top, tx)
+	if top := tx.Highest(r.Table, r.Key, lock.InOrder); top.Exists() && rows.Lowest.Before(top.Value) {
+		c.report(rule, rows.Lowest, top, tx)
 	}
-	if rows.fell != nil && !r.Single {
-		c.report(rule, rows.fell, lock.Lock{Claim: &r.Claim, Value: rows.after}, nil)
+	if rows.Fell != nil && !r.Single {
+		c.report(rule, rows.Fell, lock.Lock{Claim: &r.Claim, Value: rows.After}, nil)
 	}
 	if r.Mode == lock.ForUpdate {
-		if top := tx.Highest(r.Table, r.Key, lock.Pinned); top.Exists() && rows.lowest.Before(top.Value) {
-			c.report(ForeignKeyOrder, rows.lowest, top, tx)
+		if top := tx.Highest(r.Table, r.Key, lock.Pinned); top.Exists() && rows.Lowest.Before(top.Value) {
+			c.report(ForeignKeyOrder, rows.Lowest, top, tx)
 		}
 	}
 }

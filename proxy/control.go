@@ -3,7 +3,7 @@ package proxy
 import (
 	"slices"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/record"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -16,7 +16,7 @@ type savepoint struct {
 	serial     uint32
 	releasedBy uint32 // a RELEASE that is in flight
 	mark       lock.Mark
-	held       audit.Steps
+	held       record.Steps
 	hides      bool
 	settings   settings
 }

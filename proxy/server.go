@@ -19,7 +19,8 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/admin"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/record"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
@@ -39,7 +40,7 @@ type Server struct {
 	draining atomic.Bool
 	log      *telemetry.Log
 	reporter *telemetry.Reporter
-	auditor  *audit.Auditor
+	auditor  *record.Auditor
 	catalogs *catalog.Registry
 	plans    *statement.Cache
 	parties  *deadlock.Registry
@@ -77,7 +78,7 @@ type epoch struct {
 
 // Start begins to serve, and writes the log to logTo. The caller must call Shutdown.
 func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
-	state, err := audit.Open(cfg.State)
+	state, err := store.Open(cfg.State)
 	if err != nil {
 		return nil, &config.Error{Where: "state", Problem: err.Error()}
 	}
@@ -99,7 +100,7 @@ func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
 	return s, nil
 }
 
-func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server {
+func newServer(cfg *config.Config, state *store.State, logTo io.Writer) *Server {
 	s := &Server{
 		log: telemetry.NewLog(logTo), plans: statement.NewCache(), parties: deadlock.NewRegistry(),
 		statePath: cfg.State, sessions: map[*session]bool{}, byPID: map[uint32]*session{}, databases: map[string]*database{},
@@ -111,7 +112,7 @@ func newServer(cfg *config.Config, state *audit.State, logTo io.Writer) *Server 
 	s.upstream.cancels = make(chan struct{}, maxCancels)
 	s.upstream.probing = make(chan struct{}, 1)
 	s.catalogs = catalog.NewRegistry(func() *pgconn.Config { return s.epoch.Load().Upstream }, s.catalogLoaded)
-	s.auditor = audit.New(state, func() { s.reporter.AuditDrops.Inc() })
+	s.auditor = record.New(state, func() { s.reporter.AuditDrops.Inc() })
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
 		Statements: s.auditor.Statements, Parses: s.plans.Parses, Connections: s.connections, ServerDeadlocks: s.catalogs.Monitor.Deadlocks,
 	})
@@ -150,7 +151,7 @@ func (s *Server) AdminAddr() string {
 
 // WriteState writes what the audit knows, as a state file holds it.
 func (s *Server) WriteState(w io.Writer) (err error) {
-	s.auditor.With(func(state *audit.State, _ uint64) { err = state.Write(w) })
+	s.auditor.With(func(state *store.State, _ uint64) { err = state.Write(w) })
 	return err
 }
 
@@ -256,7 +257,7 @@ func (s *Server) tidy() {
 }
 
 func (s *Server) save() (err error) {
-	s.auditor.With(func(state *audit.State, edition uint64) {
+	s.auditor.With(func(state *store.State, edition uint64) {
 		if s.statePath == "" || edition == s.savedEdition {
 			return
 		}

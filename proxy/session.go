@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/record"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/relay"
@@ -77,7 +77,7 @@ type session struct {
 
 	epoch     *epoch
 	behaviour config.Behaviour
-	source    audit.Source
+	source    record.Source
 	db        *database
 	stale     bool // the catalog may lack something that this session knows of
 	blind     bool // analysis has been turned off

@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/record"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
@@ -21,7 +21,7 @@ const (
 // A scope is what the rules treat as one transaction: a real one, or under `check` a test's outermost savepoint.
 type scope struct {
 	deadlock.Transaction
-	recorder   audit.Recorder
+	recorder   record.Recorder
 	statements int
 	rejectable bool
 	hides      bool // a statement that was sent may take unseen locks

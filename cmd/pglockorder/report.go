@@ -12,7 +12,8 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/admin"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/report"
 )
 
@@ -22,7 +23,7 @@ type sources struct {
 	Sources   []string `arg:"" name:"source" help:"A state file, or an admin URL such as http://127.0.0.1:9433."`
 }
 
-func (s *sources) merge(ctx context.Context) (merged *audit.State, err error) {
+func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
 	// These commands keep nearly all that they read, and soon exit.
 	debug.SetGCPercent(400)
 	var token string
@@ -33,11 +34,11 @@ func (s *sources) merge(ctx context.Context) (merged *audit.State, err error) {
 		}
 	}
 	for _, source := range s.Sources {
-		var state *audit.State
+		var state *store.State
 		if strings.Contains(source, "://") {
 			state, err = admin.FetchState(ctx, source, token)
 		} else {
-			state, err = audit.Load(source)
+			state, err = store.Load(source)
 			if errors.Is(err, fs.ErrNotExist) && strings.Contains(source, ":") {
 				err = fmt.Errorf("%w; for a running proxy, write http://%s", err, source)
 			}
@@ -65,7 +66,7 @@ func (c *reportCommand) Run(ctx context.Context) error {
 		return err
 	}
 	out := bufio.NewWriter(os.Stdout)
-	switch r := state.Report(); c.Format {
+	switch r := predict.Analyse(state); c.Format {
 	case "json":
 		err = report.JSON(out, r)
 	case "html":

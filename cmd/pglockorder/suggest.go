@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+
+	"pglockorder/internal/audit/predict"
 )
 
 type suggestCommand struct{ sources }
@@ -10,7 +12,7 @@ type suggestCommand struct{ sources }
 func (c *suggestCommand) Run(ctx context.Context) error {
 	state, err := c.merge(ctx)
 	if err == nil {
-		_, err = fmt.Print(state.Suggest())
+		_, err = fmt.Print(predict.Suggest(state))
 	}
 	return err
 }

@@ -20,7 +20,9 @@ import (
 	"go.uber.org/zap"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/record"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/report"
@@ -46,7 +48,7 @@ type Proxy interface {
 // A Server is the running HTTP server.
 type Server struct {
 	proxy    Proxy
-	auditor  *audit.Auditor
+	auditor  *record.Auditor
 	listener net.Listener
 	http     *http.Server
 	serving  sync.WaitGroup
@@ -54,7 +56,7 @@ type Server struct {
 }
 
 // Start begins to serve. The caller must call Close.
-func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *audit.Auditor, log *zap.Logger) (*Server, error) {
+func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *record.Auditor, log *zap.Logger) (*Server, error) {
 	listener, err := net.Listen("tcp", addr)
 	if err != nil {
 		return nil, err
@@ -155,8 +157,8 @@ func (s *Server) answer(contentType string, write func(context.Context, io.Write
 	})
 }
 
-func (s *Server) report() (r *audit.Report) {
-	s.auditor.With(func(state *audit.State, _ uint64) { r = state.Report() })
+func (s *Server) report() (r *predict.Report) {
+	s.auditor.With(func(state *store.State, _ uint64) { r = predict.Analyse(state) })
 	return r
 }
 
@@ -186,6 +188,6 @@ func (s *Server) transactions(ctx context.Context, w io.Writer) error {
 }
 
 func (s *Server) state(_ context.Context, w io.Writer) (err error) {
-	s.auditor.With(func(state *audit.State, _ uint64) { err = state.Write(w) })
+	s.auditor.With(func(state *store.State, _ uint64) { err = state.Write(w) })
 	return err
 }

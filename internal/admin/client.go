@@ -9,7 +9,7 @@ import (
 	"net/url"
 	"strings"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/store"
 )
 
 // StatePath is where a server gives its audit state.
@@ -42,7 +42,7 @@ func get(ctx context.Context, transport http.RoundTripper, from *url.URL, token 
 }
 
 // FetchState reads the audit state of the server at an admin URL.
-func FetchState(ctx context.Context, address, token string) (*audit.State, error) {
+func FetchState(ctx context.Context, address, token string) (*store.State, error) {
 	from, err := url.Parse(address)
 	if err != nil {
 		return nil, errors.New("a source is not a valid URL; write it as http://HOST:9433")
@@ -56,7 +56,7 @@ func FetchState(ctx context.Context, address, token string) (*audit.State, error
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	defer body.Close()
-	state, err := audit.Read(body)
+	state, err := store.Read(body)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}

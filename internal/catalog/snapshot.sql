@@ -33,7 +33,7 @@ WITH bytewise AS (
     'Name', f.conname, 'Parent', f.confrelid::int8, 'OnDelete', f.confdeltype, 'OnUpdate', f.confupdtype,
     'Deferrable', f.condeferrable, 'Deferred', f.condeferred,
     'Disabled', f.oid NOT IN (SELECT tgconstraint FROM pg_trigger WHERE tgenabled IN ('O', 'A') AND tgtype & 4 <> 0)
-      AND f.oid NOT IN (SELECT conparentid FROM pg_constraint),
+      AND f.oid NOT IN (SELECT conparentid FROM pg_constraint) OR to_jsonb(f) ->> 'conenforced' IS NOT DISTINCT FROM 'false',
     'Columns', ARRAY(SELECT a.attname FROM unnest(f.conkey) WITH ORDINALITY k (num, place)
       JOIN pg_attribute a ON a.attrelid = f.conrelid AND a.attnum = k.num ORDER BY k.place),
     'ParentColumns', ARRAY(SELECT a.attname FROM unnest(f.confkey) WITH ORDINALITY k (num, place)

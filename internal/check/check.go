@@ -15,7 +15,9 @@ import (
 	"time"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
 	"pglockorder/internal/report"
 	"pglockorder/proxy"
 )
@@ -42,7 +44,7 @@ func (s *Suite) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	kept, err := audit.Open(s.State)
+	kept, err := store.Open(s.State)
 	if err != nil {
 		return &config.Error{Where: "--state", Problem: err.Error()}
 	}
@@ -56,7 +58,7 @@ func (s *Suite) Run(ctx context.Context) error {
 			return err
 		}
 	}
-	r := seen.Report()
+	r := predict.Analyse(seen)
 	fmt.Print("\npglockorder check: ")
 	if err := report.Text(os.Stdout, r); err != nil {
 		return err
@@ -97,7 +99,7 @@ func (s *Suite) loadBaseline() (*report.Baseline, error) {
 	return nil, &config.Error{Where: "--baseline", Problem: err.Error()}
 }
 
-func (s *Suite) judge(found []audit.Finding, baseline *report.Baseline) error {
+func (s *Suite) judge(found []predict.Finding, baseline *report.Baseline) error {
 	if s.UpdateBaseline {
 		if err := report.NewBaseline(found).Save(s.Baseline); err != nil {
 			return err
@@ -118,12 +120,12 @@ func (s *Suite) judge(found []audit.Finding, baseline *report.Baseline) error {
 	}
 	var list strings.Builder
 	for _, f := range fresh {
-		fmt.Fprintf(&list, "\n  %s [%s]: %s", f.Kind, f.ID, audit.OneLine(f.Summary))
+		fmt.Fprintf(&list, "\n  %s [%s]: %s", f.Kind, f.ID, event.OneLine(f.Summary))
 	}
 	return fmt.Errorf("%s to fix, or to accept with --baseline FILE --update-baseline:%s", report.Count(len(fresh), "new error"), list.String())
 }
 
-func (s *Suite) observe(ctx context.Context) (seen *audit.State, commandErr, err error) {
+func (s *Suite) observe(ctx context.Context) (seen *store.State, commandErr, err error) {
 	server, err := proxy.Start(s.Config, os.Stderr)
 	if err != nil {
 		return nil, nil, err
@@ -143,6 +145,6 @@ func (s *Suite) observe(ctx context.Context) (seen *audit.State, commandErr, err
 	if err := errors.Join(server.Shutdown(grace), server.WriteState(&state)); err != nil {
 		return nil, nil, err
 	}
-	seen, err = audit.Read(&state)
+	seen, err = store.Read(&state)
 	return seen, commandErr, err
 }

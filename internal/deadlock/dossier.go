@@ -7,6 +7,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/event"
+	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
@@ -122,7 +123,7 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 			claims[held.Claim] = &Claim{
 				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
 				Single: held.Single, MayRekey: held.MayRekey,
-				Bulk: held.Origin <= lock.Upsert && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
+				Bulk: need.TraitsOf(held.Origin).Target && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
 			}
 		}
 		copied := Lock{

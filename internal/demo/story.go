@@ -11,7 +11,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/admin"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/report"
 )
 
@@ -123,8 +123,8 @@ func (s *stage) predicted() {
 	}
 	state, err := admin.FetchState(s.ctx, "http://"+s.proxy.AdminAddr(), "")
 	must(err)
-	findings := state.Report().Findings
-	ring := slices.IndexFunc(findings, func(f audit.Finding) bool { return len(f.Interleaving) == 3 })
+	findings := predict.Analyse(state).Findings
+	ring := slices.IndexFunc(findings, func(f predict.Finding) bool { return len(f.Interleaving) == 3 })
 	if ring < 0 {
 		must(errors.New("the audit missed the ring"))
 	}

@@ -15,8 +15,9 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/event"
 	"pglockorder/internal/report"
 	"pglockorder/internal/statement"
 )
@@ -75,7 +76,7 @@ func (e *examination) examine(ctx context.Context, cfg *config.Config) error {
 // settings looks at what needs no server.
 func (e *examination) settings(cfg *config.Config) {
 	if cfg.State != "" {
-		_, err := audit.Load(cfg.State)
+		_, err := store.Load(cfg.State)
 		if errors.Is(err, fs.ErrNotExist) {
 			_, err = os.Stat(filepath.Dir(cfg.State))
 		}
@@ -89,7 +90,7 @@ func (e *examination) settings(cfg *config.Config) {
 }
 
 func (e *examination) say(g grade, topic, finding, remedy string) {
-	fmt.Fprintf(e.out, "%-4s  %s: %s\n", g, topic, audit.OneLine(finding))
+	fmt.Fprintf(e.out, "%-4s  %s: %s\n", g, topic, event.OneLine(finding))
 	if g != passed && remedy != "" {
 		fmt.Fprintf(e.out, "      Remedy: %s\n", remedy)
 	}
@@ -170,7 +171,7 @@ func (e *examination) server(ctx context.Context, conn *pgconn.PgConn) error {
 func (e *examination) tables(schema *statement.Schema, listed int) {
 	for _, problem := range schema.Problems {
 		finding, remedy, _ := strings.Cut(problem, "; ")
-		e.say(failed, "order", finding, audit.OneLine(remedy)+".")
+		e.say(failed, "order", finding, event.OneLine(remedy)+".")
 	}
 	if listed == 0 {
 		e.say(warned, "order", "none is configured, so enforce rejects nothing", "Run in shadow mode with --state FILE, then pglockorder suggest FILE.")

@@ -141,3 +141,6 @@ const (
 )
 
 func (a Analysis) String() string { return [...]string{"full", "partial", "none"}[a] }
+
+// NoCatalog is the reason given for a statement that ran before its tables' definitions could be read.
+const NoCatalog = "catalog not loaded"

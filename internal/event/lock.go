@@ -142,3 +142,10 @@ func Clip(text string, limit int) string {
 	}
 	return strings.ToValidUTF8(text, "?")
 }
+
+// OneLine makes SQL fit a line of a comment or a terminal.
+func OneLine(text string) string {
+	return strings.Join(strings.FieldsFunc(text, func(r rune) bool {
+		return r <= ' ' || r >= 0x7f && r <= 0xa0 || r == '\u2028' || r == '\u2029' || r == '\ufeff' || r == '\ufffe' || r == '\uffff'
+	}), " ")
+}

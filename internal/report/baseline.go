@@ -10,7 +10,8 @@ import (
 	"github.com/google/renameio/v2"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 )
 
 const (
@@ -28,12 +29,12 @@ type Baseline struct {
 // Only the id is compared. The rest is for whoever reviews the file.
 type accepted struct {
 	ID      string     `json:"id"`
-	Kind    audit.Kind `json:"kind"`
+	Kind    store.Kind `json:"kind"`
 	Summary string     `json:"summary"`
 }
 
 // NewBaseline accepts some findings.
-func NewBaseline(findings []audit.Finding) *Baseline {
+func NewBaseline(findings []predict.Finding) *Baseline {
 	b := &Baseline{baselineFormat, baselineVersion, []accepted{}}
 	for _, f := range findings {
 		b.Accepted = append(b.Accepted, accepted{f.ID, f.Kind, f.Summary})
@@ -73,10 +74,10 @@ func (b *Baseline) Save(path string) error {
 }
 
 // Unaccepted returns the findings that the baseline lacks.
-func (b *Baseline) Unaccepted(findings []audit.Finding) []audit.Finding {
+func (b *Baseline) Unaccepted(findings []predict.Finding) []predict.Finding {
 	ids := map[string]bool{}
 	for _, a := range b.Accepted {
 		ids[a.ID] = true
 	}
-	return slices.DeleteFunc(slices.Clone(findings), func(f audit.Finding) bool { return ids[f.ID] })
+	return slices.DeleteFunc(slices.Clone(findings), func(f predict.Finding) bool { return ids[f.ID] })
 }

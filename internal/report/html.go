@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/event"
 )
 
@@ -46,26 +46,26 @@ type Live struct {
 }
 
 type page struct {
-	*audit.Report
+	*predict.Report
 	Live             *Live
 	Style            template.CSS
 	At               time.Time
 	Limit            string
-	Shown            []audit.Finding
+	Shown            []predict.Finding
 	Recent           []*event.Deadlock
 	Waiting          []*event.Transaction
 	Offenders, Whole *graph
 }
 
 // HTML writes one page that needs nothing else and runs no script. Live may be nil.
-func HTML(w io.Writer, r *audit.Report, live *Live) error {
+func HTML(w io.Writer, r *predict.Report, live *Live) error {
 	p := page{
 		Report: r, Live: live, Style: template.CSS(pageStyle), At: time.Now().UTC(), Limit: incomplete,
 		Shown: r.Findings[:min(len(r.Findings), shownFindings)], Whole: drawGraph("whole", r.Order, r.Graph),
 	}
 	const easilyRead = 25 // tables
 	if p.Whole != nil && len(p.Whole.Nodes) > easilyRead {
-		var offending []audit.Arrow
+		var offending []predict.Arrow
 		for _, a := range r.Graph {
 			if a.Offending {
 				offending = append(offending, a)

@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/event"
 )
 
@@ -43,7 +43,7 @@ type arc struct {
 }
 
 // drawGraph draws some arrows, and the tables of an order that they touch.
-func drawGraph(id string, order []string, arrows []audit.Arrow) *graph {
+func drawGraph(id string, order []string, arrows []predict.Arrow) *graph {
 	touched := map[string]bool{}
 	for _, a := range arrows {
 		touched[a.From], touched[a.To] = true, true

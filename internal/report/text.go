@@ -10,7 +10,8 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 )
 
@@ -21,14 +22,14 @@ const (
 )
 
 // JSON writes the report as /api/findings gives it.
-func JSON(w io.Writer, r *audit.Report) error {
+func JSON(w io.Writer, r *predict.Report) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(r)
 }
 
 // Text writes the report for a terminal.
-func Text(w io.Writer, r *audit.Report) error {
+func Text(w io.Writer, r *predict.Report) error {
 	var out strings.Builder
 	errors := len(r.Errors())
 	fmt.Fprintf(&out, "%s, %s.\n", Count(errors, "error"), Count(len(r.Findings)-errors, "advisory finding"))
@@ -50,7 +51,7 @@ func Text(w io.Writer, r *audit.Report) error {
 	}
 	fmt.Fprintf(&out, "\nCoverage: %s.\n", coverage(r.Coverage))
 	for _, g := range r.Gaps {
-		fmt.Fprintf(&out, "  %d x %s: %s\n", g.Count, audit.OneLine(g.Reason), audit.OneLine(g.Statement))
+		fmt.Fprintf(&out, "  %d x %s: %s\n", g.Count, event.OneLine(g.Reason), event.OneLine(g.Statement))
 	}
 	_, err := io.WriteString(w, out.String())
 	return err
@@ -59,10 +60,10 @@ func Text(w io.Writer, r *audit.Report) error {
 const incomplete = "The audit reached one of its limits, so there may be more."
 
 // Finding words one finding.
-func Finding(f audit.Finding) string {
+func Finding(f predict.Finding) string {
 	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), seen(f.Tally)}
 	for i, line := range lines {
-		lines[i] = audit.OneLine(line)
+		lines[i] = event.OneLine(line)
 	}
 	shown := map[string]bool{}
 	for first := 0; first < len(f.Interleaving); first += mostColumns {
@@ -73,10 +74,10 @@ func Finding(f audit.Finding) string {
 	}
 	for _, statement := range f.Statements {
 		if !shown[statement] {
-			lines = append(lines, "> "+audit.OneLine(statement))
+			lines = append(lines, "> "+event.OneLine(statement))
 		}
 	}
-	lines = append(lines, "Fix: "+audit.OneLine(f.Fix))
+	lines = append(lines, "Fix: "+event.OneLine(f.Fix))
 	if len(f.Fingerprints) > 0 {
 		lines = append(lines, "If it is harmless: "+ignoring(f.Fingerprints))
 	}
@@ -93,9 +94,9 @@ func ignoring(fingerprints []event.Fingerprint) string {
 }
 
 // sideBySide lays out the transactions of a cycle, with time running down.
-func sideBySide(columns []audit.Column, first int) (lines []string) {
+func sideBySide(columns []predict.Column, first int) (lines []string) {
 	width := pageWidth/len(columns) - len(" | ")
-	row := func(cell func(i int, c audit.Column) []string) {
+	row := func(cell func(i int, c predict.Column) []string) {
 		cells := make([][]string, len(columns))
 		height := 0
 		for i, c := range columns {
@@ -112,14 +113,14 @@ func sideBySide(columns []audit.Column, first int) (lines []string) {
 			lines = append(lines, strings.TrimRight(strings.Join(parts, " | "), " "))
 		}
 	}
-	rule := func(int, audit.Column) []string { return []string{strings.Repeat("-", width)} }
-	row(func(i int, c audit.Column) []string {
+	rule := func(int, predict.Column) []string { return []string{strings.Repeat("-", width)} }
+	row(func(i int, c predict.Column) []string {
 		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, applications(c.Applications...))}
 	})
 	row(rule)
-	row(func(_ int, c audit.Column) []string { return []string{"1. takes " + c.Takes.Lock, c.Takes.Statement} })
+	row(func(_ int, c predict.Column) []string { return []string{"1. takes " + c.Takes.Lock, c.Takes.Statement} })
 	row(rule)
-	row(func(_ int, c audit.Column) []string {
+	row(func(_ int, c predict.Column) []string {
 		return []string{"2. waits for " + c.WaitsFor.Lock, c.WaitsFor.Statement}
 	})
 	row(rule)
@@ -129,7 +130,7 @@ func sideBySide(columns []audit.Column, first int) (lines []string) {
 // wrap breaks text at spaces. A word longer than width stays whole, so that a call site can be copied.
 func wrap(text string, width int) []string {
 	var lines []string
-	for word := range strings.FieldsSeq(audit.OneLine(text)) {
+	for word := range strings.FieldsSeq(event.OneLine(text)) {
 		if last := len(lines) - 1; last >= 0 && len(lines[last])+len(word) < width {
 			lines[last] += " " + word
 		} else {
@@ -150,12 +151,12 @@ func Count[N int | int64](n N, noun string) string {
 func applications(names ...string) string {
 	shown := make([]string, len(names))
 	for i, name := range names {
-		shown[i] = cmp.Or(audit.OneLine(name), "(unnamed)")
+		shown[i] = cmp.Or(event.OneLine(name), "(unnamed)")
 	}
 	return strings.Join(shown, ", ")
 }
 
-func seen(t audit.Tally) string {
+func seen(t store.Tally) string {
 	when := "at " + t.Last.UTC().Format(time.DateTime)
 	if !t.First.Equal(t.Last) {
 		when = fmt.Sprintf("first %s, last %s", t.First.UTC().Format(time.DateTime), t.Last.UTC().Format(time.DateTime))
@@ -172,6 +173,6 @@ func share(part, whole int64) string {
 	return fmt.Sprintf("%.1f%%", percent)
 }
 
-func coverage(c audit.Coverage) string {
+func coverage(c store.Coverage) string {
 	return fmt.Sprintf("%s of %s fully analysed, %d in part, %d not at all", share(c.Full, c.Total()), Count(c.Total(), "statement"), c.Partial, c.None)
 }

@@ -123,6 +123,7 @@ type Setting struct {
 	Value   string // as SHOW would spell it, roughly
 	Local   bool
 	Reset   bool
+	Current bool // FROM CURRENT: the value stays what it is
 	Unknown bool // the value could not be read
 }
 
@@ -159,7 +160,8 @@ func (s *Statement) Setting() Setting {
 	if set.Reset {
 		return set
 	}
-	set.Unknown = w.take("from current") || s.Flaw != ""
+	set.Current = w.take("from current")
+	set.Unknown = s.Flaw != ""
 	var items []string
 	var scratch []byte
 	for slot := 0; len(w) > 0 && !set.Unknown; {

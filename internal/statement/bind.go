@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
@@ -56,7 +57,7 @@ func (b *Binder) Bind(p *Plan, args *Args) {
 		r := &b.Requests[len(b.Requests)-1]
 		if !t.Mode.OnTable() && !b.bind(t, r) {
 			b.Requests = b.Requests[:len(b.Requests)-1]
-		} else if r.Origin < lock.LockTable && !r.Named && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
+		} else if need.TraitsOf(r.Origin).Keyed && !r.Named && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
 			b.Blind = true
 		}
 	}
@@ -69,7 +70,7 @@ func (b *Binder) Bind(p *Plan, args *Args) {
 
 // bind fills in a request, and reports whether it is made at all.
 func (b *Binder) bind(t *target, r *lock.Request) bool {
-	if b.args.NoForeignKeys && t.Origin >= lock.ForeignKey || b.underNewParent(t) {
+	if b.args.NoForeignKeys && need.TraitsOf(t.Origin).ByForeignKey || b.underNewParent(t) {
 		return false
 	}
 	b.cells = b.cells[:0]
@@ -82,9 +83,10 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 		r.Origin = lock.Recheck
 	case t.unlessSame && t.Origin == lock.ForeignKey:
 		r.Rewritten = r.Rewritten && !surely
-	case surely && t.Origin <= lock.Upsert:
+	case surely && need.TraitsOf(t.Origin).Target:
 		// What is added to a key may be 0.
-		r.Mode, r.MayRekey = lock.ForUpdate, r.Mode < lock.ForUpdate && slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
+		r.MayRekey = r.Mode < lock.ForUpdate && slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
+		r.Mode = lock.ForUpdate
 	case possibly && t.Origin == lock.Update:
 		r.MayRekey = true
 	}

@@ -1,6 +1,7 @@
 package statement
 
 import (
+	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
@@ -12,7 +13,7 @@ type Gap string
 // The gaps that planning finds. The lexer's flaws are gaps too.
 const (
 	NotParsed    Gap = "not PostgreSQL 16 syntax"
-	NoCatalog    Gap = "catalog not loaded"
+	NoCatalog    Gap = event.NoCatalog
 	UnknownTable Gap = "unknown table"
 	UnknownKeys  Gap = "unknown keys"
 	HiddenLocks  Gap = "a function, trigger or rule may hide locks"
@@ -29,12 +30,12 @@ type Plan struct {
 	Missing     bool // it names a table that the catalog lacks
 	DDL         sqltext.DDL
 
-	Executes          string      // the statement that EXECUTE runs
-	CreatesTemporary  string      // a temporary table
-	UntilCommit       bool        // it is dropped when the transaction ends
-	DropsTemporary    []string    // likewise
-	IndexedTable      *lock.Table // of a plain CREATE INDEX
-	TakesRows, Learns bool        // it locks rows; its result rows say which
+	Executes         string      // the statement that EXECUTE runs
+	CreatesTemporary string      // a temporary table
+	UntilCommit      bool        // it is dropped when the transaction ends
+	DropsTemporary   []string    // likewise
+	IndexedTable     *lock.Table // of a plain CREATE INDEX
+	Learns           bool        // its result rows say which rows it locked
 
 	targets   []*target
 	unlocks   []*target

@@ -123,9 +123,6 @@ func (p *planner) learnFrom(q *query) {
 
 func (p *planner) finish() {
 	plan := p.plan
-	for _, t := range plan.targets {
-		plan.TakesRows = plan.TakesRows || t.Origin <= lock.Insert
-	}
 	// A claim on rows implies its table lock, so a read of the same table adds nothing.
 	for _, read := range p.reads {
 		if !slices.ContainsFunc(plan.targets, func(t *target) bool { return t.Table == read.Table && t.TableMode().Covers(read.Mode) }) {
@@ -145,7 +142,7 @@ func (p *planner) add(t *target) *target {
 	return t
 }
 
-// claim makes a target on rows of a table.
+// claim makes a target on rows of a table. Every target is made here, so a table has its turn before any ledger can see it.
 func (p *planner) claim(t *table, mode lock.Mode, origin lock.Origin) *target {
 	p.schema.takeTurn(t)
 	return &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: origin, Proof: lock.Implied, Sequence: lock.Unordered}, limit: computed}
@@ -159,8 +156,7 @@ func (p *planner) tableLock(t *table, mode lock.Mode, origin lock.Origin) *targe
 
 func (p *planner) read(t *table, mode lock.Mode) {
 	if len(p.reads) < maxTargets {
-		read := &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: lock.Read, Proof: lock.Granted}, limit: computed}
-		p.reads = append(p.reads, read)
+		p.reads = append(p.reads, p.tableLock(t, mode, lock.Read))
 	}
 }
 

@@ -2,6 +2,7 @@ package statement
 
 import (
 	"slices"
+	"strings"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
 	"google.golang.org/protobuf/proto"
@@ -193,6 +194,8 @@ func alterMode(cmd *pg.AlterTableCmd) lock.Mode {
 		pg.AlterTableType_AT_DisableTrigAll, pg.AlterTableType_AT_EnableTrigUser, pg.AlterTableType_AT_DisableTrigUser,
 		pg.AlterTableType_AT_EnableAlwaysTrig, pg.AlterTableType_AT_EnableReplicaTrig:
 		return lock.ShareRowExclusive
+	case pg.AlterTableType_AT_SetRelOptions, pg.AlterTableType_AT_ResetRelOptions:
+		return weakIf(!slices.ContainsFunc(cmd.Def.GetList().GetItems(), changesQueries), lock.AccessExclusive)
 	case pg.AlterTableType_AT_DetachPartition:
 		return weakIf(cmd.Def.GetPartitionCmd().Concurrent, lock.AccessExclusive)
 	}
@@ -200,6 +203,16 @@ func alterMode(cmd *pg.AlterTableCmd) lock.Mode {
 		return lock.ShareRowExclusive
 	}
 	return lock.AccessExclusive
+}
+
+// changesQueries reports whether a storage parameter is one that PostgreSQL changes under ACCESS EXCLUSIVE.
+// The others only guide vacuum, the planner or the filling of pages.
+func changesQueries(option *pg.Node) bool {
+	name := option.GetDefElem().GetDefname()
+	if strings.Contains(name, "vacuum_") || strings.HasPrefix(name, "log_auto") {
+		return false
+	}
+	return !slices.Contains([]string{"fillfactor", "parallel_workers", "toast_tuple_target", "deduplicate_items"}, name)
 }
 
 func (p *planner) alter(a *pg.AlterTableStmt) {

@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/event"
 	"pglockorder/proxy"
 )
@@ -219,7 +219,7 @@ func (p *Proxy) Metric(prefix string) (sum float64) {
 }
 
 // Report returns /api/findings.
-func (p *Proxy) Report() (r audit.Report) {
+func (p *Proxy) Report() (r predict.Report) {
 	p.t.Helper()
 	_, body := p.Get("/api/findings")
 	Must(p.t, json.Unmarshal([]byte(body), &r))

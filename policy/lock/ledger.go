@@ -2,7 +2,6 @@ package lock
 
 import (
 	"hash/maphash"
-	"slices"
 	"time"
 )
 
@@ -265,42 +264,6 @@ func (l *Ledger) same(i int32, t *Table, k *Key, row Value) int32 {
 		}
 	}
 	return i
-}
-
-// A Mark is a point that a ledger can be rewound to.
-type Mark struct {
-	statements, claims, entries, values, filters int
-}
-
-// Locks is the number of locks recorded before the mark.
-func (m Mark) Locks() int { return m.entries }
-
-// Mark returns the present point, as SAVEPOINT does.
-func (l *Ledger) Mark() Mark {
-	return Mark{len(l.statements), len(l.claims), len(l.entries), len(l.values), len(l.filters)}
-}
-
-// Rewind forgets what was recorded since m, as ROLLBACK TO does.
-func (l *Ledger) Rewind(m Mark) {
-	if m.entries > len(l.entries) || m.claims > len(l.claims) {
-		return
-	}
-	l.lowerPeaks(int32(m.entries))
-	for i := int32(len(l.entries)) - 1; int(i) >= m.entries; i-- {
-		if l.indexed(i) {
-			*l.bucket(l.entries[i].hash) = l.entries[i].next + 1
-		}
-	}
-	keep, _ := slices.BinarySearch(l.searches, int32(m.entries))
-	l.searches = l.searches[:keep]
-	if m.statements < len(l.statements) {
-		l.text = l.text[:l.statements[m.statements].textStart]
-		l.statements = l.statements[:m.statements]
-	}
-	l.claims = l.claims[:m.claims]
-	l.entries = l.entries[:m.entries]
-	l.values = l.values[:m.values]
-	l.filters = l.filters[:m.filters]
 }
 
 // Large reports whether the ledger has grown past what is worth keeping for reuse.

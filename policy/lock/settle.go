@@ -54,15 +54,27 @@ func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row Value) Lock {
 	before := l.heldBefore(c, k, row)
 	if !sameKey {
 		c.aliased = true
-		last := &l.claims[len(l.claims)-1]
-		if !last.alias || last.statement != c.statement || last.Part != part {
-			alias := claimRecord{Claim: c.Claim, statement: c.statement, named: true, alias: true, afterHidden: c.afterHidden}
-			alias.Key = k
-			l.claims = append(l.claims, alias)
-		}
-		at = int32(len(l.claims) - 1)
+		at = l.aliasOf(c, k)
 	}
-	if before || !l.push(at, row, Held) {
+	if before {
+		return Lock{}
+	}
+	return l.pushLearned(at, row)
+}
+
+// aliasOf returns the claim under which the rows of c are recorded by another key.
+func (l *Ledger) aliasOf(c *claimRecord, k *Key) int32 {
+	last := &l.claims[len(l.claims)-1]
+	if !last.alias || last.statement != c.statement || last.Part != c.Part {
+		alias := claimRecord{Claim: c.Claim, statement: c.statement, named: true, alias: true, afterHidden: c.afterHidden}
+		alias.Key = k
+		l.claims = append(l.claims, alias)
+	}
+	return int32(len(l.claims) - 1)
+}
+
+func (l *Ledger) pushLearned(claim int32, row Value) Lock {
+	if !l.push(claim, row, Held) {
 		return Lock{}
 	}
 	l.entries[len(l.entries)-1].learned = true
@@ -87,7 +99,8 @@ func (l *Ledger) Settle(ref Ref, o Outcome) {
 	if !ok {
 		return
 	}
-	l.statements[i].Running, l.statements[i].Done = false, o.At
+	l.statements[i].Running = false
+	l.statements[i].Done = o.At
 	l.hidden = l.hidden || l.statements[i].Hidden
 	claims := l.claimsOf(i)
 	for n := range claims {
@@ -143,7 +156,8 @@ func (l *Ledger) Confirm(ref Ref, part uint16) {
 // Abandon records that a statement failed or never ran. Its locks stay on record as suspects.
 func (l *Ledger) Abandon(ref Ref, at time.Duration) {
 	if i, ok := l.Find(ref); ok {
-		l.statements[i].Running, l.statements[i].Done = false, at
+		l.statements[i].Running = false
+		l.statements[i].Done = at
 		claims := l.claimsOf(i)
 		for n := range claims {
 			l.conclude(&claims[n], Missed)
@@ -171,11 +185,11 @@ func (l *Ledger) DropReleased() {
 		if s.Running || slices.ContainsFunc(rest, func(e entry) bool { return e.state.Counts() }) {
 			return
 		}
-		m := Mark{n, int(s.firstClaim), int(s.firstEntry), len(l.values), len(l.filters)}
+		m := Mark{claims: int(s.firstClaim), entries: int(s.firstEntry), values: len(l.values), filters: len(l.filters)}
 		if len(rest) > 0 {
 			m.values = int(rest[0].start)
 		}
-		l.Rewind(m)
+		l.truncate(m, n)
 	}
 }
 

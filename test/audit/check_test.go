@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
 	"pglockorder/internal/throwaway"
 )
@@ -31,7 +31,7 @@ func TestRingFailsAndTheSuggestedOrderIsEnforced(t *testing.T) {
 
 	// The state gathers runs, but each is judged alone.
 	run(t, 0, checkArgs(t, db, script("c1; a1"), "--state", state)...)
-	only(t, reportOf(t, state), audit.PotentialDeadlock)
+	only(t, reportOf(t, state), store.PotentialDeadlock)
 }
 
 func TestBaseline(t *testing.T) {

@@ -8,7 +8,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
 )
 
@@ -38,8 +39,8 @@ func TestFindingsAreGroupedAndRanked(t *testing.T) {
 	same(t, "counts", []int64{r.Findings[0].Count, r.Findings[1].Count, r.Findings[2].Count, r.Findings[3].Count}, []int64{3, 1, 6, 5})
 	same(t, "applications", r.Findings[0].Applications, []string{"jobs", "web"})
 	testbed.Contains(t, strings.Join(r.Findings[0].Statements, "\n"), "jobs.go:12")
-	same(t, "traffic", r.Applications, []audit.Application{
-		{Name: "jobs", Traffic: audit.Traffic{Transactions: 10, Rejectable: 6}}, {Name: "web", Traffic: audit.Traffic{Transactions: 15}},
+	same(t, "traffic", r.Applications, []predict.Application{
+		{Name: "jobs", Traffic: store.Traffic{Transactions: 10, Rejectable: 6}}, {Name: "web", Traffic: store.Traffic{Transactions: 15}},
 	})
 }
 
@@ -72,10 +73,10 @@ func TestRetryStorm(t *testing.T) {
 		survivor.Must("COMMIT")
 		victim.Must("ROLLBACK")
 		same(t, "metric", p.Metric("pglockorder_deadlock_victim_retries_total"), float64(retries))
-		same(t, "findings", len(ofKind(p.Report(), audit.RetryStorm)), min(retries, 1))
+		same(t, "findings", len(ofKind(p.Report(), store.RetryStorm)), min(retries, 1))
 	}
-	f := only(t, p.Report(), audit.RetryStorm)
-	same(t, "finding", []any{f.Count, f.Severity, f.Applications, f.Tables}, []any{int64(2), audit.Advice, []string{"eager"}, []string{"b", "a"}})
+	f := only(t, p.Report(), store.RetryStorm)
+	same(t, "finding", []any{f.Count, f.Severity, f.Applications, f.Tables}, []any{int64(2), store.Advice, []string{"eager"}, []string{"b", "a"}})
 }
 
 func TestIdleHoldingLocks(t *testing.T) {
@@ -85,8 +86,8 @@ func TestIdleHoldingLocks(t *testing.T) {
 	p.Connect(t, "application_name=done").Must(script("c1"))
 	p.Connect(t, "application_name=slow").Must("BEGIN; UPDATE a SET n = 1 WHERE id = 1 /* pay.go:7 */")
 	testbed.Eventually(t, "it is noticed", func() bool { return len(p.Report().Findings) > 0 })
-	f := only(t, p.Report(), audit.IdleHoldingLocks)
-	same(t, "finding", []any{f.Applications, f.Tables, f.Severity}, []any{[]string{"slow"}, []string{"a"}, audit.Advice})
+	f := only(t, p.Report(), store.IdleHoldingLocks)
+	same(t, "finding", []any{f.Applications, f.Tables, f.Severity}, []any{[]string{"slow"}, []string{"a"}, store.Advice})
 	testbed.Contains(t, f.Statements[0], "pay.go:7")
 }
 
@@ -96,7 +97,7 @@ func TestDDLWithoutTimeoutIsGroupedByTable(t *testing.T) {
 	for _, sql := range []string{"ALTER TABLE a ADD x int", "CREATE INDEX ON a (x)", "CREATE INDEX CONCURRENTLY ON b (n)", "SET lock_timeout = '5s'", "ALTER TABLE c ADD x int"} {
 		c.Must(sql)
 	}
-	f := only(t, p.Report(), audit.DDLWithoutTimeout)
+	f := only(t, p.Report(), store.DDLWithoutTimeout)
 	same(t, "finding", []any{f.Count, f.Tables, f.Statements}, []any{int64(2), []string{"a"}, []string{"ALTER TABLE a ADD x int", "CREATE INDEX ON a (x)"}})
 }
 
@@ -106,7 +107,7 @@ func TestCoverage(t *testing.T) {
 	c.Must("SELECT touch(); SELECT touch(); TABLE a; UPDATE a SET n = 1 WHERE id = 1; UPDATE b SET n = 1 WHERE n = 5")
 	c.Fails("42601", "UPDATE nonsense")
 	r := p.Report()
-	same(t, "coverage", r.Coverage, audit.Coverage{Full: 2, Partial: 3, None: 1})
+	same(t, "coverage", r.Coverage, store.Coverage{Full: 2, Partial: 3, None: 1})
 	same(t, "commonest", []any{len(r.Gaps), r.Gaps[0].Count}, []any{3, int64(2)})
 	testbed.Contains(t, r.Gaps[0].Statement+r.Gaps[0].Reason, "touch", "may hide locks")
 }

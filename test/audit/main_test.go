@@ -9,7 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
 )
 
@@ -56,11 +57,11 @@ var (
 	inOrder = script("a1; b1", "b1; c1", "a1; c1")
 )
 
-func ofKind(r audit.Report, kind audit.Kind) []audit.Finding {
-	return slices.DeleteFunc(slices.Clone(r.Findings), func(f audit.Finding) bool { return f.Kind != kind })
+func ofKind(r predict.Report, kind store.Kind) []predict.Finding {
+	return slices.DeleteFunc(slices.Clone(r.Findings), func(f predict.Finding) bool { return f.Kind != kind })
 }
 
-func only(t *testing.T, r audit.Report, kind audit.Kind) audit.Finding {
+func only(t *testing.T, r predict.Report, kind store.Kind) predict.Finding {
 	t.Helper()
 	found := ofKind(r, kind)
 	if len(found) != 1 {
@@ -84,7 +85,7 @@ func finish(t *testing.T, status int, command *exec.Cmd) string {
 	return string(output)
 }
 
-func reportOf(t *testing.T, sources ...string) (r audit.Report) {
+func reportOf(t *testing.T, sources ...string) (r predict.Report) {
 	t.Helper()
 	testbed.Must(t, json.Unmarshal([]byte(run(t, 0, append([]string{"report", "--format", "json"}, sources...)...)), &r))
 	return r

@@ -7,7 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/report"
 	"pglockorder/internal/testbed"
 )
@@ -34,7 +35,7 @@ func byEmail(id int) string {
 }
 
 // learn runs transactions one at a time, each statement marked with its place, and returns the report.
-func learn(t *testing.T, db *testbed.Database, transactions []string) audit.Report {
+func learn(t *testing.T, db *testbed.Database, transactions []string) predict.Report {
 	p := db.Proxy(t, "")
 	c := p.Connect(t)
 	for i, transaction := range transactions {
@@ -46,12 +47,12 @@ func learn(t *testing.T, db *testbed.Database, transactions []string) audit.Repo
 	}
 	r := p.Report()
 	// A busy machine can leave this client idle between two statements.
-	r.Findings = slices.DeleteFunc(r.Findings, func(f audit.Finding) bool { return f.Kind == audit.IdleHoldingLocks })
+	r.Findings = slices.DeleteFunc(r.Findings, func(f predict.Finding) bool { return f.Kind == store.IdleHoldingLocks })
 	return r
 }
 
 // replay plays an interleaving directly on the server, where it must deadlock.
-func replay(t *testing.T, db *testbed.Database, transactions []string, columns []audit.Column) {
+func replay(t *testing.T, db *testbed.Database, transactions []string, columns []predict.Column) {
 	type party struct {
 		*testbed.Conn
 		rest string
@@ -130,8 +131,8 @@ func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
 		{"shared gate", "a b", "before", []string{"SELECT pg_advisory_xact_lock_shared(1); a1; b1", "SELECT pg_advisory_xact_lock_shared(1); b1; a1"}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			f := only(t, learn(t, db, c.transactions), audit.PotentialDeadlock)
-			if tables := strings.Join(f.Tables, " "); tables != c.tables || f.Severity != audit.Error || !strings.Contains(f.Fix, c.fix) {
+			f := only(t, learn(t, db, c.transactions), store.PotentialDeadlock)
+			if tables := strings.Join(f.Tables, " "); tables != c.tables || f.Severity != store.Error || !strings.Contains(f.Fix, c.fix) {
 				t.Errorf("want tables %q and a fix with %q, got %q in\n%s", c.tables, c.fix, tables, report.Finding(f))
 			}
 			replay(t, db, c.transactions, f.Interleaving)
@@ -164,7 +165,7 @@ func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
 		"a suite's clean-up":          {"TRUNCATE a, b", "DROP TABLE a, b", "b1; a1"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			for _, f := range ofKind(learn(t, db, transactions), audit.PotentialDeadlock) {
+			for _, f := range ofKind(learn(t, db, transactions), store.PotentialDeadlock) {
 				t.Error(report.Finding(f))
 			}
 		})
@@ -213,7 +214,7 @@ func TestManyAdvisoryKeysCountAsAnyKey(t *testing.T) {
 	for key := range 30 {
 		transactions = append(transactions, fmt.Sprintf("@%d; a1", key))
 	}
-	only(t, learn(t, testbed.NewDatabase(t, shop), append(transactions, "a1; @29")), audit.PotentialDeadlock)
+	only(t, learn(t, testbed.NewDatabase(t, shop), append(transactions, "a1; @29")), store.PotentialDeadlock)
 }
 
 func TestDatabasesAreKeptApart(t *testing.T) {
@@ -227,7 +228,7 @@ func TestDatabasesAreKeptApart(t *testing.T) {
 	}
 	first.Must(script("b1; a1"))
 	second.Must(script("a1; b1"))
-	if f := only(t, p.Report(), audit.PotentialDeadlock); f.Count != 2 {
+	if f := only(t, p.Report(), store.PotentialDeadlock); f.Count != 2 {
 		t.Errorf("one cause in two databases is seen %d times", f.Count)
 	}
 }

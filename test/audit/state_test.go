@@ -7,7 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"pglockorder/internal/audit"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
 )
 
@@ -24,7 +25,7 @@ func TestStateOutlivesRestartsAndHoldsNoValues(t *testing.T) {
 		p.Stop()
 	}
 	r := reportOf(t, path)
-	same(t, "ring", only(t, r, audit.PotentialDeadlock).Tables, []string{"a", "b", "c"})
+	same(t, "ring", only(t, r, store.PotentialDeadlock).Tables, []string{"a", "b", "c"})
 	same(t, "count", only(t, r, "row_order").Count, 3)
 	testbed.Lacks(t, read(t, path), "secret", "770077", "880088", "990099")
 	info, err := os.Stat(path)
@@ -40,13 +41,13 @@ func TestStateIsWholeAfterKill(t *testing.T) {
 	// What a reader finds at any moment is what a kill at that moment would leave.
 	testbed.Eventually(t, "the ring is saved", func() bool {
 		c.Must(ring)
-		state, err := audit.Load(path)
+		state, err := store.Load(path)
 		testbed.Must(t, err)
-		return len(state.Report().Errors()) > 0
+		return len(predict.Analyse(state).Errors()) > 0
 	})
 	testbed.Must(t, p.Process.Process.Kill())
 	p.Stop()
-	only(t, db.Serve(t, "", "--state", path).Report(), audit.PotentialDeadlock)
+	only(t, db.Serve(t, "", "--state", path).Report(), store.PotentialDeadlock)
 }
 
 func TestBadStateIsRefusedAndLeftAlone(t *testing.T) {
@@ -83,7 +84,7 @@ func TestReportMergesFilesAndReplicas(t *testing.T) {
 	sources := []string{"--token-file", token, path, "http://" + open.Admin + "/", "http://" + guarded.Admin + "/api/state"}
 
 	same(t, "without the third", len(reportOf(t, sources[:4]...).Findings), 0)
-	f := only(t, reportOf(t, sources...), audit.PotentialDeadlock)
+	f := only(t, reportOf(t, sources...), store.PotentialDeadlock)
 	same(t, "applications", f.Applications, []string{"one", "three", "two"})
 	text, page := run(t, 0, append([]string{"report"}, sources...)...), run(t, 0, append([]string{"report", "--format=html"}, sources...)...)
 	for _, output := range []string{text, page} {

@@ -1,8 +1,7 @@
-package audit
+package store
 
 import (
 	"encoding"
-	"strings"
 	"time"
 )
 
@@ -29,7 +28,7 @@ func (r *row) walk(e *Edge) {
 	number(r, &e.Column)
 	r.text(&e.Already)
 	r.flag(&e.Migration)
-	list(r, &e.Gates, maxGates, func(g *Gate) {
+	list(r, &e.Gates, MaxGates, func(g *Gate) {
 		r.word(&g.Table)
 		r.text(&g.Mode)
 		number(r, &g.Row)
@@ -59,7 +58,7 @@ func (r *row) read(numbers []int64, e *Edge) bool {
 	r.numbers = numbers
 	r.broken = false
 	r.walk(e)
-	return !r.broken && len(r.numbers) == 0 && len(e.Uses) > 0 && e.Column <= strings.Count(e.Key, keySeparator)
+	return !r.broken && len(r.numbers) == 0 && len(e.Uses) > 0
 }
 
 func (r *row) writing() bool { return r.places != nil }

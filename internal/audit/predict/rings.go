@@ -1,9 +1,10 @@
-package audit
+package predict
 
 import (
 	"hash/maphash"
 	"slices"
 
+	"pglockorder/internal/audit/store"
 	"pglockorder/policy/lock"
 )
 
@@ -19,26 +20,28 @@ type table struct{ database, name string }
 
 type nodeKey struct {
 	database string
-	End
+	store.End
 	request bool
 	already lock.Mode
 }
 
-func heldNode(e *Edge) nodeKey    { return nodeKey{e.Database, e.Held, false, lock.NoMode} }
-func requestNode(e *Edge) nodeKey { return nodeKey{e.Database, e.Wants, true, e.Already} }
+func heldNode(e *store.Edge) nodeKey    { return nodeKey{e.Database, e.Held, false, lock.NoMode} }
+func requestNode(e *store.Edge) nodeKey { return nodeKey{e.Database, e.Wants, true, e.Already} }
+
+var seed = maphash.MakeSeed()
 
 type node struct {
 	id      int
-	example *Edge
+	example *store.Edge
 }
 
 type arc struct {
-	edge     *Edge // nil from a request to a held lock
+	edge     *store.Edge // nil from a request to a held lock
 	from, to int
 	gates    uint64 // a bit for each of the edge's gates, which spares the search most looks at the edge
 }
 
-func arcOf(e *Edge, from, to int) arc {
+func arcOf(e *store.Edge, from, to int) arc {
 	a := arc{edge: e, from: from, to: to}
 	for _, g := range e.Gates {
 		a.gates |= 1 << (maphash.String(seed, g.Table) % 64)
@@ -46,10 +49,10 @@ func arcOf(e *Edge, from, to int) arc {
 	return a
 }
 
-func newGraph(edges []*Edge) *graph {
+func newGraph(edges []*store.Edge) *graph {
 	g := &graph{ids: map[nodeKey]int{}, held: map[table][]node{}}
 	requests := map[table][]node{}
-	id := func(key nodeKey, e *Edge, list map[table][]node) int {
+	id := func(key nodeKey, e *store.Edge, list map[table][]node) int {
 		n, known := g.ids[key]
 		if t := (table{key.database, key.Table}); !known {
 			n = len(g.out)
@@ -66,7 +69,7 @@ func newGraph(edges []*Edge) *graph {
 	for t, asking := range requests {
 		for _, r := range asking {
 			for _, h := range g.held[t] {
-				if r.example.waitsFor(h.example) {
+				if waitsFor(r.example, h.example) {
 					g.out[r.id] = append(g.out[r.id], arc{from: r.id, to: h.id})
 				}
 			}
@@ -114,7 +117,7 @@ func (g *graph) components() []int {
 
 // rings finds the shortest ring that starts with each suspect. That pair of tables then has to change,
 // so it is left out of further rings, which would only repeat the cause.
-func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool) {
+func (g *graph) rings(suspects []*store.Edge, most int) (found []cycle, complete bool) {
 	component, visits := g.components(), 0
 	cameBy := make([]*arc, len(g.out))
 	for _, suspect := range suspects {
@@ -132,7 +135,7 @@ func (g *graph) rings(suspects []*Edge, most int) (found []cycle, complete bool)
 			visits += len(arcs)
 			for k := range arcs {
 				a := &arcs[k]
-				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.gates&start.gates == 0 || suspect.commonGate(a.edge) == "") {
+				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.gates&start.gates == 0 || commonGate(suspect, a.edge) == "") {
 					cameBy[a.to] = a
 					queue = append(queue, a.to)
 				}
@@ -157,7 +160,7 @@ func trace(cameBy []*arc, start *arc) (ring cycle) {
 		if a.edge == nil {
 			continue
 		}
-		if slices.ContainsFunc(ring, func(e *Edge) bool { return e.Held.Table == a.edge.Held.Table }) {
+		if slices.ContainsFunc(ring, func(e *store.Edge) bool { return e.Held.Table == a.edge.Held.Table }) {
 			return nil
 		}
 		ring = append(ring, a.edge)

@@ -1,6 +1,5 @@
-// Package audit learns the order in which transactions take locks, predicts the deadlocks that it allows,
-// and keeps what the rules and the proxy have noticed.
-package audit
+// Package store holds what the audit knows, and reads and writes it as a state file.
+package store
 
 import (
 	"cmp"
@@ -12,7 +11,6 @@ import (
 
 	"pglockorder/internal/event"
 	"pglockorder/internal/sqltext"
-	"pglockorder/internal/statement"
 	"pglockorder/policy/lock"
 )
 
@@ -22,7 +20,7 @@ const (
 	maxTables       = 20_000
 	maxObservations = 10_000
 	maxGaps         = 2_000
-	maxApplications = 1_000
+	MaxApplications = 1_000
 	maxTextBytes    = 24 << 20
 	maxText         = 1000 // of one statement
 	maxNamed        = 8    // applications of one tally, and statements of one observation
@@ -31,8 +29,8 @@ const (
 	textCost  = 64 // bytes that a text takes besides its own
 )
 
-// otherApplications stands for those past maxApplications.
-const otherApplications = "(others)"
+// OtherApplications stands for those past MaxApplications.
+const OtherApplications = "(others)"
 
 // A State is all that the audit knows. It holds no row values.
 type State struct {
@@ -88,7 +86,8 @@ type Tally struct {
 	Applications []string  `json:"applications"`
 }
 
-func (t *Tally) addTally(other Tally) {
+// AddTally adds another tally to t.
+func (t *Tally) AddTally(other Tally) {
 	if t.Count == 0 || other.First.Before(t.First) {
 		t.First = other.First
 	}
@@ -102,6 +101,26 @@ func (t *Tally) addTally(other Tally) {
 		}
 	}
 }
+
+// Kind is a rule's name or one of the constants.
+type Kind string
+
+// The kinds of finding that are not rules.
+const (
+	PotentialDeadlock Kind = "potential_deadlock"
+	RetryStorm        Kind = "retry_storm"
+	IdleHoldingLocks  Kind = "idle_holding_locks"
+	DDLWithoutTimeout Kind = "ddl_without_timeout"
+)
+
+// Severity says whether a finding fails `check`.
+type Severity string
+
+// The severities.
+const (
+	Error  Severity = "error"
+	Advice Severity = "advice"
+)
 
 // An Observation is a finding that was seen happening, unlike a potential deadlock.
 type Observation struct {
@@ -132,14 +151,15 @@ func NewState() *State {
 	}
 }
 
-func hashOf(parts ...string) event.Fingerprint {
+// Hash names a list of words. Its values are in users' files, so it must never change.
+func Hash(parts ...string) event.Fingerprint {
 	h := fnv.New64a()
 	h.Write([]byte(strings.Join(parts, "\x00")))
 	return event.Fingerprint(h.Sum64())
 }
 
-// shorten keeps both ends of a long statement, since call-site comments stand at either.
-func shorten(text string) string {
+// Shorten keeps both ends of a long statement, since call-site comments stand at either.
+func Shorten(text string) string {
 	const tail = maxText / 4
 	if len(text) <= maxText {
 		return text
@@ -147,8 +167,9 @@ func shorten(text string) string {
 	return event.Clip(text, maxText-tail-len(" ... ")) + " " + strings.ToValidUTF8(text[len(text)-tail:], "")
 }
 
-func (s *State) addText(text string) TextID {
-	id := hashOf(text)
+// AddText keeps a statement's text, if there is room.
+func (s *State) AddText(text string) TextID {
+	id := Hash(text)
 	if _, known := s.Texts[id]; !known && s.textBytes < maxTextBytes {
 		s.Texts[id] = text
 		s.textBytes = s.textBytes + len(text) + textCost
@@ -156,8 +177,8 @@ func (s *State) addText(text string) TextID {
 	return id
 }
 
-// makeRoomForTexts drops the texts that no edge uses. A comment with a trace id makes every text a new one.
-func (s *State) makeRoomForTexts() {
+// MakeRoomForTexts drops the texts that no edge uses. A comment with a trace id makes every text a new one.
+func (s *State) MakeRoomForTexts() {
 	const worthwhile = maxTextBytes / 16
 	if s.textBytes < s.usedBytes+worthwhile {
 		return
@@ -178,9 +199,11 @@ func (s *State) makeRoomForTexts() {
 	s.usedBytes = s.textBytes
 }
 
-func (s *State) text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
+// Text returns the text with an id.
+func (s *State) Text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
 
-func (s *State) addTable(t *lock.Table) string {
+// AddTable notes a table, and returns the name that edges call it by.
+func (s *State) AddTable(t *lock.Table) string {
 	name := t.String()
 	if _, known := s.Tables[name]; known || len(s.Tables) < maxTables { // a migration may have changed its key
 		s.Tables[name] = Table{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key}
@@ -188,10 +211,11 @@ func (s *State) addTable(t *lock.Table) string {
 	return name
 }
 
-func (s *State) addEdge(e *Edge) {
+// AddEdge counts an edge, and keeps no reference to it.
+func (s *State) AddEdge(e *Edge) {
 	id, loose := e.ids()
 	if id != loose && s.edgeIndex[id] == nil {
-		if s.variants[loose] == maxVariants {
+		if s.variants[loose] == MaxVariants {
 			id = loose
 		} else if len(s.Edges) < maxEdges {
 			s.variants[loose]++
@@ -208,7 +232,8 @@ func (s *State) addEdge(e *Edge) {
 	}
 }
 
-func (s *State) addObservation(id string, o *Observation) {
+// AddObservation counts an observation under its finding's id.
+func (s *State) AddObservation(id string, o *Observation) {
 	known := s.Observations[id]
 	if known == nil {
 		if room := maxObservations - len(s.Observations); room <= 0 || room <= errorRoom && o.Severity != Error {
@@ -219,7 +244,7 @@ func (s *State) addObservation(id string, o *Observation) {
 		s.Observations[id] = known
 		known.Tally = Tally{}
 	}
-	known.addTally(o.Tally)
+	known.AddTally(o.Tally)
 	if o.Severity == Error {
 		known.Severity = Error
 	}
@@ -230,7 +255,8 @@ func (s *State) addObservation(id string, o *Observation) {
 	}
 }
 
-func (s *State) addGap(id event.Fingerprint, g Gap) {
+// AddGap counts a gap. With no room left, the rarer half are forgotten.
+func (s *State) AddGap(id event.Fingerprint, g Gap) {
 	if known := s.Gaps[id]; known != nil {
 		known.Count += g.Count
 		return
@@ -250,16 +276,17 @@ func (s *State) Uncatalogued() bool {
 	var st sqltext.Statement
 	for _, g := range s.Gaps {
 		st.Scan([]byte(g.Statement), 0, sqltext.Dialect{})
-		if g.Reason == string(statement.NoCatalog) && !st.DDL().Changes {
+		if g.Reason == event.NoCatalog && !st.DDL().Changes {
 			return true
 		}
 	}
 	return false
 }
 
-func (s *State) addTraffic(application string, t Traffic) {
-	if s.Applications[application] == nil && len(s.Applications) >= maxApplications {
-		application = otherApplications
+// AddTraffic counts an application's transactions.
+func (s *State) AddTraffic(application string, t Traffic) {
+	if s.Applications[application] == nil && len(s.Applications) >= MaxApplications {
+		application = OtherApplications
 	}
 	if s.Applications[application] == nil {
 		s.Applications[application] = &Traffic{}
@@ -274,24 +301,24 @@ func (s *State) Merge(other *State) {
 	s.Dropped = s.Dropped + other.Dropped
 	s.Wrappers = s.Wrappers + other.Wrappers
 	for name, t := range other.Applications {
-		s.addTraffic(name, *t)
+		s.AddTraffic(name, *t)
 	}
 	for id, o := range other.Observations {
-		s.addObservation(id, o)
+		s.AddObservation(id, o)
 	}
 	for id, g := range other.Gaps {
-		s.addGap(id, *g)
+		s.AddGap(id, *g)
 	}
 	for name, t := range other.Tables {
 		if len(s.Tables) < maxTables {
 			s.Tables[name] = t
 		}
 	}
-	s.makeRoomForTexts()
+	s.MakeRoomForTexts()
 	for _, text := range other.Texts {
-		s.addText(text)
+		s.AddText(text)
 	}
 	for _, e := range other.Edges {
-		s.addEdge(e)
+		s.AddEdge(e)
 	}
 }

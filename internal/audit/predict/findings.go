@@ -1,4 +1,5 @@
-package audit
+// Package predict finds, in the audit's state, the deadlocks that can happen and the lock order that would end them.
+package predict
 
 import (
 	"cmp"
@@ -9,34 +10,15 @@ import (
 	"strings"
 
 	"pglockorder/internal/advice"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/policy/lock"
-)
-
-// Kind is a rule's name or one of the constants.
-type Kind string
-
-// The kinds of finding that are not rules.
-const (
-	PotentialDeadlock Kind = "potential_deadlock"
-	RetryStorm        Kind = "retry_storm"
-	IdleHoldingLocks  Kind = "idle_holding_locks"
-	DDLWithoutTimeout Kind = "ddl_without_timeout"
-)
-
-// Severity says whether a finding fails `check`.
-type Severity string
-
-// The severities.
-const (
-	Error  Severity = "error"
-	Advice Severity = "advice"
 )
 
 // A Finding is one cause of trouble.
 type Finding struct {
 	ID string `json:"id"`
-	Observation
+	store.Observation
 	// Interleaving has a column for each transaction of a potential deadlock.
 	Interleaving []Column `json:"interleaving,omitempty"`
 }
@@ -57,10 +39,10 @@ type Move struct {
 
 // A Report is what a state means.
 type Report struct {
-	Findings     []Finding     `json:"findings"`
-	Applications []Application `json:"applications"`
-	Coverage     Coverage      `json:"coverage"`
-	Gaps         []Gap         `json:"commonest_gaps"`
+	Findings     []Finding      `json:"findings"`
+	Applications []Application  `json:"applications"`
+	Coverage     store.Coverage `json:"coverage"`
+	Gaps         []store.Gap    `json:"commonest_gaps"`
 	// Incomplete is set if a limit was reached, so that there may be more findings.
 	Incomplete bool `json:"incomplete"`
 
@@ -72,7 +54,7 @@ type Report struct {
 // An Application is one application's traffic.
 type Application struct {
 	Name string `json:"name"`
-	Traffic
+	store.Traffic
 }
 
 // An Arrow says that transactions lock one table and then another, or the same in both directions.
@@ -91,21 +73,21 @@ const (
 	namedTables = 6
 )
 
-// Report analyses the state. The result shares no memory with it.
-func (s *State) Report() *Report {
-	byPair := s.pairs()
+// Analyse says what a state means. The result shares no memory with it.
+func Analyse(s *store.State) *Report {
+	byPair := pairsOf(s)
 	arrows := byPair.arrows()
 	order := arrange(arrows)
 	place := places(order)
 	cycles, complete := byPair.cycles(place)
-	r := &Report{Findings: []Finding{}, Applications: []Application{}, Gaps: []Gap{}, Coverage: s.Coverage}
+	r := &Report{Findings: []Finding{}, Applications: []Application{}, Gaps: []store.Gap{}, Coverage: s.Coverage}
 	r.Incomplete = !complete || s.Dropped > 0 || len(cycles) > maxCycles
 	cycles = cycles[:min(len(cycles), maxCycles)]
 	predicted := map[string]int{}
 	for _, c := range cycles {
-		f := s.predict(c, byPair)
+		f := describe(s, c, byPair)
 		if i, known := predicted[f.ID]; known {
-			r.Findings[i].addTally(f.Tally) // the same cycle in another database
+			r.Findings[i].AddTally(f.Tally) // the same cycle in another database
 		} else {
 			predicted[f.ID] = len(r.Findings)
 			r.Findings = append(r.Findings, f)
@@ -127,7 +109,7 @@ func (s *State) Report() *Report {
 	for _, g := range s.Gaps {
 		r.Gaps = append(r.Gaps, *g)
 	}
-	slices.SortFunc(r.Gaps, func(a, b Gap) int {
+	slices.SortFunc(r.Gaps, func(a, b store.Gap) int {
 		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Statement, b.Statement))
 	})
 	r.Gaps = r.Gaps[:min(len(r.Gaps), shownGaps)]
@@ -146,25 +128,25 @@ func (s *State) Report() *Report {
 
 // Errors returns the findings that fail `check`.
 func (r *Report) Errors() []Finding {
-	return slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != Error })
+	return slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != store.Error })
 }
 
 func (f Finding) urgency() int {
 	switch {
-	case f.Kind == PotentialDeadlock:
+	case f.Kind == store.PotentialDeadlock:
 		return 0
-	case f.Severity == Error:
+	case f.Severity == store.Error:
 		return 1
 	}
 	return 2
 }
 
-func (s *State) claim(end End, way Way) event.Claim {
+func claimAt(s *store.State, end store.End, way store.Way) event.Claim {
 	t := s.Tables[end.Table]
 	c := event.Claim{Schema: t.Schema, Name: cmp.Or(t.Name, end.Table), Key: t.Key, Mode: end.Mode, Origin: end.Origin}
 	if way.Key != "" && way.Key != columnNames(t.Key) {
 		c.Key = nil
-		for name := range strings.SplitSeq(way.Key, keySeparator) {
+		for name := range strings.SplitSeq(way.Key, store.KeySeparator) {
 			c.Key = append(c.Key, event.Column{Name: name})
 		}
 	}
@@ -176,25 +158,25 @@ func columnNames(key []event.Column) string {
 	for i, c := range key {
 		names[i] = c.Name
 	}
-	return strings.Join(names, keySeparator)
+	return strings.Join(names, store.KeySeparator)
 }
 
 // rowNames tells the two rows of an edge within one table apart.
-var rowNames = map[Direction][2]string{
-	Rising: {"row A", "row B"}, Falling: {"row B", "row A"}, Upgrade: {"row A", "row A"}, Stronger: {"row A", "row A"}, Across: {"row A", "row B"},
+var rowNames = map[store.Direction][2]string{
+	store.Rising: {"row A", "row B"}, store.Falling: {"row B", "row A"}, store.Upgrade: {"row A", "row A"}, store.Stronger: {"row A", "row A"}, store.Across: {"row A", "row B"},
 }
 
-// predict words a cycle, whose first edge is the one to change. Its count is that of its rarest edge.
-func (s *State) predict(c cycle, byPair pairs) Finding {
-	f := Finding{Observation: Observation{Kind: PotentialDeadlock, Severity: Error}}
+// describe words a cycle, whose first edge is the one to change. Its count is that of its rarest edge.
+func describe(s *store.State, c cycle, byPair pairs) Finding {
+	f := Finding{Observation: store.Observation{Kind: store.PotentialDeadlock, Severity: store.Error}}
 	rarest := int64(math.MaxInt64)
 	for i, e := range c {
 		rows := rowNames[e.Direction]
-		if e.Direction == Across && i == 0 {
-			rows = rowNames[Falling]
+		if e.Direction == store.Across && i == 0 {
+			rows = rowNames[store.Falling]
 		}
-		takes := s.move(e.Held, e.Uses[0].Held, rows[0])
-		waits := s.move(e.Wants, e.Uses[0].Wants, rows[1])
+		takes := moveAt(s, e.Held, e.Uses[0].Held, rows[0])
+		waits := moveAt(s, e.Wants, e.Uses[0].Wants, rows[1])
 		f.Interleaving = append(f.Interleaving, Column{slices.Clone(e.Applications), takes, waits})
 		count := int64(0)
 		most := len(f.Statements) + shownStatements
@@ -203,13 +185,13 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 				if i == 0 && len(f.Fingerprints) < shownStatements && !slices.Contains(f.Fingerprints, use.Fingerprint) {
 					f.Fingerprints = append(f.Fingerprints, use.Fingerprint)
 				}
-				for _, text := range [...]string{s.text(use.Held), s.text(use.Wants)} {
+				for _, text := range [...]string{s.Text(use.Held), s.Text(use.Wants)} {
 					if len(f.Statements) < most && !slices.Contains(f.Statements, text) {
 						f.Statements = append(f.Statements, text)
 					}
 				}
 			}
-			f.addTally(edge.Tally)
+			f.AddTally(edge.Tally)
 			count += edge.Count
 		}
 		f.Tables = append(f.Tables, e.Held.Table)
@@ -221,13 +203,13 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 	f.Tables = slices.Compact(slices.Concat(f.Tables[least:], f.Tables[:least]))
 	cause := ""
 	switch {
-	case first.Direction.onOneRow():
+	case onOneRow(first.Direction):
 		cause = "upgrade"
 		f.Summary = fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", first.Held.Table)
-	case first.Direction == Across:
+	case first.Direction == store.Across:
 		f.Summary = "two advisory locks are taken in both orders"
 	case len(f.Tables) == 1:
-		column := strings.Split(first.Key, keySeparator)[first.Column]
+		column := strings.Split(first.Key, store.KeySeparator)[first.Column]
 		f.Summary = fmt.Sprintf("%s is locked in both rising and falling order of %s", first.Held.Table, column)
 	case len(f.Tables) > namedTables:
 		f.Summary = fmt.Sprintf("%d tables are locked in a ring, which %s -> %s closes", len(f.Tables), first.Held.Table, first.Wants.Table)
@@ -240,12 +222,12 @@ func (s *State) predict(c cycle, byPair pairs) Finding {
 		cause = cause + "migration"
 		f.Summary = "with a migration, " + f.Summary
 	}
-	f.ID = hashOf(append([]string{string(PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
-	f.Fix = advice.ForCrossing(s.claim(first.Wants, first.Way), s.claim(first.Held, first.Way), first.Direction.onOneRow())
+	f.ID = store.Hash(append([]string{string(store.PotentialDeadlock), cause}, slices.Sorted(slices.Values(f.Tables))...)...).String()
+	f.Fix = advice.ForCrossing(claimAt(s, first.Wants, first.Way), claimAt(s, first.Held, first.Way), onOneRow(first.Direction))
 	return f
 }
 
-func (s *State) move(end End, statement TextID, row string) Move {
+func moveAt(s *store.State, end store.End, statement store.TextID, row string) Move {
 	what := "a row of " + end.Table
 	switch {
 	case end.Mode.OnTable():
@@ -256,14 +238,14 @@ func (s *State) move(end End, statement TextID, row string) Move {
 		what = row + " of " + end.Table
 	}
 	how := map[lock.Origin]string{lock.ForeignKey: ", by a foreign key", lock.Cascade: ", by a cascade", lock.Insert: ", by an insert"}[end.Origin]
-	return Move{end.Table, fmt.Sprintf("%s (%s%s)", what, end.Mode, how), s.text(statement)}
+	return Move{end.Table, fmt.Sprintf("%s (%s%s)", what, end.Mode, how), s.Text(statement)}
 }
 
 // arrows sums up, by table, the edges between locks that keep an order.
 func (byPair pairs) arrows() []Arrow {
 	arrows := make([]Arrow, 0, len(byPair))
 	for _, e := range byPair {
-		if !e.ordered() {
+		if !isJudged(e) {
 			continue
 		}
 		if a := (Arrow{From: e.Held.Table, To: e.Wants.Table}); len(arrows) == 0 || compareArrows(arrows[len(arrows)-1], a) != 0 {

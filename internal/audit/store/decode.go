@@ -1,4 +1,4 @@
-package audit
+package store
 
 import (
 	"bytes"
@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // Read decodes a state. The error says what is wrong with it, for the caller to add its name.
@@ -98,10 +99,13 @@ func (d *decoder) edge() error {
 		return err
 	}
 	var e Edge
-	if d.row.read(d.numbers, &e) {
-		d.state.addEdge(&e)
-	} else if d.misfit == nil {
-		d.misfit = errors.New("an edge makes no sense")
+	switch {
+	case !d.row.read(d.numbers, &e):
+		d.misfit = cmp.Or(d.misfit, errors.New("an edge makes no sense"))
+	case e.Column > strings.Count(e.Key, KeySeparator):
+		// Version 1 files can name a column of one key under another key of the same table. Which was meant is lost.
+	default:
+		d.state.AddEdge(&e)
 	}
 	return nil
 }

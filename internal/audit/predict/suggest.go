@@ -1,4 +1,4 @@
-package audit
+package predict
 
 import (
 	"cmp"
@@ -8,6 +8,8 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
 	"pglockorder/internal/sqltext"
 )
 
@@ -15,13 +17,13 @@ import (
 const maxChanges = 10
 
 // Suggest writes a config with the order that the least traffic breaks, and the statements that would have to change.
-func (s *State) Suggest() string {
-	byPair := s.pairs()
+func Suggest(s *store.State) string {
+	byPair := pairsOf(s)
 	order := arrange(byPair.arrows())
 	place := places(order)
-	into := map[string][]*Edge{}
+	into := map[string][]*store.Edge{}
 	for _, e := range s.Edges {
-		if e.ordered() && e.Direction != Across {
+		if isJudged(e) && e.Direction != store.Across {
 			into[e.Wants.Table] = append(into[e.Wants.Table], e)
 		}
 	}
@@ -33,11 +35,11 @@ func (s *State) Suggest() string {
 	var entries strings.Builder
 	changes := 0
 	for _, name := range order {
-		entry := s.suggestEntry(name, into[name])
-		against := slices.DeleteFunc(into[name], func(e *Edge) bool {
-			return place[e.Held.Table] < place[name] || e.Held.Table == name && e.Direction != Upgrade && !entry.brokenBy(e)
+		entry := suggestEntry(s, name, into[name])
+		against := slices.DeleteFunc(into[name], func(e *store.Edge) bool {
+			return place[e.Held.Table] < place[name] || e.Held.Table == name && e.Direction != store.Upgrade && !entry.brokenBy(e)
 		})
-		changes += s.writeChanges(&entries, against)
+		changes += writeChanges(s, &entries, against)
 		entry.write(&entries)
 	}
 	var out strings.Builder
@@ -68,11 +70,11 @@ type entry struct {
 	guardedBy string
 }
 
-func (s *State) suggestEntry(name string, edges []*Edge) entry {
+func suggestEntry(s *store.State, name string, edges []*store.Edge) entry {
 	e := entry{table: name, falling: map[int]bool{}}
-	traffic := map[Way]int64{}
+	traffic := map[store.Way]int64{}
 	byKey := map[string]int64{}
-	var directed []*Edge
+	var directed []*store.Edge
 	for _, edge := range edges {
 		if edge.Key != "" {
 			directed = append(directed, edge)
@@ -83,8 +85,11 @@ func (s *State) suggestEntry(name string, edges []*Edge) entry {
 			}
 		}
 	}
-	for column := range keyColumns {
-		e.falling[column] = traffic[Way{Falling, e.key, column}] > traffic[Way{Rising, e.key, column}]
+	along := func(d store.Direction, column int) int64 {
+		return traffic[store.Way{Direction: d, Key: e.key, Column: column}]
+	}
+	for column := range store.KeyColumns {
+		e.falling[column] = along(store.Falling, column) > along(store.Rising, column)
 		e.setKey = e.setKey || e.falling[column]
 	}
 	if s.Tables[name].Schema == "" {
@@ -93,16 +98,18 @@ func (s *State) suggestEntry(name string, edges []*Edge) entry {
 		e.setKey = false
 	}
 	if slices.ContainsFunc(directed, e.brokenBy) {
-		gate := directed[0].commonGate(directed[0])
-		if gate != name && !slices.ContainsFunc(directed, func(edge *Edge) bool { return edge.commonGate(directed[0]) != gate || edge.commonGate(edge) != gate }) {
+		gate := commonGate(directed[0], directed[0])
+		if gate != name && !slices.ContainsFunc(directed, func(edge *store.Edge) bool {
+			return commonGate(edge, directed[0]) != gate || commonGate(edge, edge) != gate
+		}) {
 			e.guardedBy = gate
 		}
 	}
 	return e
 }
 
-func (e entry) brokenBy(edge *Edge) bool {
-	return e.guardedBy == "" && (edge.Direction == Falling) != (edge.Key == e.key && e.falling[edge.Column])
+func (e entry) brokenBy(edge *store.Edge) bool {
+	return e.guardedBy == "" && (edge.Direction == store.Falling) != (edge.Key == e.key && e.falling[edge.Column])
 }
 
 func scalar(text string) string {
@@ -124,10 +131,10 @@ func (e entry) write(out *strings.Builder) {
 		fmt.Fprintf(out, "    guarded_by: %s  # its rows go in any order, but always under that lock: check that it is the same one\n", scalar(e.guardedBy))
 		return
 	}
-	columns := strings.Split(e.key, keySeparator)
+	columns := strings.Split(e.key, store.KeySeparator)
 	for i, name := range columns {
 		name = sqltext.Identifier(name)
-		if e.falling[min(i, keyColumns-1)] {
+		if e.falling[min(i, store.KeyColumns-1)] {
 			name += " desc"
 		}
 		columns[i] = scalar(name)
@@ -135,32 +142,25 @@ func (e entry) write(out *strings.Builder) {
 	fmt.Fprintf(out, "    key: [%s]  # most transactions lock in this direction\n", strings.Join(columns, ", "))
 }
 
-// OneLine makes SQL fit a line of a comment or a terminal.
-func OneLine(text string) string {
-	return strings.Join(strings.FieldsFunc(text, func(r rune) bool {
-		return r <= ' ' || r >= 0x7f && r <= 0xa0 || r == '\u2028' || r == '\u2029' || r == '\ufeff' || r == '\ufffe' || r == '\uffff'
-	}), " ")
-}
-
-func (s *State) writeChanges(out *strings.Builder, against []*Edge) (count int) {
-	slices.SortStableFunc(against, func(a, b *Edge) int { return cmp.Compare(b.Count, a.Count) })
-	seen := map[[2]TextID]bool{}
+func writeChanges(s *store.State, out *strings.Builder, against []*store.Edge) (count int) {
+	slices.SortStableFunc(against, func(a, b *store.Edge) int { return cmp.Compare(b.Count, a.Count) })
+	seen := map[[2]store.TextID]bool{}
 	for _, e := range against {
 		problem := fmt.Sprintf("locks %s after %s", e.Wants.Table, e.Held.Table)
-		if e.Direction == Upgrade {
+		if e.Direction == store.Upgrade {
 			problem = fmt.Sprintf("upgrades a lock in %s from %s", e.Wants.Table, e.Held.Mode)
 		} else if e.Direction != "" {
 			problem = fmt.Sprintf("locks %s in %s key order", e.Wants.Table, e.Direction)
 		}
 		for _, use := range e.Uses {
-			if seen[[2]TextID{use.Held, use.Wants}] {
+			if seen[[2]store.TextID{use.Held, use.Wants}] {
 				continue
 			}
-			seen[[2]TextID{use.Held, use.Wants}] = true
+			seen[[2]store.TextID{use.Held, use.Wants}] = true
 			count++
 			if count <= maxChanges {
 				fmt.Fprintf(out, "  # CHANGE: %s (seen %d)\n  #   first: %s\n  #   then:  %s\n",
-					OneLine(problem), use.Count, OneLine(s.text(use.Held)), OneLine(s.text(use.Wants)))
+					event.OneLine(problem), use.Count, event.OneLine(s.Text(use.Held)), event.OneLine(s.Text(use.Wants)))
 			}
 		}
 	}

@@ -1,10 +1,11 @@
-package audit
+package record
 
 import (
 	"fmt"
 	"slices"
 	"time"
 
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
 )
@@ -15,33 +16,33 @@ const (
 	maxVictims  = 10_000
 )
 
-func (a *Auditor) observe(c event.Client, o Observation, locks ...event.Lock) {
+func (a *Auditor) observe(c event.Client, o store.Observation, locks ...event.Lock) {
 	identity := []string{string(o.Kind)}
 	for _, l := range locks {
 		// A restore runs thousands of DDL statements, all for want of one setting.
 		identity = append(identity, l.Table)
-		if o.Kind != DDLWithoutTimeout {
+		if o.Kind != store.DDLWithoutTimeout {
 			identity = append(identity, l.Fingerprint.String())
 		}
 		if l.Table != "" && !slices.Contains(o.Tables, l.Table) {
 			o.Tables = append(o.Tables, l.Table)
 		}
-		if text := shorten(l.Redacted); text != "" && !slices.Contains(o.Statements, text) {
+		if text := store.Shorten(l.Redacted); text != "" && !slices.Contains(o.Statements, text) {
 			o.Statements = append(o.Statements, text)
 		}
 	}
 	now := time.Now().UTC().Truncate(time.Second)
-	o.Tally = Tally{1, now, now, []string{c.Application}}
+	o.Tally = store.Tally{Count: 1, First: now, Last: now, Applications: []string{c.Application}}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.batch.addObservation(hashOf(identity...).String(), &o)
+	a.batch.AddObservation(store.Hash(identity...).String(), &o)
 }
 
 // Violation notes a statement that broke a rule.
 func (a *Auditor) Violation(v *event.Violation) {
-	o := Observation{Kind: Kind(v.Rule.String()), Severity: Advice, Summary: v.Summary(), Fix: v.Fix, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
+	o := store.Observation{Kind: store.Kind(v.Rule.String()), Severity: store.Advice, Summary: v.Summary(), Fix: v.Fix, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
 	if v.Rejectable {
-		o.Severity = Error
+		o.Severity = store.Error
 	}
 	if v.Held == nil || v.Rule == policy.UnorderedBulk {
 		a.observe(v.Client, o, v.Requested)
@@ -53,7 +54,7 @@ func (a *Auditor) Violation(v *event.Violation) {
 // Deadlock reports whether the victim's transaction, with the same statements and rows, was a victim shortly before.
 func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 	victim, now := d.Cycle[0], event.Now()
-	signature := hashOf(victim.Database, victim.Application, victim.Holds.Subject(), victim.Holds.Fingerprint.String(),
+	signature := store.Hash(victim.Database, victim.Application, victim.Holds.Subject(), victim.Holds.Fingerprint.String(),
 		victim.Wants.Subject(), victim.Wants.Fingerprint.String())
 	a.mu.Lock()
 	last, seen := a.victims[signature]
@@ -64,8 +65,8 @@ func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 	a.mu.Unlock()
 	retried = seen && now-last < retryWindow
 	if retried {
-		a.observe(victim.Client, Observation{
-			Kind: RetryStorm, Severity: Advice, Summary: "the same transaction keeps coming back as a deadlock's victim",
+		a.observe(victim.Client, store.Observation{
+			Kind: store.RetryStorm, Severity: store.Advice, Summary: "the same transaction keeps coming back as a deadlock's victim",
 			Fix: "Retry with backoff and jitter, a bounded number of times. To end the deadlock itself: " + d.Fix,
 		}, victim.Holds, victim.Wants)
 	}
@@ -74,8 +75,8 @@ func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 
 // Idle notes a transaction that left the server idle for longer than limit while it held a lock.
 func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
-	a.observe(c, Observation{
-		Kind: IdleHoldingLocks, Severity: Advice,
+	a.observe(c, store.Observation{
+		Kind: store.IdleHoldingLocks, Severity: store.Advice,
 		Summary: fmt.Sprintf("a transaction holds locks in %s while its client sends nothing for over %s", held.Table, limit),
 		Fix:     "Do slow work, such as network calls, before this statement or after COMMIT. Set idle_in_transaction_session_timeout as a backstop.",
 	}, held)
@@ -83,8 +84,8 @@ func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
 
 // UnboundedDDL notes DDL that ran with no lock_timeout.
 func (a *Auditor) UnboundedDDL(c event.Client, asked event.Lock) {
-	a.observe(c, Observation{
-		Kind: DDLWithoutTimeout, Severity: Advice, Summary: "DDL ran with no lock_timeout, so traffic can queue behind it without limit",
+	a.observe(c, store.Observation{
+		Kind: store.DDLWithoutTimeout, Severity: store.Advice, Summary: "DDL ran with no lock_timeout, so traffic can queue behind it without limit",
 		Fix: "Set ddl.lock_timeout in pglockorder's config, or run SET lock_timeout = '2s' before the migration.",
 	}, asked)
 }

@@ -1,4 +1,4 @@
-package audit
+package store
 
 import (
 	"cmp"
@@ -10,8 +10,14 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// maxUses bounds the pairs of statements kept as examples of one edge.
-const maxUses = 4
+const (
+	// maxUses bounds the pairs of statements kept as examples of one edge.
+	maxUses = 4
+	// MaxGates bounds the gates kept with one edge.
+	MaxGates = 4
+	// KeyColumns is how many columns of a key have a direction of their own. Later ones share the last's.
+	KeyColumns = 3
+)
 
 // An Edge says that transactions held one lock and then asked for another.
 type Edge struct {
@@ -42,7 +48,7 @@ type End struct {
 // A Way says how an edge runs within one table. It is empty between tables.
 type Way struct {
 	Direction Direction
-	Key       string // its columns, joined by keySeparator
+	Key       string // its columns, joined by KeySeparator
 	Column    int    // the one that rose or fell
 }
 
@@ -60,16 +66,16 @@ const (
 	Across Direction = "across"
 )
 
-func (d Direction) onOneRow() bool { return d == Upgrade || d == Stronger }
+// KeySeparator stands between the columns of a Way's key.
+const KeySeparator = "\t"
 
-const keySeparator = "\t"
-
-func keyName(k *lock.Key) string {
+// KeyName spells a key as a Way has it.
+func KeyName(k *lock.Key) string {
 	names := make([]string, len(k.Columns))
 	for i, c := range k.Columns {
 		names[i] = c.Name
 	}
-	return strings.Join(names, keySeparator)
+	return strings.Join(names, KeySeparator)
 }
 
 // A Use is a pair of statements that makes an edge.
@@ -87,55 +93,6 @@ type Gate struct {
 	Row        RowTag
 	Owner      bool // foreign keys lead to it from both ends of the edge
 	Deliberate bool // taken by a statement that does nothing else
-}
-
-// serialises reports whether transactions behind these two gates can be taken never to meet on a row.
-// A parent row, or a lock taken for no other purpose, is assumed to be the same whenever their rows are.
-func (g Gate) serialises(other Gate) bool {
-	switch {
-	case g.Table != other.Table:
-		return false
-	case g.Mode.OnTable() || other.Mode.OnTable():
-		// A row lock comes with ROW SHARE at least.
-		return max(g.Mode, lock.RowShare).Conflicts(max(other.Mode, lock.RowShare))
-	case !g.Mode.Conflicts(other.Mode):
-		return false
-	case g.Owner && other.Owner:
-		return true
-	case g.Row != Varied && other.Row != Varied:
-		return g.Row == other.Row
-	}
-	return g.Deliberate && other.Deliberate
-}
-
-// commonGate returns the table of a gate that serialises two edges, or "".
-func (e *Edge) commonGate(other *Edge) string {
-	for _, g := range e.Gates {
-		if slices.ContainsFunc(other.Gates, g.serialises) {
-			return g.Table
-		}
-	}
-	return ""
-}
-
-func (e End) tableMode() lock.Mode { return (&lock.Claim{Mode: e.Mode, Origin: e.Origin}).TableMode() }
-
-func (e End) ordered() bool { return (&lock.Claim{Mode: e.Mode, Origin: e.Origin}).Ordered() }
-
-// ordered reports whether enforce judges the edge.
-func (e *Edge) ordered() bool {
-	return e.Wants.ordered() && (e.Held.ordered() || e.Direction == Upgrade) && e.Direction != Stronger
-}
-
-// waitsFor reports whether e's request can wait for the lock that other holds on the same table.
-func (e *Edge) waitsFor(other *Edge) bool {
-	wants, held := e.Wants, other.Held
-	if e.Already.Conflicts(held.tableMode()) || e.Already.Conflicts(held.Mode) {
-		return false // the two could not both have got this far
-	}
-	// Only a write of the same key meets a row that is not committed yet.
-	sameRow := wants.Row.overlaps(held.Row) && (held.Origin != lock.Insert || wants.Origin == lock.Upsert)
-	return wants.Mode.Conflicts(held.Mode) && sameRow || wants.tableMode().Conflicts(held.tableMode())
 }
 
 var seed = maphash.MakeSeed()
@@ -161,11 +118,11 @@ func (e *Edge) clone() *Edge {
 }
 
 func (e *Edge) merge(other *Edge) {
-	e.addTally(other.Tally)
-	e.Held.Row, e.Wants.Row = e.Held.Row.with(other.Held.Row), e.Wants.Row.with(other.Wants.Row)
+	e.AddTally(other.Tally)
+	e.Held.Row, e.Wants.Row = e.Held.Row.With(other.Held.Row), e.Wants.Row.With(other.Wants.Row)
 	for i, g := range other.Gates[:min(len(other.Gates), len(e.Gates))] {
 		own := &e.Gates[i]
-		*own = Gate{own.Table, own.Mode, own.Row.with(g.Row), own.Owner && g.Owner, own.Deliberate && g.Deliberate}
+		*own = Gate{own.Table, own.Mode, own.Row.With(g.Row), own.Owner && g.Owner, own.Deliberate && g.Deliberate}
 	}
 	for _, use := range other.Uses {
 		if i := slices.IndexFunc(e.Uses, func(u Use) bool { return u.Held == use.Held && u.Wants == use.Wants }); i >= 0 {

@@ -1,4 +1,5 @@
-package audit
+// Package record watches transactions on the query path, and adds the order in which they take locks to the audit's state.
+package record
 
 import (
 	"slices"
@@ -6,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
@@ -27,20 +29,20 @@ type Auditor struct {
 	victims map[event.Fingerprint]time.Duration
 
 	stateMu sync.Mutex // taken before mu
-	state   *State
+	state   *store.State
 	folded  [event.None + 1]uint64
 	edition uint64
 }
 
 type batch struct {
-	*State
+	*store.State
 	sequences map[uint64]*sequence
 	variants  map[uint64]int // how many sequences differ from this one only in their advisory keys
 	steps     int
 }
 
 func newBatch() batch {
-	return batch{State: NewState(), sequences: map[uint64]*sequence{}, variants: map[uint64]int{}}
+	return batch{State: store.NewState(), sequences: map[uint64]*sequence{}, variants: map[uint64]int{}}
 }
 
 // variant returns the hash under which a sequence with certain advisory keys is counted.
@@ -48,7 +50,7 @@ func (b *batch) variant(hash, keys uint64) uint64 {
 	switch exact := hash ^ keys; {
 	case keys == 0 || b.sequences[exact] != nil:
 		return exact
-	case b.variants[hash] < maxVariants && b.steps < 2*batchSteps:
+	case b.variants[hash] < store.MaxVariants && b.steps < 2*batchSteps:
 		b.variants[hash]++
 		return exact
 	}
@@ -58,7 +60,7 @@ func (b *batch) variant(hash, keys uint64) uint64 {
 type traffic struct{ transactions, rejectable atomic.Int64 }
 
 // New returns an auditor that goes on from a state. It calls onDrop when it has no room for something.
-func New(state *State, onDrop func()) *Auditor {
+func New(state *store.State, onDrop func()) *Auditor {
 	return &Auditor{state: state, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
 }
 
@@ -75,13 +77,13 @@ func (a *Auditor) Source(c event.Client) Source {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	name := c.Application
-	if a.sources[name] == nil && len(a.sources) >= maxApplications {
-		name = otherApplications
+	if a.sources[name] == nil && len(a.sources) >= store.MaxApplications {
+		name = store.OtherApplications
 	}
 	if a.sources[name] == nil {
 		a.sources[name] = &traffic{}
 	}
-	return Source{a, c.Database, name, a.sources[name], uint64(hashOf(c.Database, name))}
+	return Source{a, c.Database, name, a.sources[name], uint64(store.Hash(c.Database, name))}
 }
 
 // Statement counts a statement.
@@ -98,7 +100,7 @@ func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 		known.Count++
 		return
 	}
-	a.batch.addGap(event.Fingerprint(fingerprint), Gap{shorten(shape), reason, 1})
+	a.batch.AddGap(event.Fingerprint(fingerprint), store.Gap{Statement: store.Shorten(shape), Reason: reason, Count: 1})
 }
 
 // Finish counts a transaction and the order in which it took its locks.
@@ -130,13 +132,13 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 		a.batch.steps += len(q.steps)
 		if a.batch.steps >= batchSteps && !a.folding {
 			a.folding = true
-			go a.With(func(*State, uint64) {})
+			go a.With(func(*store.State, uint64) {})
 		}
 	}
 	q.count = q.count + 1
 	q.last = now
 	for i := range min(len(q.steps), len(rec.steps)) {
-		q.steps[i].row = q.steps[i].row.with(rec.steps[i].row)
+		q.steps[i].row = q.steps[i].row.With(rec.steps[i].row)
 	}
 }
 
@@ -150,7 +152,7 @@ func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, n
 			} else if i := step.inSession - 1; i >= 0 && i < held.Session.Statements() && held.Session.Statement(i).Fingerprint == step.fingerprint {
 				source = held.Session.Statement(i)
 			}
-			return shorten(view.Statement(source, now).Redacted)
+			return store.Shorten(view.Statement(source, now).Redacted)
 		}
 		texts := stepTexts{first: text(step.statement)}
 		if step.rose != (lock.Ref{}) {
@@ -165,7 +167,7 @@ func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, n
 }
 
 // With brings the state up to date and lends it to use. The edition changes whenever the state does.
-func (a *Auditor) With(use func(state *State, edition uint64)) {
+func (a *Auditor) With(use func(state *store.State, edition uint64)) {
 	a.stateMu.Lock()
 	defer a.stateMu.Unlock()
 	a.mu.Lock()
@@ -174,7 +176,7 @@ func (a *Auditor) With(use func(state *State, edition uint64)) {
 	a.folding = false
 	for name, t := range a.sources {
 		if n := t.transactions.Swap(0); n > 0 {
-			taken.addTraffic(name, Traffic{n, t.rejectable.Swap(0)})
+			taken.AddTraffic(name, store.Traffic{Transactions: n, Rejectable: t.rejectable.Swap(0)})
 		}
 	}
 	a.mu.Unlock()

@@ -1,16 +1,14 @@
-package audit
+package record
 
 import (
 	"slices"
 	"strings"
 	"time"
 
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/policy/lock"
 )
-
-// maxGates bounds the gates kept with one edge.
-const maxGates = 4
 
 // A sequence is one way in which transactions take their locks, with how often it was seen.
 type sequence struct {
@@ -29,18 +27,18 @@ func wallTime(at time.Duration) time.Time {
 }
 
 // addTo turns the sequence into edges.
-func (q *sequence) addTo(state *State) {
-	state.makeRoomForTexts()
-	tally := Tally{Count: q.count, First: wallTime(q.first), Last: wallTime(q.last), Applications: []string{q.application}}
-	ends := make([]End, len(q.steps))
-	texts := make([]TextID, len(q.steps))
+func (q *sequence) addTo(state *store.State) {
+	state.MakeRoomForTexts()
+	tally := store.Tally{Count: q.count, First: wallTime(q.first), Last: wallTime(q.last), Applications: []string{q.application}}
+	ends := make([]store.End, len(q.steps))
+	texts := make([]store.TextID, len(q.steps))
 	for i := range q.steps {
 		s := &q.steps[i]
-		ends[i] = End{Table: state.addTable(s.table), Mode: s.mode, Origin: s.origin}
+		ends[i] = store.End{Table: state.AddTable(s.table), Mode: s.mode, Origin: s.origin}
 		if s.table.IsAdvisory() {
 			ends[i].Row = s.row
 		}
-		texts[i] = state.addText(q.texts[i].first)
+		texts[i] = state.AddText(q.texts[i].first)
 	}
 	for j := range q.steps {
 		wants := &q.steps[j]
@@ -50,8 +48,8 @@ func (q *sequence) addTo(state *State) {
 			if len(ways) == 0 {
 				continue
 			}
-			base := Edge{
-				EdgeKey: EdgeKey{Database: q.database, Held: ends[i], Wants: ends[j], Migration: q.migration, Already: q.already(wants, i)},
+			base := store.Edge{
+				EdgeKey: store.EdgeKey{Database: q.database, Held: ends[i], Wants: ends[j], Migration: q.migration, Already: q.already(wants, i)},
 				Tally:   tally,
 			}
 			if held := &q.steps[i]; held.origin == lock.Upsert && wants.origin == lock.ForeignKey && held.fingerprint == wants.fingerprint {
@@ -59,47 +57,47 @@ func (q *sequence) addTo(state *State) {
 			}
 			for _, way := range ways {
 				e := base
-				use := Use{texts[i], texts[j], event.Fingerprint(wants.fingerprint), q.count}
+				use := store.Use{Held: texts[i], Wants: texts[j], Fingerprint: event.Fingerprint(wants.fingerprint), Count: q.count}
 				switch way.Direction {
-				case Rising:
-					use.Wants = state.addText(q.texts[j].rose)
-				case Falling:
-					use.Wants = state.addText(q.texts[j].fell)
+				case store.Rising:
+					use.Wants = state.AddText(q.texts[j].rose)
+				case store.Falling:
+					use.Wants = state.AddText(q.texts[j].fell)
 				}
 				e.Way = way
 				e.Gates = q.guarding(gates, i, j)
-				e.Uses = []Use{use}
-				state.addEdge(&e)
+				e.Uses = []store.Use{use}
+				state.AddEdge(&e)
 			}
 		}
 	}
 }
 
 // ways lists the kinds of edge from step i to a step.
-func (q *sequence) ways(i int, wants *step) (ways []Way) {
+func (q *sequence) ways(i int, wants *step) (ways []store.Way) {
 	held := &q.steps[i]
 	if held.table.ID != wants.table.ID {
 		if wants.after.has(i) && (held.fingerprint != wants.fingerprint || !wants.discards()) {
-			ways = append(ways, Way{})
+			ways = append(ways, store.Way{})
 		}
 		return ways
 	}
 	onTable := wants.after.has(i) && wants.tableMode.Conflicts(held.tableMode) && !held.tableMode.IsExclusive()
 	if wants.upgrades.has(i) || onTable {
-		ways = append(ways, Way{Direction: Upgrade})
+		ways = append(ways, store.Way{Direction: store.Upgrade})
 	}
 	if wants.strengthens.has(i) {
-		ways = append(ways, Way{Direction: Stronger})
+		ways = append(ways, store.Way{Direction: store.Stronger})
 	}
-	if wants.after.has(i) && held.row != Varied && wants.row != Varied && held.row != wants.row && wants.table.IsAdvisory() && (held.computed() || wants.computed()) {
-		ways = append(ways, Way{Direction: Across})
+	if wants.after.has(i) && held.row != store.Varied && wants.row != store.Varied && held.row != wants.row && wants.table.IsAdvisory() && (held.computed() || wants.computed()) {
+		ways = append(ways, store.Way{Direction: store.Across})
 	}
-	for column := range keyColumns {
+	for column := range store.KeyColumns {
 		if wants.above[column].has(i) {
-			ways = append(ways, Way{Rising, keyName(wants.key), column})
+			ways = append(ways, store.Way{Direction: store.Rising, Key: store.KeyName(wants.key), Column: column})
 		}
 		if wants.below[column].has(i) {
-			ways = append(ways, Way{Falling, keyName(wants.key), column})
+			ways = append(ways, store.Way{Direction: store.Falling, Key: store.KeyName(wants.key), Column: column})
 		}
 	}
 	return ways
@@ -131,21 +129,21 @@ func (q *sequence) already(wants *step, i int) (mode lock.Mode) {
 }
 
 type gateStep struct {
-	Gate
+	store.Gate
 	index int
 }
 
 // gates lists the locks that can keep others out, and were held whenever a step could wait.
-func (q *sequence) gates(wants *step, ends []End) (gates []gateStep) {
+func (q *sequence) gates(wants *step, ends []store.End) (gates []gateStep) {
 	for g := range q.steps {
 		s := &q.steps[g]
 		keepsOut := s.mode.IsExclusive() || s.mode == lock.ForShare || s.mode == lock.AdvisoryShared || s.mode == lock.Share
 		if !wants.always.has(g) || !wants.after.has(g) || !keepsOut || s.origin == lock.Cascade {
 			continue
 		}
-		gate := Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}
+		gate := store.Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}
 		gates = append(gates, gateStep{gate, g})
-		if len(gates) > maxGates {
+		if len(gates) > store.MaxGates {
 			break
 		}
 	}
@@ -153,9 +151,9 @@ func (q *sequence) gates(wants *step, ends []End) (gates []gateStep) {
 }
 
 // guarding picks the gates of the edge from step i to step j.
-func (q *sequence) guarding(gates []gateStep, i, j int) (picked []Gate) {
+func (q *sequence) guarding(gates []gateStep, i, j int) (picked []store.Gate) {
 	for _, g := range gates {
-		if g.index == j || g.index == i && !g.Mode.OnTable() || len(picked) == maxGates {
+		if g.index == j || g.index == i && !g.Mode.OnTable() || len(picked) == store.MaxGates {
 			continue
 		}
 		id := q.steps[g.index].table.ID

@@ -1,0 +1,62 @@
+package predict
+
+import (
+	"pglockorder/internal/audit/store"
+	"pglockorder/policy/lock"
+)
+
+// serialises reports whether transactions behind these two gates can be taken never to meet on a row.
+// A parent row, or a lock taken for no other purpose, is assumed to be the same whenever their rows are.
+func serialises(g, other store.Gate) bool {
+	switch {
+	case g.Table != other.Table:
+		return false
+	case g.Mode.OnTable() || other.Mode.OnTable():
+		// A row lock comes with ROW SHARE at least.
+		return max(g.Mode, lock.RowShare).Conflicts(max(other.Mode, lock.RowShare))
+	case !g.Mode.Conflicts(other.Mode):
+		return false
+	case g.Owner && other.Owner:
+		return true
+	case g.Row != store.Varied && other.Row != store.Varied:
+		return g.Row == other.Row
+	}
+	return g.Deliberate && other.Deliberate
+}
+
+// commonGate returns the table of a gate that serialises two edges, or "".
+func commonGate(e, other *store.Edge) string {
+	for _, gate := range e.Gates {
+		for _, otherGate := range other.Gates {
+			if serialises(gate, otherGate) {
+				return gate.Table
+			}
+		}
+	}
+	return ""
+}
+
+func claimOf(end store.End) *lock.Claim { return &lock.Claim{Mode: end.Mode, Origin: end.Origin} }
+
+// isJudged reports whether enforce judges the edge.
+func isJudged(e *store.Edge) bool {
+	if !claimOf(e.Wants).Ordered() || e.Direction == store.Stronger {
+		return false
+	}
+	return claimOf(e.Held).Ordered() || e.Direction == store.Upgrade
+}
+
+// waitsFor reports whether e's request can wait for the lock that other holds on the same table.
+func waitsFor(e, other *store.Edge) bool {
+	wants := e.Wants
+	held := other.Held
+	heldOnTable := claimOf(held).TableMode()
+	if e.Already.Conflicts(heldOnTable) || e.Already.Conflicts(held.Mode) {
+		return false // the two could not both have got this far
+	}
+	// Only a write of the same key meets a row that is not committed yet.
+	sameRow := wants.Row.Overlaps(held.Row) && (held.Origin != lock.Insert || wants.Origin == lock.Upsert)
+	return wants.Mode.Conflicts(held.Mode) && sameRow || claimOf(wants).TableMode().Conflicts(heldOnTable)
+}
+
+func onOneRow(d store.Direction) bool { return d == store.Upgrade || d == store.Stronger }

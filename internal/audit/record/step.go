@@ -1,0 +1,118 @@
+package record
+
+import (
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/need"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// Steps is a set of a recorder's steps.
+type Steps uint64
+
+func (s Steps) has(i int) bool { return s&(1<<i) != 0 }
+
+// A step is one statement's locking of one table in one mode, however often a transaction repeats it.
+type step struct {
+	table       *lock.Table
+	key         *lock.Key // under which its directions were seen
+	namedBy     uint32    // the ID of the key that its statement names rows by, or 0
+	mode        lock.Mode
+	tableMode   lock.Mode
+	origin      lock.Origin
+	deferred    bool
+	picks       bool // it takes whichever row is free, as a queue's worker does
+	firstHand   bool // it has waited for a row that was not yet held exclusively
+	row         store.RowTag
+	fingerprint uint64
+	shape       string
+	statement   lock.Ref
+	inSession   int // its statement in the session's ledger, plus one
+
+	// The steps that were held when it could wait: at some time, and every time.
+	after, always Steps
+	// Those of the same table whose row it went above or below, by the column that decided, or took again more strongly.
+	above, below directions
+	upgrades     Steps
+	strengthens  Steps // like upgrades, where the two modes do not conflict or the first was exclusive
+	// The repeats of the statement that first did so, which may come from other call sites.
+	rose, fell lock.Ref
+}
+
+// directions holds a set of steps for each column of a key.
+type directions = [store.KeyColumns]Steps
+
+func (s *step) isDirected() bool { return s.above != directions{} || s.below != directions{} }
+
+// noteDirections compares a request's first new row with the highest that is held, and its rows with each other.
+func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, first lock.Value) {
+	s := &rec.steps[at]
+	if r.Key == nil || r.Key.Order == lock.Computed {
+		return
+	}
+	if !r.Named {
+		if r.Sequence == lock.Sorted || r.Sequence == lock.Reversed {
+			s.went(r.Key, 0, r.Sequence == lock.Sorted, 1<<at)
+		}
+		return
+	}
+	for _, in := range [...]*lock.Ledger{held.Transaction, held.Session} {
+		for _, class := range [...]lock.Class{lock.InOrder, lock.Pinned} {
+			if top := in.Highest(r.Table, r.Key, class); top.Exists() {
+				s.compare(r.Key, top.Value, first, rec.stepOf(in, top))
+			}
+		}
+	}
+	if r.Sequence == lock.Unordered || r.Single {
+		return
+	}
+	// Rows that are already held may be listed in any order.
+	var previous lock.Value
+	for _, row := range r.Rows {
+		if !need.IsNew(held.Transaction, r, row) {
+			continue
+		}
+		if previous != nil {
+			s.compare(r.Key, previous, row, 1<<at)
+		}
+		previous = row
+	}
+}
+
+// compare notes whether a row lies above or below one that the steps in holder locked before it.
+func (s *step) compare(key *lock.Key, before, row lock.Value, holder Steps) {
+	column, offset := keyvalue.Difference(before, row)
+	if offset == len(row) || offset == len(before) {
+		return
+	}
+	// Between lower-case letters and digits, collations agree with bytes.
+	plain := func(c byte) bool { return c >= 'a' && c <= 'z' || c >= '0' && c <= '9' }
+	if key.Order != lock.Linguistic || plain(before[offset]) && plain(row[offset]) {
+		s.went(key, column, before[offset] < row[offset], holder)
+	}
+}
+
+// went records a direction as the column's own values run, whichever way the configured key sorts them.
+func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
+	if s.isDirected() && s.key.ID != key.ID {
+		return // in a recorder that is full, one step stands for several keys, whose columns do not compare
+	}
+	s.key = key
+	slot := min(column, store.KeyColumns-1)
+	if forward != key.Columns[column].Descending {
+		s.above[slot] |= holder
+	} else {
+		s.below[slot] |= holder
+	}
+}
+
+// noteCallSites remembers the statement, if it is the first repeat of the step to rise or to fall.
+func (s *step) noteCallSites(statement lock.Ref) {
+	if s.rose == (lock.Ref{}) && s.above != (directions{}) {
+		s.rose = statement
+	}
+	if s.fell == (lock.Ref{}) && s.below != (directions{}) {
+		s.fell = statement
+	}
+}

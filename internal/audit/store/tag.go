@@ -1,0 +1,43 @@
+package store
+
+import "pglockorder/policy/lock"
+
+// MaxVariants bounds the advisory keys that are told apart in one sequence or edge. Further ones count as any key.
+const MaxVariants = 8
+
+// A RowTag tells whether a step always locks the same row. It is a 16-bit hash of the key, which is not kept.
+type RowTag uint16
+
+// Varied is the tag of a step that has locked different or unknown rows.
+const Varied RowTag = 0
+
+// TagOf tags the row of a request.
+func TagOf(r *lock.Request) RowTag {
+	if !r.Named || len(r.Rows) != 1 {
+		return Varied
+	}
+	return TagOfRow(r.Rows[0])
+}
+
+// TagOfRow tags a row, which may be nil.
+func TagOfRow(row lock.Value) RowTag {
+	if row == nil {
+		return Varied
+	}
+	hash := uint32(2166136261)
+	for _, c := range row {
+		hash = (hash ^ uint32(c)) * 16777619
+	}
+	return max(1, RowTag(hash^hash>>16))
+}
+
+// With is the tag of a step that has locked both rows.
+func (t RowTag) With(other RowTag) RowTag {
+	if t != other {
+		return Varied
+	}
+	return t
+}
+
+// Overlaps reports whether the two may stand for the same row.
+func (t RowTag) Overlaps(other RowTag) bool { return t == other || t == Varied || other == Varied }

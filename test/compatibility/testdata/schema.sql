@@ -1,0 +1,10 @@
+CREATE TABLE users (org int, id int PRIMARY KEY, n int, UNIQUE (org, id));
+INSERT INTO users SELECT 1, generate_series(1, 9);
+CREATE TABLE tasks (id int PRIMARY KEY, org int, author int, assignee int, FOREIGN KEY (org, author) REFERENCES users (org, id), FOREIGN KEY (assignee) REFERENCES users);
+CREATE TABLE seats (id int PRIMARY KEY, n int, code text COLLATE "C" UNIQUE);
+INSERT INTO seats SELECT i, 0, 'c' || i FROM generate_series(1, 9) i;
+CREATE SCHEMA billing;
+CREATE TABLE billing.invoices (id int PRIMARY KEY, n int);
+INSERT INTO billing.invoices SELECT generate_series(1, 9);
+CREATE TABLE cart_items (cart_id int, sku int, n int, PRIMARY KEY (cart_id, sku));
+INSERT INTO cart_items SELECT * FROM generate_series(1, 3) a, generate_series(1, 3) b;

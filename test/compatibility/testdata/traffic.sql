@@ -1,0 +1,10 @@
+BEGIN; UPDATE users SET n = 1 WHERE id = 1; UPDATE seats SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; UPDATE seats SET n = 1 WHERE id = 1; UPDATE users SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; UPDATE billing.invoices SET n = 1 WHERE id = 1; UPDATE billing.invoices SET n = 1 WHERE id = 2; COMMIT;
+BEGIN; UPDATE billing.invoices SET n = 2 WHERE id = 2; DELETE FROM billing.invoices WHERE id = 1; ROLLBACK;
+BEGIN; SELECT FROM seats WHERE id = 1 FOR SHARE; UPDATE seats SET n = 1 WHERE code = 'c2'; UPDATE seats SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; SELECT pg_advisory_xact_lock(2); SELECT pg_advisory_xact_lock(1); COMMIT;
+BEGIN; SELECT pg_advisory_xact_lock(1); SELECT pg_advisory_xact_lock(2); COMMIT;
+BEGIN; DELETE FROM cart_items WHERE cart_id = 1 AND sku = 1; DELETE FROM cart_items WHERE cart_id = 1 AND sku = 2; ROLLBACK;
+UPDATE seats SET n = 3 WHERE id IN (1, 2, 3);
+BEGIN; ALTER TABLE seats ADD x int; ALTER TABLE users ADD x int; ROLLBACK;

@@ -1,0 +1,3 @@
+BEGIN; INSERT INTO tasks VALUES (1, 1, 1, 3); INSERT INTO tasks VALUES (2, 1, 2, 4); ROLLBACK;
+BEGIN; UPDATE users SET n = 1 WHERE id = 1; UPDATE seats SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; UPDATE seats SET n = 1 WHERE id = 1; UPDATE users SET n = 1 WHERE id = 1; COMMIT;
