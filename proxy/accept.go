@@ -8,9 +8,12 @@ import (
 	"net"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
+	"pglockorder/internal/message"
 	"pglockorder/internal/relay"
+	"pglockorder/internal/session"
 	"pglockorder/internal/telemetry"
 	"pglockorder/wire"
 )
@@ -62,12 +65,14 @@ func (s *Server) greet(conn net.Conn) {
 	case startup.Cancel:
 		s.relayCancel(ctx, startup)
 		return
-	case s.draining.Load():
+	case s.shared.Draining.Load():
 		// With this code, a client that knows another replica tries it.
-		sendLast(client, fatal(codeCannotConnectNow, "pglockorder is shutting down"))
+		sendLast(client, message.Fatal(message.CannotConnectNow, "pglockorder is shutting down"))
 		return
 	case e.TLS.Required && client.TLS == nil:
-		s.refuse(client, telemetry.Plaintext, fatal(codeNotAuthorized, "pglockorder requires TLS").Set(wire.Hint, "Connect with sslmode=require or stricter."))
+		refusal := message.Fatal(message.NotAuthorized, "pglockorder requires TLS")
+		refusal.Hint = "Connect with sslmode=require or stricter."
+		s.refuse(client, telemetry.Plaintext, refusal)
 		return
 	case !s.admit(e):
 		s.refuse(client, telemetry.TooMany, tooMany(e))
@@ -76,21 +81,25 @@ func (s *Server) greet(conn net.Conn) {
 	server, err := s.upstream.connect(ctx, e, startup.Packet)
 	if err != nil {
 		s.leave(nil)
-		s.refuse(client, telemetry.Unreachable, fatal("08006", "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
+		s.refuse(client, telemetry.Unreachable, message.Fatal(message.ConnectionFailure, "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
 		return
 	}
 	handedOver = true
 	deadline, _ := ctx.Deadline()
-	s.driver.Relay(client, server.Leg, s.newSession(startup, server, login{
-		address: conn.RemoteAddr().String(), local: isLocal(conn), deadline: deadline,
-		clientTLS: client.TLS != nil, serverTLS: server.TLS != nil,
-	}))
+	login := session.Login{
+		Address:   conn.RemoteAddr().String(),
+		Server:    server.host.address(),
+		Local:     isLocal(conn),
+		ClientTLS: client.TLS != nil,
+		ServerTLS: server.TLS != nil,
+		Deadline:  deadline,
+	}
+	host := &connection{server: s, host: server.host}
+	s.driver.Relay(client, server.Leg, session.New(&s.shared, host, startup.Parameters, server.greeting, login))
 }
 
-func fatal(code, message string) *wire.Report { return wire.NewReport("FATAL", code, message) }
-
-func tooMany(e *epoch) *wire.Report {
-	return fatal("53300", fmt.Sprintf("too many clients for pglockorder: limits.connections is %d", e.Limits.Connections))
+func tooMany(e *epoch) *pgproto3.ErrorResponse {
+	return message.Fatal(message.TooManyConnections, fmt.Sprintf("too many clients for pglockorder: limits.connections is %d", e.Limits.Connections))
 }
 
 func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *wire.Startup {
@@ -116,7 +125,7 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 	case err == nil:
 		return startup
 	case errors.As(err, &refusal):
-		s.refuse(*client, telemetry.BadStartup, refusal.Report)
+		s.refuse(*client, telemetry.BadStartup, message.Fatal(message.CodeOf(refusal.Report), refusal.Error()))
 	case errors.Is(err, context.DeadlineExceeded):
 		s.reporter.Refused(telemetry.LoginTimeout, address, "no start-up packet within limits.login_timeout")
 	case errors.Is(err, context.Canceled), errors.Is(err, io.EOF), errors.As(err, &network) && network.Op == "read":
@@ -127,14 +136,14 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 	return nil
 }
 
-func (s *Server) refuse(client relay.Leg, reason telemetry.Refusal, why *wire.Report) {
-	s.reporter.Refused(reason, client.Socket.RemoteAddr().String(), why.Get(wire.Message))
+func (s *Server) refuse(client relay.Leg, reason telemetry.Refusal, why *pgproto3.ErrorResponse) {
+	s.reporter.Refused(reason, client.Socket.RemoteAddr().String(), why.Message)
 	sendLast(client, why)
 }
 
 // sendLast sends a last error, which is small enough never to wait for the client to read.
-func sendLast(client relay.Leg, why *wire.Report) {
-	_, _ = client.Conn().Write(why.Append(nil, wire.ErrorResponse)) // the connection ends either way
+func sendLast(client relay.Leg, why *pgproto3.ErrorResponse) {
+	_, _ = client.Conn().Write(message.Append(nil, why)) // the connection ends either way
 }
 
 func isLocal(conn net.Conn) bool {
@@ -154,14 +163,14 @@ func (s *Server) admit(e *epoch) bool {
 	return true
 }
 
-// leave undoes admit. The session is nil if there never was one.
-func (s *Server) leave(c *session) {
+// leave undoes admit. The connection is nil if it never got a session.
+func (s *Server) leave(c *connection) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.clients--
-	delete(s.sessions, c)
-	if c != nil && s.byPID[c.PID] == c {
-		delete(s.byPID, c.PID)
+	delete(s.connections, c)
+	if c != nil && s.byPID[c.pid] == c {
+		delete(s.byPID, c.pid)
 	}
 	s.open.Done()
 }

@@ -77,9 +77,10 @@ func TestCancelReachesAStatementThatWaitsForTheCatalog(t *testing.T) {
 					return new(net.Dialer).DialContext(ctx, network, address)
 				}
 			})
+			holds := p.InProcess.WatchSlowWork()
 			c := p.Raw(t)
 			c.Send(s...)
-			testbed.Eventually(t, "the proxy holds the statement", func() bool { return p.InProcess.Holds(c.PID) })
+			testbed.Eventually(t, "the proxy holds the statement", holds)
 			cancel(t, p.Addr, c)
 			testbed.Contains(t, strings.Join(c.Until("ReadyForQuery"), "\n"), "Error 57014")
 			open()

@@ -16,12 +16,8 @@ import (
 	"pglockorder/internal/statement"
 )
 
-const (
-	// catalogPatience is the longest that a statement waits for the catalog.
-	catalogPatience = 2 * time.Second
-	// keepDatabase is how long a database without clients keeps its plans.
-	keepDatabase = 7 * time.Minute
-)
+// keepDatabase is how long a database without clients keeps its plans.
+const keepDatabase = 7 * time.Minute
 
 // A database is one database's catalog with the order applied.
 type database struct {
@@ -38,6 +34,10 @@ type database struct {
 	problems []string
 	failure  string
 }
+
+func (d *database) Schema() *statement.Schema { return d.schema.Load() }
+
+func (d *database) MayLookUp() bool { return d.lookups.Allow() }
 
 func ownDatabase(upstream *pgconn.Config) string { return cmp.Or(upstream.Database, upstream.User) }
 

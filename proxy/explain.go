@@ -6,13 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"pglockorder/internal/advice"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
-	"pglockorder/policy"
 	"pglockorder/policy/lock"
-	"pglockorder/wire"
 )
 
 const (
@@ -21,38 +18,6 @@ const (
 	// keptDeadlocks is how many the admin pages show.
 	keptDeadlocks = 100
 )
-
-func isDeadlock(failure *wire.Report) bool {
-	return failure.Get(wire.Code) == codeDeadlock && failure.Get(wire.Routine) == "DeadLockReport"
-}
-
-// explain adds the cycle to PostgreSQL's 40P01. It blocks.
-func (s *session) explain(failure *wire.Report) {
-	edges := deadlock.ParseDetail(failure.Get(wire.Detail), failure.Get(wire.Where))
-	if edges == nil || edges[0].PID != s.PID {
-		return
-	}
-	var found *event.Deadlock
-	var bulks []deadlock.Bulk
-	s.unlocked(func() { found, bulks = deadlock.Explain(edges, s.server.witnesses(edges, s.db.Monitor), time.Now()) })
-	for _, bulk := range bulks {
-		if s.behaviour.Policy.Action(policy.UnorderedBulk) != policy.Off && !s.epoch.Ignore[uint64(bulk.Lock.Fingerprint)] {
-			s.report(&event.Violation{
-				Client: bulk.Client, Rule: policy.UnorderedBulk, Action: policy.Log, Requested: bulk.Lock,
-				Fix: advice.ForRule(policy.UnorderedBulk, bulk.Lock.Claim, event.Claim{}),
-			})
-		}
-	}
-	s.annotate(failure, found)
-}
-
-func (s *session) annotate(failure *wire.Report, found *event.Deadlock) *wire.Report {
-	s.server.recordDeadlock(found)
-	if s.epoch.Annotate {
-		failure.Extend(wire.Detail, "\n\n", s.encodable(deadlock.Render(found))).Extend(wire.Hint, " ", s.encodable(found.Fix))
-	}
-	return failure
-}
 
 func (s *Server) recordDeadlock(d *event.Deadlock) {
 	s.reporter.Deadlock(d)
@@ -65,7 +30,7 @@ func (s *Server) recordDeadlock(d *event.Deadlock) {
 }
 
 func (s *Server) dossier(pid uint32) *deadlock.Dossier {
-	if p := s.parties.Find(pid); p != nil {
+	if p := s.shared.Parties.Find(pid); p != nil {
 		return p.Dossier()
 	}
 	return nil

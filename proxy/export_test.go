@@ -2,24 +2,34 @@ package proxy
 
 import (
 	"math/rand/v2"
+	"sync/atomic"
 
 	"pglockorder/internal/relay"
+	"pglockorder/internal/session"
+	"pglockorder/internal/track"
 )
+
+// wrap puts something between the driver and every later session.
+func (s *Server) wrap(around func(*session.Session) relay.Machine) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.driver = wrapper{s.driver, around}
+}
+
+type wrapper struct {
+	relay.Driver
+	around func(*session.Session) relay.Machine
+}
+
+func (w wrapper) Relay(client, server relay.Leg, m relay.Machine) {
+	w.Driver.Relay(client, server, w.around(m.(*session.Session)))
+}
 
 // Chop makes every later connection see its input, from both sides, in pieces of random sizes.
 func (s *Server) Chop(seed uint64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.driver = chopper{s.driver, seed}
-}
-
-type chopper struct {
-	relay.Driver
-	seed uint64
-}
-
-func (c chopper) Relay(client, server relay.Leg, m relay.Machine) {
-	c.Driver.Relay(client, server, chopped{m, rand.New(rand.NewPCG(c.seed, uint64(len(m.(*session).Application))))})
+	s.wrap(func(m *session.Session) relay.Machine {
+		return chopped{m, rand.New(rand.NewPCG(seed, uint64(len(m.Party().Tracker.Client.Application))))}
+	})
 }
 
 type chopped struct {
@@ -39,22 +49,34 @@ func (c chopped) chop(data []byte, out *relay.Output, feed func([]byte, *relay.O
 	}
 }
 
-// Holds reports whether a connection's next message is waiting for slow work.
-func (s *Server) Holds(pid uint32) bool {
-	s.mu.Lock()
-	c := s.byPID[pid]
-	s.mu.Unlock()
-	c.Lock()
-	defer c.Unlock()
-	return c.out != nil
+// WatchSlowWork returns a function that reports whether some later connection is in the middle of slow work.
+func (s *Server) WatchSlowWork() func() bool {
+	var busy atomic.Int32
+	s.wrap(func(m *session.Session) relay.Machine { return watched{m, &busy} })
+	return func() bool { return busy.Load() > 0 }
 }
 
-// Sabotage makes the analysis of a connection panic at its next statement.
+type watched struct {
+	relay.Machine
+	busy *atomic.Int32
+}
+
+func (w watched) Resume(mayBlock bool, out *relay.Output) {
+	if mayBlock {
+		w.busy.Add(1)
+		defer w.busy.Add(-1)
+	}
+	w.Machine.Resume(mayBlock, out)
+}
+
+// Sabotage makes the analysis of a connection panic at its next violation.
 func (s *Server) Sabotage(pid uint32) {
-	s.mu.Lock()
-	c := s.byPID[pid]
-	s.mu.Unlock()
-	c.Lock()
-	defer c.Unlock()
-	c.sending = &transaction{}
+	p := s.shared.Parties.Find(pid)
+	p.Lock()
+	defer p.Unlock()
+	rules := p.Tracker.Rules
+	p.Tracker = track.New(p.Tracker.Client, nil)
+	p.Tracker.Rules = rules
+	p.Tracker.Rules.Policy.Enforce = false
+	p.Tracker.SetDefaults(track.Defaults{track.SearchPath: "public"})
 }

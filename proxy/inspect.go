@@ -24,7 +24,7 @@ type inspector struct{ server *Server }
 
 func (i inspector) Config() *config.Config { return i.server.epoch.Load().Config }
 
-func (i inspector) Ready() bool { return !i.server.draining.Load() }
+func (i inspector) Ready() bool { return !i.server.shared.Draining.Load() }
 
 func (i inspector) Dossier(pid uint32) *deadlock.Dossier { return i.server.dossier(pid) }
 
@@ -40,7 +40,7 @@ func (i inspector) Deadlocks() []*event.Deadlock {
 func (i inspector) Transactions(ctx context.Context) ([]*event.Transaction, error) {
 	s := i.server
 	byPID := map[uint32]*event.Transaction{}
-	for _, p := range s.parties.All() {
+	for _, p := range s.shared.Parties.All() {
 		if t := describeTransaction(p); t != nil {
 			byPID[t.PID] = t
 		}
@@ -70,22 +70,22 @@ func (i inspector) Transactions(ctx context.Context) ([]*event.Transaction, erro
 func describeTransaction(p *deadlock.Party) *event.Transaction {
 	p.Lock()
 	defer p.Unlock()
-	ledger, now := p.Running, event.Now()
+	ledger, now := p.Tracker.Running(), event.Now()
 	if ledger == nil {
 		return nil
 	}
 	t := &event.Transaction{
-		Client: p.Client, Proxied: true, TransactionAge: (now - ledger.Began).Seconds(), LockCount: ledger.Len(),
+		Client: p.Tracker.Client, Proxied: true, TransactionAge: (now - ledger.Began).Seconds(), LockCount: ledger.Len(),
 		Locks: []event.Lock{}, BlockedBy: []event.Blocker{},
 	}
 	for i := max(0, ledger.Len()-shownLocks); i < ledger.Len(); i++ {
 		if l := ledger.At(i); l.State.Counts() {
-			t.Locks = append(t.Locks, p.View.Lock(event.ClaimOf(l.Claim), l.Value, p.View.Statement(ledger.Statement(l.Statement), now)))
+			t.Locks = append(t.Locks, p.Tracker.View.Lock(event.ClaimOf(l.Claim), l.Value, p.Tracker.View.Statement(ledger.Statement(l.Statement), now)))
 		}
 	}
 	for i := ledger.Statements() - 1; i >= 0 && ledger.Statement(i).Running; i-- {
 		if i == 0 || !ledger.Statement(i-1).Running {
-			t.Running = p.View.Statement(ledger.Statement(i), now)
+			t.Running = p.Tracker.View.Statement(ledger.Statement(i), now)
 		}
 	}
 	return t

@@ -22,6 +22,9 @@ type distantConn struct{ *net.TCPConn }
 func (distantConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192, 0, 2, 1), Port: 1} }
 
 func TestTrustedLoginFromAnotherHostNeedsAllowTrust(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it needs PostgreSQL")
+	}
 	must := func(err error) {
 		t.Helper()
 		if err != nil {

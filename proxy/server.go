@@ -1,5 +1,5 @@
-// Package proxy is the server: it accepts connections, follows their locks, applies the policy,
-// explains deadlocks and keeps DDL under a timeout.
+// Package proxy is the server: it accepts connections, connects each to PostgreSQL, and wires its session to the
+// catalog, the audit, the log and the admin pages.
 package proxy
 
 import (
@@ -25,6 +25,7 @@ import (
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/relay"
+	"pglockorder/internal/session"
 	"pglockorder/internal/statement"
 	"pglockorder/internal/telemetry"
 )
@@ -37,13 +38,11 @@ const (
 // A Server is a running proxy.
 type Server struct {
 	epoch    atomic.Pointer[epoch]
-	draining atomic.Bool
+	shared   session.Shared
 	log      *telemetry.Log
 	reporter *telemetry.Reporter
 	auditor  *record.Auditor
 	catalogs *catalog.Registry
-	plans    *statement.Cache
-	parties  *deadlock.Registry
 	upstream upstream
 	driver   relay.Driver
 	listener net.Listener
@@ -62,12 +61,12 @@ type Server struct {
 	savedEdition uint64
 	saveFailing  bool
 
-	mu        sync.Mutex
-	clients   int
-	sessions  map[*session]bool
-	byPID     map[uint32]*session
-	databases map[string]*database
-	deadlocks []*event.Deadlock
+	mu          sync.Mutex
+	clients     int
+	connections map[*connection]bool
+	byPID       map[uint32]*connection
+	databases   map[string]*database
+	deadlocks   []*event.Deadlock
 }
 
 // An epoch is one loaded config.
@@ -89,7 +88,7 @@ func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
 	}
 	// The first load shows a wrong DSN or order at once, rather than at the first client.
 	own := s.acquire(ownDatabase(cfg.Upstream))
-	own.Await(catalogPatience)
+	own.Await(session.CatalogPatience)
 	s.releaseDatabase(own)
 
 	s.open.Go(s.accept)
@@ -102,20 +101,28 @@ func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
 
 func newServer(cfg *config.Config, state *store.State, logTo io.Writer) *Server {
 	s := &Server{
-		log: telemetry.NewLog(logTo), plans: statement.NewCache(), parties: deadlock.NewRegistry(),
-		statePath: cfg.State, sessions: map[*session]bool{}, byPID: map[uint32]*session{}, databases: map[string]*database{},
+		log:         telemetry.NewLog(logTo),
+		statePath:   cfg.State,
+		connections: map[*connection]bool{},
+		byPID:       map[uint32]*connection{},
+		databases:   map[string]*database{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.closing, s.drain = context.WithCancel(s.ctx)
 	s.epoch.Store(&epoch{cfg, 1})
+	s.shared.Config.Store(cfg)
+	s.shared.Plans = statement.NewCache()
+	s.shared.Parties = deadlock.NewRegistry()
 	s.peers = admin.NewPeers(s.log.Logger)
 	s.upstream.cancels = make(chan struct{}, maxCancels)
 	s.upstream.probing = make(chan struct{}, 1)
 	s.catalogs = catalog.NewRegistry(func() *pgconn.Config { return s.epoch.Load().Upstream }, s.catalogLoaded)
 	s.auditor = record.New(state, func() { s.reporter.AuditDrops.Inc() })
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
-		Statements: s.auditor.Statements, Parses: s.plans.Parses, Connections: s.connections, ServerDeadlocks: s.catalogs.Monitor.Deadlocks,
+		Statements: s.auditor.Statements, Parses: s.shared.Plans.Parses, Connections: s.clientCount, ServerDeadlocks: s.catalogs.Monitor.Deadlocks,
 	})
+	s.shared.Auditor = s.auditor
+	s.shared.Reporter = s.reporter
 	return s
 }
 
@@ -132,9 +139,9 @@ func (s *Server) listen(cfg *config.Config) (err error) {
 	}
 	if cfg.Driver == config.Portable {
 		s.driver = relay.NewPortable()
-	} else if s.driver, err = relay.New(cfg.Driver == config.Auto); err != nil {
-		s.driver = nil
+		return nil
 	}
+	s.driver, err = relay.New(cfg.Driver == config.Auto)
 	return err
 }
 
@@ -177,6 +184,7 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	next.State = old.State
 	next.Driver = old.Driver
 	s.epoch.Store(&epoch{&next, old.edition + 1})
+	s.shared.Config.Store(&next)
 	for _, d := range s.allDatabases() {
 		s.applyOrder(d)
 	}
@@ -194,12 +202,12 @@ func (s *Server) warnAbout(cfg *config.Config) {
 // Shutdown stops accepting, closes each connection as it becomes idle, and drops the rest when ctx or
 // limits.shutdown_timeout ends. Its error is from saving the state.
 func (s *Server) Shutdown(ctx context.Context) error {
-	s.log.Info("shutting down", zap.Int("connections", s.connections()))
-	s.draining.Store(true)
+	s.log.Info("shutting down", zap.Int("connections", s.clientCount()))
+	s.shared.Draining.Store(true)
 	s.drain()
 	_ = s.listener.Close() // accept sees it
-	for _, c := range s.allSessions() {
-		c.wake()
+	for _, c := range s.allConnections() {
+		c.session.Wake()
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.epoch.Load().Limits.ShutdownTimeout)
 	defer cancel()
@@ -208,7 +216,7 @@ func (s *Server) Shutdown(ctx context.Context) error {
 		cancel()
 	}()
 	<-ctx.Done()
-	if left := s.connections(); left > 0 {
+	if left := s.clientCount(); left > 0 {
 		s.log.Warn("dropping connections that did not become idle", zap.Int("connections", left))
 	}
 	s.stop()
@@ -230,7 +238,7 @@ func (s *Server) release() {
 	}
 	s.peers.Close()
 	s.catalogs.Close()
-	s.plans.Close()
+	s.shared.Plans.Close()
 	s.log.Close()
 }
 
@@ -250,8 +258,8 @@ func (s *Server) every(period time.Duration, do func()) {
 }
 
 func (s *Server) tidy() {
-	for _, c := range s.allSessions() {
-		c.tidy()
+	for _, c := range s.allConnections() {
+		c.session.Tidy()
 	}
 	s.forgetDatabases()
 }
@@ -272,13 +280,13 @@ func (s *Server) save() (err error) {
 	return err
 }
 
-func (s *Server) allSessions() []*session {
+func (s *Server) allConnections() []*connection {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.sessions))
+	return slices.Collect(maps.Keys(s.connections))
 }
 
-func (s *Server) connections() int {
+func (s *Server) clientCount() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.clients

@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/message"
 	"pglockorder/internal/relay"
 	"pglockorder/wire"
 )
@@ -26,9 +27,8 @@ const (
 	// maxGreeting bounds the server's first message.
 	maxGreeting = 64 << 10
 
-	negotiateVersion     = 'v'
-	codeNotAuthorized    = "28000"
-	codeCannotConnectNow = "57P03"
+	// negotiateVersion is the type of NegotiateProtocolVersion.
+	negotiateVersion = 'v'
 )
 
 // upstream opens connections to the server on behalf of clients. It takes only addresses and
@@ -83,7 +83,7 @@ type backend struct {
 	relay.Leg
 	host     host
 	greeting []byte
-	refusal  string // the SQLSTATE, if the greeting is an error
+	refusal  message.Code // the SQLSTATE, if the greeting is an error
 }
 
 // connect sends a start-up packet to the first host that will have it.
@@ -98,7 +98,7 @@ func (u *upstream) connect(ctx context.Context, e *epoch, packet []byte) (*backe
 		return nil, err
 	}
 	b, err := connectAny(ctx, e.Upstream, groups[at:at+1], packet)
-	if err != nil || b.refusal == codeCannotConnectNow {
+	if err != nil || b.refusal == message.CannotConnectNow {
 		// There may have been a failover since the last search.
 		if next, searchErr := u.eligible(ctx, e, groups, began); searchErr == nil && next != at {
 			b.close()
@@ -127,11 +127,11 @@ func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet
 			}
 			latest.close()
 			latest = b
-			if b.refusal != codeNotAuthorized {
+			if b.refusal != message.NotAuthorized {
 				break
 			}
 		}
-		if latest != nil && latest.refusal != codeCannotConnectNow {
+		if latest != nil && latest.refusal != message.CannotConnectNow {
 			break
 		}
 	}
@@ -142,14 +142,14 @@ func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet
 }
 
 func (b *backend) readGreeting(conn net.Conn) error {
-	message, err := wire.ReadMessage(conn, maxGreeting)
-	if err == nil && message[0] == negotiateVersion {
-		b.greeting = message
-		message, err = wire.ReadMessage(conn, maxGreeting)
+	reply, err := wire.ReadMessage(conn, maxGreeting)
+	if err == nil && reply[0] == negotiateVersion {
+		b.greeting = reply
+		reply, err = wire.ReadMessage(conn, maxGreeting)
 	}
-	b.greeting = append(b.greeting, message...)
-	if err == nil && message[0] == wire.ErrorResponse {
-		b.refusal = wire.ParseReport(message[wire.HeaderSize:]).Get(wire.Code)
+	b.greeting = append(b.greeting, reply...)
+	if err == nil && reply[0] == wire.ErrorResponse {
+		b.refusal = message.CodeOf(wire.ParseReport(reply[wire.HeaderSize:]))
 	}
 	return err
 }
@@ -232,7 +232,7 @@ func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, sinc
 // isOwnRefusal reports whether a server is up, and minds the user or the database of the proxy's own connection.
 func isOwnRefusal(err error) bool {
 	refusal, ok := errors.AsType[*pgconn.PgError](err)
-	return errors.Is(err, catalog.ErrRefused) || ok && refusal.Code != codeCannotConnectNow
+	return errors.Is(err, catalog.ErrRefused) || ok && message.Code(refusal.Code) != message.CannotConnectNow
 }
 
 // probe asks the likely host first, so that after a failover nobody waits for the dead one.

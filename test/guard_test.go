@@ -143,3 +143,20 @@ func TestGuardLeavesLookalikesAlone(t *testing.T) {
 		})
 	}
 }
+
+// Under a fixed snapshot, a row that was made later is not waited for, however it looks in the ledgers.
+func TestGuardKnowsTheDatabasesDefaultIsolation(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, seats)
+	db.Admin.Must("ALTER DATABASE " + db.Name + " SET default_transaction_isolation = 'repeatable read'")
+	p := db.Proxy(t, "mode: guard")
+	a, b := p.Connect(t), p.Connect(t, "deadlock_timeout=1h")
+	a.Must("BEGIN; " + book(1))
+	db.Admin.Must("INSERT INTO seats VALUES (99)")
+	b.Must("BEGIN; " + book(99))
+	waiting := b.Start(book(1))
+	db.AwaitBlocked(b)
+	a.Must(book(99))
+	a.Must("ROLLBACK")
+	waiting.Must()
+}

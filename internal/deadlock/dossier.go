@@ -8,6 +8,7 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/event"
 	"pglockorder/internal/need"
+	"pglockorder/internal/track"
 	"pglockorder/policy/lock"
 )
 
@@ -53,11 +54,12 @@ type Lock struct {
 type Claim struct {
 	event.Claim
 	Place
-	Part      uint16    `json:"part"`
-	TableMode lock.Mode `json:"table_mode"`
-	Single    bool      `json:"single,omitempty"`
-	MayRekey  bool      `json:"may_rekey,omitempty"`
-	Bulk      bool      `json:"bulk,omitempty"` // several rows, in an order that the planner chooses
+	Part       uint16    `json:"part"`
+	TableMode  lock.Mode `json:"table_mode"`
+	Single     bool      `json:"single,omitempty"`
+	MayRekey   bool      `json:"may_rekey,omitempty"`
+	NeverWaits bool      `json:"never_waits,omitempty"` // for its rows
+	Bulk       bool      `json:"bulk,omitempty"`        // several rows, in an order that the planner chooses
 }
 
 // A Place locates a table and key, and orders tables.
@@ -87,10 +89,11 @@ func placeOf(c *lock.Claim, row lock.Value) position {
 func (p *Party) Dossier() *Dossier {
 	p.Lock()
 	defer p.Unlock()
-	d := &Dossier{Client: p.Client, view: p.View}
+	d := &Dossier{Client: p.Tracker.Client, view: p.Tracker.View}
 	now := event.Now()
-	d.add(&p.Session, session, 0, now)
-	for i, t := range []*Transaction{p.Recent[0], p.Recent[1], p.Running} {
+	d.add(p.Tracker.SessionLocks(), session, 0, now)
+	recent := p.Tracker.Recent()
+	for i, t := range []*track.Ledger{recent[0], recent[1], p.Tracker.Running()} {
 		if t != nil {
 			d.add(&t.Ledger, i+1, t.Ended, now)
 		}
@@ -122,7 +125,7 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 		if claims[held.Claim] == nil {
 			claims[held.Claim] = &Claim{
 				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
-				Single: held.Single, MayRekey: held.MayRekey,
+				Single: held.Single, MayRekey: held.MayRekey, NeverWaits: need.WaitOf(held.Claim) == need.Never,
 				Bulk: need.TraitsOf(held.Origin).Target && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
 			}
 		}

@@ -5,31 +5,32 @@ import (
 	"time"
 
 	"pglockorder/internal/event"
+	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
 // A wait is a request that is in flight, and that cannot finish while another transaction holds its row.
 type wait struct {
-	claim     lock.Claim
-	row       lock.Value
-	statement lock.Ref
-	advances  bool
+	claim    lock.Claim
+	row      lock.Value
+	serial   uint32 // counts the party's waits
+	advances bool
 }
 
 // SurelyWaits reports whether a request is bound to wait for any holder of its row.
 func SurelyWaits(r *lock.Request) bool {
 	return r.Named && len(r.Rows) == 1 && r.Exact && r.Plain && !r.NoWait && r.Sequence != lock.Fed &&
-		(r.Origin <= lock.Delete && r.Key.Unique && r.Proof == lock.Counted || r.Origin == lock.Advisory)
+		(need.TraitsOf(r.Origin).Target && r.Origin != lock.Upsert && r.Key.Unique && r.Proof == lock.Counted || r.Origin == lock.Advisory)
 }
 
 // Publish tells others that p, whose mutex the caller holds, is about to send a request that SurelyWaits.
 // It comes before the request is added to the ledger, and reports whether a cycle is possible at all.
-func (r *Registry) Publish(p *Party, request *lock.Request, statement lock.Ref) (suspect bool) {
+func (r *Registry) Publish(p *Party, request *lock.Request) (suspect bool) {
 	r.Retract(p)
 	row := request.Rows[0]
 	// Every cycle has a party that goes against any one order, so while none does, nobody need search.
-	advances := p.Session.Len() == 0 && request.Key.Order != lock.Computed && p.Running.Advances(request.Table, request.Key, row)
-	p.wait = wait{request.Claim, append(p.wait.row[:0], row...), statement, advances}
+	advances := p.Tracker.SessionLocks().Len() == 0 && request.Key.Order != lock.Computed && p.Tracker.Running().Advances(request.Table, request.Key, row)
+	p.wait = wait{request.Claim, append(p.wait.row[:0], row...), p.wait.serial + 1, advances}
 	p.waiting.Store(true)
 	if !advances {
 		r.outOfOrder.Add(1)
@@ -52,12 +53,12 @@ func (p *Party) WaitsForSessionLock() bool { return p.wait.claim.Session }
 
 // blocks returns the confirmed lock of p for which w must wait, and the ledger that has it.
 func (p *Party) blocks(w *wait) (lock.Lock, *lock.Ledger) {
-	if p.Running != nil {
-		if held := p.Running.SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.SureMode()); held.Exists() {
-			return held, &p.Running.Ledger
+	if p.Tracker.Running() != nil {
+		if held := p.Tracker.Running().SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.SureMode()); held.Exists() {
+			return held, &p.Tracker.Running().Ledger
 		}
 	}
-	return p.Session.SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.SureMode()), &p.Session
+	return p.Tracker.SessionLocks().SurelyBlocks(w.claim.Table, w.claim.Key, w.row, w.claim.SureMode()), p.Tracker.SessionLocks()
 }
 
 // A waiter is a party that is surely stuck behind the one that began the search.
@@ -80,7 +81,7 @@ func (r *Registry) Break(victim *Party) *event.Deadlock {
 	for _, p := range r.parties {
 		if w := p.published(); w != nil && p == victim {
 			stuck[0] = w
-		} else if w != nil && p.Database == victim.Database && p.Server == victim.Server {
+		} else if w != nil && p.Tracker.Client.Database == victim.Tracker.Client.Database && p.Server == victim.Server {
 			others = append(others, w)
 		}
 	}
@@ -115,7 +116,7 @@ func (p *Party) published() *waiter {
 
 // still reports whether the party is still in the wait that was seen. The caller holds its mutex.
 func (w *waiter) still() bool {
-	return w.party.waiting.Load() && w.party.wait.statement == w.wait.statement && slices.Equal(w.party.wait.row, w.wait.row)
+	return w.party.waiting.Load() && w.party.wait.serial == w.wait.serial
 }
 
 func (w *waiter) blocks(other *waiter) bool {
@@ -150,18 +151,18 @@ func (w *waiter) describe(blocked *waiter) (m member, ok bool) {
 	p.Lock()
 	defer p.Unlock()
 	held, ledger := p.blocks(&blocked.wait)
-	if !held.Exists() || !w.still() || p.Running == nil {
+	if !held.Exists() || !w.still() || p.Tracker.Running() == nil {
 		return m, false
 	}
-	asking, ok := p.Running.Find(w.wait.statement)
-	if !ok {
-		return m, false
+	asking := p.Tracker.Running().Statements() - 1
+	for asking > 0 && p.Tracker.Running().Statement(asking-1).Running {
+		asking--
 	}
 	now := event.Now()
 	m.Party = event.Party{
-		Client: p.Client, Certain: true,
-		Holds: p.View.Lock(event.ClaimOf(held.Claim), held.Value, p.View.Statement(ledger.Statement(held.Statement), now)),
-		Wants: p.View.Lock(event.ClaimOf(&w.wait.claim), w.wait.row, p.View.Statement(p.Running.Statement(asking), now)),
+		Client: p.Tracker.Client, Certain: true,
+		Holds: p.Tracker.View.Lock(event.ClaimOf(held.Claim), held.Value, p.Tracker.View.Statement(ledger.Statement(held.Statement), now)),
+		Wants: p.Tracker.View.Lock(event.ClaimOf(&w.wait.claim), w.wait.row, p.Tracker.View.Statement(p.Tracker.Running().Statement(asking), now)),
 	}
 	m.held = placeOf(held.Claim, blocked.wait.row)
 	m.wanted = placeOf(&w.wait.claim, w.wait.row)

@@ -80,7 +80,7 @@ func (d *Dossier) sent() (age time.Duration) {
 
 // conflicts reports whether want must wait for hold, if they are on the same thing, in a wait of this kind.
 func (e Edge) conflicts(want, hold Lock) bool {
-	onRows := want.Mode.Conflicts(hold.Mode) && !want.Mode.OnTable()
+	onRows := want.Mode.Conflicts(hold.Mode) && !want.Mode.OnTable() && !want.NeverWaits
 	onTables := want.TableMode.Conflicts(hold.TableMode)
 	switch e.kind {
 	case advisoryWait:

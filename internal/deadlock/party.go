@@ -2,33 +2,20 @@
 package deadlock
 
 import (
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"pglockorder/internal/event"
-	"pglockorder/policy/lock"
+	"pglockorder/internal/track"
 )
-
-// A Transaction is a ledger with its lifetime. Ended is 0 while it runs.
-type Transaction struct {
-	lock.Ledger
-	Began, Ended time.Duration
-}
 
 // A Party is what other connections may know of one. Its owner holds the mutex while it changes anything.
 // Whoever also needs the registry's mutex takes that first.
 type Party struct {
 	sync.Mutex
-	event.Client
-	Server string // its address; after a reload or a failover, parties can be on different ones
-	View   event.View
-
-	Running *Transaction
-	// Recent keeps two finished transactions, since a survivor may commit before the victim's error is read.
-	Recent  [2]*Transaction
-	Session lock.Ledger // advisory locks that outlive transactions
+	Tracker track.Tracker
+	Server  string // its address; after a reload or a failover, parties can be on different ones
 
 	waiting atomic.Bool
 	wait    wait
@@ -39,53 +26,38 @@ type Registry struct {
 	outOfOrder atomic.Int32 // published waits that do not advance
 
 	mu      sync.Mutex
-	parties []*Party
-	place   map[uint32]int
+	parties map[uint32]*Party
 }
 
 // NewRegistry returns an empty registry.
-func NewRegistry() *Registry { return &Registry{place: map[uint32]int{}} }
+func NewRegistry() *Registry { return &Registry{parties: map[uint32]*Party{}} }
 
-// Join lists a party under its PID, in place of any that had the number before. The caller does not hold its mutex.
-func (r *Registry) Join(p *Party) {
+// Join lists a party under its process id, in place of any that had the number before. The caller does not hold its mutex.
+func (r *Registry) Join(pid uint32, p *Party) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if i, taken := r.place[p.PID]; taken {
-		r.parties[i] = p
-		return
-	}
-	r.place[p.PID] = len(r.parties)
-	r.parties = append(r.parties, p)
+	r.parties[pid] = p
 }
 
 // Leave undoes Join.
-func (r *Registry) Leave(p *Party) {
+func (r *Registry) Leave(pid uint32, p *Party) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	i, listed := r.place[p.PID]
-	if !listed || r.parties[i] != p {
-		return
+	if r.parties[pid] == p {
+		delete(r.parties, pid)
 	}
-	last := len(r.parties) - 1
-	r.parties[i] = r.parties[last]
-	r.place[r.parties[i].PID] = i
-	r.parties = slices.Delete(r.parties, last, last+1)
-	delete(r.place, p.PID)
 }
 
-// Find returns the party with a PID, or nil.
+// Find returns the party with a process id, or nil.
 func (r *Registry) Find(pid uint32) *Party {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if i, listed := r.place[pid]; listed {
-		return r.parties[i]
-	}
-	return nil
+	return r.parties[pid]
 }
 
 // All returns the parties.
 func (r *Registry) All() []*Party {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.Clone(r.parties)
+	return slices.Collect(maps.Values(r.parties))
 }

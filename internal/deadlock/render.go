@@ -79,3 +79,30 @@ func In(l event.Lock) string {
 func indent(sql string) string {
 	return strings.NewReplacer("\r\n", "\n         ", "\n", "\n         ", "\r", "\n         ").Replace(strings.TrimSpace(sql))
 }
+
+// shownBlockers bounds the blockers that an error names. The log has all.
+const shownBlockers = 10
+
+// RenderBlockers words, for a client whose wait has timed out, the sessions that it waited for.
+func RenderBlockers(waiter event.Client, blockers []event.Blocker) string {
+	if len(blockers) == 0 {
+		return "pglockorder could not see who held the lock."
+	}
+	var text strings.Builder
+	text.WriteString("Blocked by:")
+	for _, b := range blockers[:min(len(blockers), shownBlockers)] {
+		text.WriteString("\n" + b.Title())
+		if b.State != "" {
+			fmt.Fprintf(&text, ", %s, transaction open for %s", b.State, event.Ago(b.TransactionAge))
+		}
+		if b.Holds != nil {
+			held := Withhold(*b.Holds, waiter.Trusts(b.Client))
+			held.Key = nil
+			text.WriteString("\n  holds  " + Since(held))
+		}
+	}
+	if more := len(blockers) - shownBlockers; more > 0 {
+		fmt.Fprintf(&text, "\nand %d more: see pglockorder's log.", more)
+	}
+	return text.String()
+}

@@ -115,15 +115,16 @@ func (b *Binder) Forward(out []Parameter, p *Plan, args *Args) []Parameter {
 	return out
 }
 
-// Settings calls set for each set_config of the plan that was bound last.
-func (b *Binder) Settings(p *Plan, set func(sqltext.Setting)) {
+// appendSettings appends the effect of each set_config of a plan.
+func (b *Binder) appendSettings(out []sqltext.Setting, p *Plan) []sqltext.Setting {
 	for _, call := range p.settings {
 		name, named := b.text(call[0])
 		value, known := b.text(call[1])
 		if named {
-			set(sqltext.Setting{Name: strings.ToLower(name), Value: value, Local: b.isTrue(call[2]), Unknown: !known})
+			out = append(out, sqltext.Setting{Name: strings.ToLower(name), Value: value, Local: b.isTrue(call[2]), Unknown: !known})
 		}
 	}
+	return out
 }
 
 func (b *Binder) isTrue(s source) bool {

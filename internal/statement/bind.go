@@ -8,19 +8,31 @@ import (
 
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/need"
+	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
 
 // maxRows bounds the rows that one statement can name. Past it they count as unknown.
 const maxRows = lock.MaxLocks
 
-// A Binder turns plans into lock requests. Its results are valid until its next Bind, which reuses their memory.
-type Binder struct {
+// A Bound is one execution of a plan: the locks that it asks for, and what else it does to its session.
+type Bound struct {
+	Plan *Plan
+	Text []byte
+
 	Requests []lock.Request
 	// Unlocks are session advisory locks given up. One that is not Named may be any or all of them.
 	Unlocks []lock.Request
+	// Settings are its calls of set_config.
+	Settings []sqltext.Setting
 	// Blind is set if some rows are locked whose keys neither the statement nor its result gives.
 	Blind bool
+}
+
+// A Binder turns plans into lock requests. Its results are valid until its next call, which reuses their memory.
+type Binder struct {
+	bound   Bound
+	learned []Learned
 
 	args      *Args
 	cells     []byte // encoded columns
@@ -35,37 +47,47 @@ type Binder struct {
 
 type span struct{ start, end int32 }
 
-// Shrink drops memory that an unusually large statement left behind.
+// Shrink drops what the binder has borrowed, and memory that an unusually large statement left behind.
 func (b *Binder) Shrink() {
 	b.args = nil
-	if cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.Requests) > 64 {
+	b.bound.Text = nil
+	if cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.bound.Requests) > 64 {
 		*b = Binder{}
 	}
 }
 
-// Bind computes the requests of one execution of a plan.
-func (b *Binder) Bind(p *Plan, args *Args) {
+// Bind computes one execution of a plan.
+func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 	b.args = args
-	b.Blind = false
-	b.Requests = b.Requests[:0]
-	b.Unlocks = b.Unlocks[:0]
 	b.keys = b.keys[:0]
 	b.rows = b.rows[:0]
 	b.filters = b.filters[:0]
+
+	bound := &b.bound
+	bound.Plan = p
+	bound.Text = args.Statement.Text
+	bound.Blind = false
+	bound.Requests = bound.Requests[:0]
 	for _, t := range p.targets {
-		b.Requests = append(b.Requests, lock.Request{Claim: t.Claim})
-		r := &b.Requests[len(b.Requests)-1]
+		last := len(bound.Requests)
+		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
+		r := &bound.Requests[last]
 		if !t.Mode.OnTable() && !b.bind(t, r) {
-			b.Requests = b.Requests[:len(b.Requests)-1]
-		} else if need.TraitsOf(r.Origin).Keyed && !r.Named && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
-			b.Blind = true
+			bound.Requests = bound.Requests[:last]
+			continue
+		}
+		if !r.Named && need.TraitsOf(r.Origin).Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
+			bound.Blind = true
 		}
 	}
+	bound.Unlocks = bound.Unlocks[:0]
 	for _, t := range p.unlocks {
 		r := lock.Request{Claim: t.Claim}
 		b.bind(t, &r)
-		b.Unlocks = append(b.Unlocks, r)
+		bound.Unlocks = append(bound.Unlocks, r)
 	}
+	bound.Settings = b.appendSettings(bound.Settings[:0], p)
+	return bound
 }
 
 // bind fills in a request, and reports whether it is made at all.
@@ -76,23 +98,52 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 	b.cells = b.cells[:0]
 	b.spans = b.spans[:0]
 	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
-	switch surely, possibly := b.changed(t.changes); {
-	case t.onChange && !surely, t.unlessSame && !possibly && t.Origin == lock.Insert:
+	if !b.applyChanges(t, r) {
 		return false
-	case t.unlessSame && !possibly:
-		r.Origin = lock.Recheck
-	case t.unlessSame && t.Origin == lock.ForeignKey:
-		r.Rewritten = r.Rewritten && !surely
-	case surely && need.TraitsOf(t.Origin).Target:
-		// What is added to a key may be 0.
-		r.MayRekey = r.Mode < lock.ForUpdate && slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
-		r.Mode = lock.ForUpdate
-	case possibly && t.Origin == lock.Update:
-		r.MayRekey = true
 	}
 	if t.sortedBy != nil && !b.rises(t.sortedBy) {
 		r.Sequence = lock.Unordered
 	}
+	b.nameRows(t, r)
+	r.Single = r.Single || len(r.Rows) == 1 && r.Key.Unique
+	r.Exact = r.Exact && (r.Named || len(t.parts) == 0) && b.hold(t.truths)
+	if t.limit.slot != noSlot {
+		limit, known := b.encoded(t.limit, keyvalue.Integer)
+		r.Single = r.Single || known && keyvalue.Int(limit) <= 1
+		r.Exact = r.Exact && known && r.Named && keyvalue.Int(limit) >= int64(len(r.Rows))
+	}
+	if r.Ordered() && (!r.Named || b.args.WantFilter) {
+		b.filter(t, r)
+	}
+	return !r.Named || len(r.Rows) > 0
+}
+
+// applyChanges adjusts a request to whether an UPDATE gives key columns new values, and reports whether it is made at all.
+//
+// SET id = 9 WHERE id = 2 surely changes the key, SET id = 2 WHERE id = 2 surely does not, and SET id = $1 WHERE code = $2 possibly does.
+func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
+	surely, possibly := b.changed(t.changes)
+	switch {
+	case t.onChange && !surely:
+		return false
+	case t.unlessSame && !possibly:
+		r.Origin = lock.Recheck
+		return t.Origin != lock.Insert
+	case t.unlessSame && t.Origin == lock.ForeignKey:
+		r.Rewritten = r.Rewritten && !surely
+	case surely && need.TraitsOf(t.Origin).Target:
+		// What is added to a key may be 0.
+		shifted := slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
+		r.MayRekey = shifted && r.Mode < lock.ForUpdate
+		r.Mode = lock.ForUpdate
+	case possibly && t.Origin == lock.Update:
+		r.MayRekey = true
+	}
+	return true
+}
+
+// nameRows gives a request its rows, in the order in which they are locked if that is known, and else in key order.
+func (b *Binder) nameRows(t *target, r *lock.Request) {
 	first := len(b.rows)
 	if t.expression != nil {
 		r.Named = b.spell(t.expression)
@@ -103,24 +154,14 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 		b.rows = b.rows[:first]
 	}
 	r.Rows = b.rows[first:]
-	if r.Sequence != lock.Listed && len(r.Rows) > 1 {
-		slices.SortFunc(r.Rows, func(a, b lock.Value) int { return bytes.Compare(a, b) })
-		r.Rows = slices.CompactFunc(r.Rows, func(a, b lock.Value) bool { return bytes.Equal(a, b) })
-		if r.Sequence == lock.Reversed {
-			slices.Reverse(r.Rows)
-		}
+	if r.Sequence == lock.Listed || len(r.Rows) < 2 {
+		return
 	}
-	r.Single = r.Single || len(r.Rows) == 1 && r.Key.Unique
-	r.Exact = r.Exact && (r.Named || len(t.parts) == 0) && b.hold(t.truths)
-	if t.limit.slot != noSlot {
-		value, known := b.encoded(t.limit, keyvalue.Integer)
-		r.Single = r.Single || known && keyvalue.Int(value) <= 1
-		r.Exact = r.Exact && known && r.Named && keyvalue.Int(value) >= int64(len(r.Rows))
+	slices.SortFunc(r.Rows, func(a, b lock.Value) int { return bytes.Compare(a, b) })
+	r.Rows = slices.CompactFunc(r.Rows, func(a, b lock.Value) bool { return bytes.Equal(a, b) })
+	if r.Sequence == lock.Reversed {
+		slices.Reverse(r.Rows)
 	}
-	if r.Ordered() && (!r.Named || b.args.WantFilter) {
-		b.filter(t, r)
-	}
-	return !r.Named || len(r.Rows) > 0
 }
 
 // underNewParent reports whether a target's rows all refer to rows that the transaction inserted. Nobody else can have such children.
@@ -310,46 +351,4 @@ func (b *Binder) filter(t *target, r *lock.Request) {
 		b.filters = append(b.filters, lock.Equality{Column: uint16(e.index), Many: len(b.spans) != 1, Hash: maphash.Bytes(seed, b.cells)})
 	}
 	r.Filter = b.filters[start:]
-}
-
-// Formats says which result columns are binary.
-type Formats struct {
-	All     bool
-	Columns uint64 // one bit for each of the first columns
-	Listed  bool
-	Unknown bool
-}
-
-// Learn reads a result row. For each claim that it speaks of, it calls found with the locked row's key,
-// or with no key for a try-lock that succeeded. It reports whether every key could be read.
-func (b *Binder) Learn(p *Plan, row [][]byte, formats Formats, settings keyvalue.Settings, found func(part uint16, k *lock.Key, row lock.Value)) bool {
-	if len(row) != p.columns || formats.Unknown {
-		return false // the catalog is out of date, or a join merged columns
-	}
-	complete := true
-	for _, l := range p.learners {
-		if l.key == nil {
-			if answer := row[l.columns[0]]; len(answer) == 1 && (answer[0] == 't' || answer[0] == 1) {
-				found(l.part, nil, nil)
-			}
-			continue
-		}
-		key, ok := b.keys[:0], true
-		for i, at := range l.columns {
-			start := len(key)
-			var read bool
-			d := keyvalue.Datum{Data: row[at], Null: row[at] == nil, As: l.types[i].Kind, Binary: formats.All || formats.Columns&(1<<at) != 0}
-			key, read = settings.Append(key, l.types[i], d)
-			ok = ok && read && (at < 64 || !formats.Listed)
-			if l.key.Columns[i].Descending {
-				keyvalue.Invert(key[start:])
-			}
-		}
-		b.keys = key
-		complete = complete && ok
-		if ok {
-			found(l.part, l.key, key)
-		}
-	}
-	return complete
 }

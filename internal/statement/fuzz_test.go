@@ -56,20 +56,20 @@ func (w *walker) run(sql, value []byte) {
 	for at := 0; at < len(sql); {
 		at = w.st.Scan(sql, at, sqltext.Dialect{})
 		plan := w.cache.Make(&w.st, w.schema, w.path)
-		w.binder.Bind(plan, &w.args)
+		bound := w.binder.Bind(plan, &w.args)
 		ref := w.tx.Open(lock.Statement{Text: w.st.Text})
-		for i := range w.binder.Requests {
-			w.rules.Check(policy.Held{Transaction: &w.tx, Session: &w.session}, &w.binder.Requests[i], &w.verdict)
-			w.tx.Add(&w.binder.Requests[i])
+		for i := range bound.Requests {
+			w.rules.Check(policy.Held{Transaction: &w.tx, Session: &w.session}, &bound.Requests[i], &w.verdict)
+			w.tx.Add(&bound.Requests[i])
 		}
 		w.binder.Forward(nil, plan, &w.args)
-		w.binder.Settings(plan, func(sqltext.Setting) {})
 		if plan.Learns {
-			w.binder.Learn(plan, slices.Repeat([][]byte{value}, plan.columns), Formats{}, w.args.Settings, func(part uint16, k *lock.Key, row lock.Value) {
-				if k != nil {
-					w.tx.Learn(ref, part, k, row)
+			learned, _ := w.binder.Learn(plan, slices.Repeat([][]byte{value}, plan.columns), Formats{}, w.args.Settings)
+			for _, l := range learned {
+				if l.Key != nil {
+					w.tx.Learn(ref, l.Part, l.Key, l.Row)
 				}
-			})
+			}
 		}
 		w.tx.Settle(ref, lock.Outcome{Rows: 1, Learned: plan.Learns})
 	}

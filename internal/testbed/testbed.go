@@ -45,6 +45,7 @@ func Main(m *testing.M) int {
 // Postgres returns the server that a package's tests share. It trusts the role postgres, and asks others for a password.
 func Postgres(t testing.TB) *throwaway.Server {
 	t.Helper()
+	skipIfShort(t)
 	shared.once.Do(func() {
 		shared.server, shared.err = throwaway.Start(context.Background(), throwaway.Options{
 			Settings: []string{"max_connections = 300", "max_prepared_transactions = 10", "wal_level = logical", "deadlock_timeout = 100ms", "autovacuum = off"},
@@ -55,9 +56,16 @@ func Postgres(t testing.TB) *throwaway.Server {
 	return shared.server
 }
 
+func skipIfShort(t testing.TB) {
+	if testing.Short() {
+		t.Skip("it needs PostgreSQL")
+	}
+}
+
 // OwnPostgres starts a server for one test.
 func OwnPostgres(t testing.TB, options throwaway.Options) *throwaway.Server {
 	t.Helper()
+	skipIfShort(t)
 	server, err := throwaway.Start(context.Background(), options)
 	Must(t, err)
 	t.Cleanup(server.Remove)

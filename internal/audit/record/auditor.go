@@ -103,13 +103,23 @@ func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 	a.batch.AddGap(event.Fingerprint(fingerprint), store.Gap{Statement: store.Shorten(shape), Reason: reason, Count: 1})
 }
 
+// A Transaction is one that has ended.
+type Transaction struct {
+	Recorder   *Recorder
+	Held       policy.Held
+	View       event.View
+	Rejectable bool // enforce would have rejected one of its statements
+	Ended      time.Duration
+}
+
 // Finish counts a transaction and the order in which it took its locks.
-func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, rejectable bool, now time.Duration) {
+func (s *Source) Finish(txn Transaction) {
 	s.traffic.transactions.Add(1)
-	if rejectable {
+	if txn.Rejectable {
 		s.traffic.rejectable.Add(1)
 	}
-	hash, edges := rec.finish(held, s.hash)
+	rec := txn.Recorder
+	hash, edges := rec.finish(txn.Held, s.hash)
 	if !edges {
 		return
 	}
@@ -127,7 +137,7 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 		if a.batch.steps >= 2*batchSteps {
 			return
 		}
-		q = s.newSequence(rec, held, view, now)
+		q = s.newSequence(rec, txn.Held, txn.View, txn.Ended)
 		a.batch.sequences[hash] = q
 		a.batch.steps += len(q.steps)
 		if a.batch.steps >= batchSteps && !a.folding {
@@ -135,8 +145,8 @@ func (s *Source) Finish(rec *Recorder, held policy.Held, view event.View, reject
 			go a.With(func(*store.State, uint64) {})
 		}
 	}
-	q.count = q.count + 1
-	q.last = now
+	q.count++
+	q.last = txn.Ended
 	for i := range min(len(q.steps), len(rec.steps)) {
 		q.steps[i].row = q.steps[i].row.With(rec.steps[i].row)
 	}

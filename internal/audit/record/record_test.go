@@ -30,7 +30,7 @@ func (c *client) transact(text []byte, requests ...*lock.Request) {
 		c.recorder.Note(c.held, r, tx.Open(lock.Statement{Fingerprint: uint64(r.Table.ID), Text: text}))
 		tx.Add(r)
 	}
-	c.source.Finish(&c.recorder, c.held, event.View{}, false, 0)
+	c.source.Finish(Transaction{Recorder: &c.recorder, Held: c.held})
 	c.recorder.Reset()
 	tx.Reset()
 }

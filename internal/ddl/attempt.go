@@ -1,0 +1,84 @@
+package ddl
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/dialogue"
+	"pglockorder/internal/message"
+	"pglockorder/internal/sqltext"
+	"pglockorder/internal/track"
+	"pglockorder/policy/lock"
+)
+
+const (
+	// evictionTime is how long autovacuum gets to leave, once a wait has reached deadlock_timeout.
+	evictionTime = 500 * time.Millisecond
+	// largeTable is the size in bytes from which building an index blocks writes for long enough to mention.
+	largeTable = 2 << 20
+)
+
+// An attempt is one run of a DDL statement under the timeouts.
+type attempt struct {
+	mark       dialogue.Mark
+	text       []byte
+	ddl        sqltext.DDL
+	limits     []limit
+	lockWait   time.Duration // the lock_timeout in force; 0 if none is
+	repeatable bool
+	saved      bool // a hidden savepoint comes before it
+
+	// In a script: where the statement starts, and the settings there.
+	start    int
+	settings track.Settings
+}
+
+func (m *Migration) newAttempt(st *sqltext.Statement) *attempt {
+	own := m.Behaviour.DDL.LockTimeout
+	if m.retries.evict && own > 0 {
+		// Only a wait that reaches deadlock_timeout makes the server cancel autovacuum.
+		own = max(own, m.deadlockTimeout+evictionTime)
+	}
+	m.retries.evict = false
+	ddl, indexed := m.Conn.Classify(st)
+	at := &attempt{mark: dialogue.Mark(len(m.attempts) + 1), text: st.Text, ddl: ddl, settings: m.Tracker.Settings()}
+	at.limits, at.lockWait = m.tighten(own)
+	m.attempts = append(m.attempts, at)
+	m.watcher.expect(at.lockWait, ddl.Unbounded && own > 0)
+	if indexed != nil {
+		m.suggestConcurrently(indexed)
+	}
+	return at
+}
+
+// failedAttempt returns nil if nothing has failed, or something that is not DDL.
+func (m *Migration) failedAttempt() *attempt {
+	if m.Dialogue.Mark == 0 {
+		return nil
+	}
+	return m.attempts[m.Dialogue.Mark-1]
+}
+
+// suggestConcurrently tells the client of a plain CREATE INDEX on a large table.
+func (m *Migration) suggestConcurrently(table *lock.Table) {
+	if m.Behaviour.Mode == config.Shadow || slices.Contains(m.advised, table.ID) {
+		return
+	}
+	m.advised = append(m.advised, table.ID)
+	var size int64
+	m.Conn.Unlocked(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		size, _ = m.Server.TableSize(ctx, table.ID) // advice can be done without
+	})
+	if size < largeTable {
+		return
+	}
+	text := fmt.Sprintf("CREATE INDEX blocks writes to %s (%d MB) until it is built; CREATE INDEX CONCURRENTLY does not", table, size>>20)
+	notice := message.Notice(message.Success, m.Conn.Encoding().Encodable(text))
+	notice.Hint = "Run CREATE INDEX CONCURRENTLY outside a transaction block."
+	m.Conn.Tell(notice)
+}

@@ -1,0 +1,115 @@
+// Package ddl runs a client's DDL under the configured timeouts, and tries it again where that is safe.
+//
+// DDL that waits for a lock makes every later query on that table wait behind it. So the proxy sets a lock_timeout
+// before the statement and puts the client's value back after it, in a hidden dialogue. DDL is rare: round trips
+// are spent freely on keeping the connection just as it would have been.
+package ddl
+
+import (
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"pglockorder/config"
+	"pglockorder/internal/dialogue"
+	"pglockorder/internal/message"
+	"pglockorder/internal/sqltext"
+	"pglockorder/internal/telemetry"
+	"pglockorder/internal/track"
+	"pglockorder/policy/lock"
+)
+
+// A Conn is the client's connection. Its methods may block.
+type Conn interface {
+	dialogue.Conn
+	// Classify says what a statement does to tables, and on which table, if any, it builds an index that blocks writes.
+	Classify(*sqltext.Statement) (sqltext.DDL, *lock.Table)
+	// Submit judges and records one of the client's statements. If it returns a refusal, that must be sent in its place.
+	Submit(*sqltext.Statement, Submission) dialogue.Refusal
+	// SendQuery and SendExecute send what has been submitted.
+	SendQuery(*dialogue.Rewrite)
+	SendExecute(*pgproto3.Execute)
+
+	Encoding() message.Encoding
+	// Cancelled reports whether the client has sent a cancel request, and Left whether it will send no more.
+	Cancelled() bool
+	Left() bool
+	// Wake may be called from any goroutine, to have the dialogue's condition looked at.
+	Wake()
+	// Unlocked runs work that blocks, or that looks at other connections.
+	Unlocked(work func())
+}
+
+// A Submission says how a statement is sent.
+type Submission struct {
+	InQuery  bool // else by Execute
+	Mark     dialogue.Mark
+	Withhold bool // its CommandComplete is kept back
+}
+
+// Setup is what a migration works with.
+type Setup struct {
+	Conn      Conn
+	Tracker   *track.Tracker
+	Server    Server
+	Reporter  *telemetry.Reporter
+	Behaviour config.Behaviour
+}
+
+// A Migration is the dialogue around one message of the client's that holds DDL.
+type Migration struct {
+	Setup
+	Dialogue *dialogue.Dialogue
+
+	deadlockTimeout time.Duration
+	checksClient    bool
+	attempts        []*attempt // by their marks, from 1
+	retries         retries
+	watcher         *watcher
+	advised         []uint32 // tables that a notice has been about
+}
+
+// Governs reports whether a connection's DDL needs migrations at all.
+func Governs(b config.Behaviour) bool {
+	return b.Mode != config.Shadow || b.DDL.LockTimeout > 0 || b.DDL.StatementTimeout > 0
+}
+
+// IsDoomed reports whether the server will refuse a statement before it locks anything. A migration could change that,
+// so the statement must be relayed as it is.
+func IsDoomed(ddl sqltext.DDL, in track.Position) bool {
+	if in.Exists() {
+		return in.Failed
+	}
+	return ddl.Lock
+}
+
+func start(setup Setup, script func(*Migration)) *Migration {
+	m := &Migration{Setup: setup}
+	m.Dialogue = dialogue.Start(setup.Conn, func(*dialogue.Dialogue) {
+		m.watcher = watch(setup.Server)
+		defer m.watcher.stop()
+		script(m)
+	})
+	return m
+}
+
+// ServerChecksClient reports whether the server ends a statement whose client has left. It then has to see it leave.
+func (m *Migration) ServerChecksClient() bool { return m.checksClient }
+
+// maySave reports whether the open transaction can pause at a savepoint without holding anyone up.
+func (m *Migration) maySave() bool {
+	return m.Behaviour.DDL.RetryFor > 0 && !m.Tracker.Sending().Failed && m.Tracker.HoldsUpNobody()
+}
+
+// failPastSavepoint extends a failure to what came before the hidden savepoint, whose locks an error would have freed.
+func (m *Migration) failPastSavepoint() {
+	m.Dialogue.Inject(dialogue.RollbackTo, dialogue.Release)
+	m.Dialogue.FailAgain()
+}
+
+// scan reads the one statement in some SQL, which may begin with empty ones.
+func (m *Migration) scan(sql []byte) *sqltext.Statement {
+	st := new(sqltext.Statement)
+	st.ScanFirst(sql, m.Tracker.View.Dialect)
+	return st
+}

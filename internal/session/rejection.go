@@ -1,0 +1,72 @@
+package session
+
+import (
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/dialogue"
+	"pglockorder/internal/event"
+	"pglockorder/internal/message"
+	"pglockorder/wire"
+)
+
+// A rejection is a statement that must not run. The server is made to fail in its place, so that the
+// transaction really ends, and that failure is then reworded.
+type rejection struct {
+	violation *event.Violation
+	deadlock  *event.Deadlock
+	cancelled bool
+}
+
+func (r *rejection) refusal() dialogue.Refusal {
+	switch {
+	case r.cancelled:
+		return "cancelled by the client"
+	case r.deadlock != nil:
+		return "deadlock detected"
+	}
+	return dialogue.Refusal("rejected by " + r.violation.Rule.String())
+}
+
+func (r *request) reject(why *rejection) dialogue.Refusal {
+	r.extra().rejection = why
+	return why.refusal()
+}
+
+// reword gives the error that the client gets for a rejection, now that the transaction has failed.
+func (s *Session) reword(r *rejection) *wire.Report {
+	switch {
+	case r.cancelled:
+		return message.Cancellation()
+	case r.deadlock != nil:
+		failure := message.AsReport(message.Error(message.Deadlock, "deadlock detected"))
+		s.annotate(failure, r.deadlock)
+		return failure
+	}
+	s.observer.Violation(r.violation)
+	return message.AsReport(s.wordViolation(r.violation))
+}
+
+func (s *Session) wordViolation(v *event.Violation) *pgproto3.ErrorResponse {
+	detail := "This transaction"
+	if v.Held != nil {
+		detail += "\n  holds  " + deadlock.Since(*v.Held)
+	}
+	detail += "\n  wants  " + deadlock.In(v.Requested)
+
+	encodable := s.encoding.Encodable
+	failure := message.Error(message.Rejected, encodable("lock order violation ("+v.Rule.String()+"): "+v.Summary()))
+	failure.Detail = encodable(detail)
+	failure.Hint = encodable(v.Fix)
+	failure.ConstraintName = v.Rule.String()
+	failure.SchemaName = encodable(v.Requested.Claim.Schema)
+	failure.TableName = encodable(v.Requested.Claim.Name)
+	return failure
+}
+
+// sendWarnings tells the client of a statement's violations, ahead of its last reply.
+func (s *Session) sendWarnings(r *request) {
+	for _, v := range r.step.Warnings() {
+		s.sendToClient(message.AsWarning(s.wordViolation(v)))
+	}
+}

@@ -1,0 +1,167 @@
+// Package session speaks the protocol of one client's connection: login, framing, prepared statements, portals and
+// cancel requests. It is a state machine without I/O, which a relay.Driver feeds with bytes.
+//
+// A statement goes from client.go (framing) through query.go or execute.go to submit.go, which has it planned, judged
+// and recorded by the tracker. Its replies come back through replies.go.
+package session
+
+import (
+	"cmp"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/ddl"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/dialogue"
+	"pglockorder/internal/event"
+	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/message"
+	"pglockorder/internal/track"
+	"pglockorder/wire"
+)
+
+// Limits of one connection.
+const (
+	// maxMessage bounds a message that is held whole to be read. A larger one is streamed unanalysed.
+	maxMessage = 16 << 20
+	// largeMessage is the size from which reading a message counts as slow work.
+	largeMessage = 64 << 10
+	// maxRequests bounds the requests in flight. Past it the client waits, as it would for a busy server.
+	maxRequests = 50_000
+	// maxWaiting bounds what is read from a client whose messages have to wait.
+	maxWaiting = 64 << 10
+)
+
+type phase uint8
+
+const (
+	loggingIn phase = iota
+	following
+	passing // bytes are relayed unread
+	ended
+)
+
+// A wait says why the session cannot go on with the next message.
+type wait uint8
+
+const (
+	notWaiting   wait = iota
+	forGoroutine      // the work may block, so the driver must call again where that delays nobody else
+	forLogin          // the server has not admitted the client yet
+	forRoom           // too many requests are in flight
+	forReplies        // all that is in flight must be answered first
+	forDialogue       // the proxy is speaking to the server itself
+	forCancel         // a cancel request is on its way, and must not hit the message
+	forBytes          // more must arrive from the client
+)
+
+// A Session is the state machine of one connection. Its driver makes one call at a time, so only what other
+// goroutines can reach is guarded: the party by its mutex, and the cancel requests by being atomic.
+type Session struct {
+	shared  *Shared
+	host    Host
+	party   deadlock.Party
+	tracker *track.Tracker // the party's
+	wake    func()
+	call    call
+
+	phase        phase
+	wait         wait
+	login        *Login // until it has ended
+	key          []byte // BackendKeyData
+	fromClient   wire.Reader
+	fromServer   wire.Reader
+	clientClosed bool
+	queue        wire.Queue[request]
+	status       wire.Status
+	queryAt      int // how far the statements of a Query that had to pause have been submitted
+	cancel       cancelRequests
+	dialogue     *dialogue.Dialogue
+	migration    *ddl.Migration // if the dialogue is one
+
+	config    *config.Config
+	behaviour config.Behaviour
+	encoding  message.Encoding
+	values    keyvalue.Settings
+	planner   planner
+	observer  observer
+	prepared  preparedStatements
+	portals   portals
+	guard     guard
+}
+
+// New returns the session of a client whose start-up packet the server has answered with a greeting.
+func New(shared *Shared, host Host, parameters map[string]string, greeting []byte, login Login) *Session {
+	login.replication = isReplication(parameters["replication"])
+	client := event.Client{
+		Database:    cmp.Or(parameters["database"], parameters["user"]),
+		Role:        parameters["user"],
+		Application: parameters["application_name"],
+	}
+	s := &Session{shared: shared, host: host, login: &login}
+	s.observer.session = s
+	s.party.Tracker = track.New(client, &s.observer)
+	s.party.Server = login.Server
+	s.tracker = &s.party.Tracker
+	s.fromServer.Feed(greeting)
+	s.fromServer.Keep()
+	return s
+}
+
+// Party returns what other connections may know of this one.
+func (s *Session) Party() *deadlock.Party { return &s.party }
+
+// Wake may be called from any goroutine, to have the session look at the time and at Shared.Draining.
+func (s *Session) Wake() { s.wake() }
+
+// Tidy may be called from any goroutine, about once a second. It passes over a session that is busy.
+func (s *Session) Tidy() {
+	if s.party.TryLock() {
+		defer s.party.Unlock()
+		s.tracker.SetTime(event.Now())
+		s.tracker.Tidy()
+	}
+}
+
+// configure applies a config, or the present one to a client that has changed its name.
+func (s *Session) configure(c *config.Config) {
+	client := s.tracker.Client
+	s.config = c
+	s.behaviour = c.For(config.Client{Database: client.Database, Role: client.Role, Application: client.Application})
+	s.tracker.View.Values = c.Values
+	s.tracker.Rules = track.Rules{Policy: s.behaviour.Policy, Ignore: c.Ignore, SavepointDepth: c.SavepointDepth}
+	if s.phase != loggingIn {
+		s.observer.source = s.shared.Auditor.Source(client)
+	}
+}
+
+// Close implements relay.Machine.
+func (s *Session) Close() {
+	defer s.host.Left(s)
+	s.party.Lock()
+	defer s.party.Unlock()
+	s.phase = ended
+	s.login.stopTimer()
+	if s.dialogue != nil {
+		s.dialogue.Stop()
+	}
+	s.retractWait()
+	s.tracker.SetTime(event.Now())
+	s.tracker.Close()
+
+	// The party may be kept to explain a deadlock, and with it the session.
+	s.fromClient = wire.Reader{}
+	s.fromServer = wire.Reader{}
+	s.queue = wire.Queue[request]{}
+	s.prepared = preparedStatements{}
+	s.portals = portals{}
+}
+
+// Start implements relay.Machine.
+func (s *Session) Start(wake func()) {
+	s.wake = wake
+	if !s.login.Deadline.IsZero() {
+		s.login.timer = time.AfterFunc(time.Until(s.login.Deadline), wake)
+	}
+	s.host.Started(s)
+}

@@ -1,0 +1,68 @@
+package session
+
+import (
+	"sync/atomic"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit/record"
+	"pglockorder/internal/ddl"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+	"pglockorder/internal/statement"
+	"pglockorder/internal/telemetry"
+	"pglockorder/internal/track"
+)
+
+// Shared is what all the sessions of a proxy have in common.
+type Shared struct {
+	Config   atomic.Pointer[config.Config]
+	Draining atomic.Bool // each connection is to end as soon as it is idle
+	Reporter *telemetry.Reporter
+	Auditor  *record.Auditor
+	Plans    *statement.Cache
+	Parties  *deadlock.Registry
+}
+
+// A Host is the proxy, as one session sees it. The session holds its party's mutex during none of these calls.
+type Host interface {
+	// Started comes first and Left last. Admitted comes between them, unless the login fails.
+	Started(*Session)
+	Admitted(s *Session, client event.Client, key []byte)
+	Left(*Session)
+
+	// Database returns the catalog of the client's database, and keeps it fresh until Left.
+	Database(name string) Database
+	// Explain rebuilds a cycle that the server has reported. It blocks.
+	Explain([]deadlock.Edge) (*event.Deadlock, []deadlock.Bulk)
+	// Deadlocked logs and counts a deadlock.
+	Deadlocked(*event.Deadlock)
+
+	ddl.Server
+}
+
+// An observer passes on what the tracker notices.
+type observer struct {
+	session *Session
+	source  record.Source
+}
+
+var _ track.Observer = (*observer)(nil)
+
+func (o *observer) Violation(v *event.Violation) {
+	o.session.shared.Reporter.Violation(v)
+	o.session.shared.Auditor.Violation(v)
+}
+
+func (o *observer) Finished(txn record.Transaction) { o.source.Finish(txn) }
+
+func (o *observer) Wrapper() { o.session.shared.Auditor.Wrapper() }
+
+func (o *observer) Idle(held event.Lock, limit time.Duration) {
+	o.session.shared.Auditor.Idle(o.session.tracker.Client, held, limit)
+}
+
+func (o *observer) CatalogChanged() {
+	o.session.planner.database.Changed()
+	o.session.planner.stale = true
+}

@@ -1,0 +1,46 @@
+package session
+
+import (
+	"time"
+	_ "time/tzdata" // containers often lack the zone files
+
+	"github.com/maypok86/otter/v2"
+
+	"pglockorder/wire"
+)
+
+// parameterStatus follows the settings that the server reports, and that change how SQL and values are read.
+func (s *Session) parameterStatus(body []byte) {
+	fields := wire.Read(body)
+	name := string(fields.Text())
+	value := string(fields.Text())
+	switch name {
+	case "application_name":
+		s.tracker.Client.Application = value
+		s.configure(s.config)
+	case "search_path":
+		// PostgreSQL 18 reports it. With more statements in flight, the report may be behind what has been followed.
+		if s.phase == following && s.queue.Len() <= 1 {
+			s.tracker.CorrectPath(value)
+		}
+	case "TimeZone":
+		s.values.Zone = zoneNamed(value)
+	case "standard_conforming_strings":
+		s.tracker.View.Dialect.BackslashEscapes = value == "off"
+	case "server_encoding":
+		s.encoding.ServerASCII = value == "SQL_ASCII"
+	case "client_encoding":
+		s.encoding.Client = value
+		s.values.ASCIIOnly = !s.encoding.IsUTF8()
+	}
+}
+
+var zones = otter.Must(&otter.Options[string, *time.Location]{MaximumSize: 1000})
+
+func zoneNamed(name string) *time.Location {
+	zone, _ := zones.ComputeIfAbsent(name, func() (*time.Location, bool) {
+		zone, _ := time.LoadLocation(name) // nil makes local times unknown
+		return zone, false
+	})
+	return zone
+}

@@ -1,0 +1,161 @@
+package session
+
+import (
+	"slices"
+
+	"pglockorder/internal/dialogue"
+	"pglockorder/internal/event"
+	"pglockorder/internal/sqltext"
+	"pglockorder/internal/statement"
+	"pglockorder/internal/track"
+	"pglockorder/policy/lock"
+)
+
+// An execution is a statement that is about to be sent.
+type execution struct {
+	statement  *sqltext.Statement
+	command    sqltext.Command
+	parameters []statement.Parameter
+
+	// These come from resolve.
+	plan *statement.Plan // nil for a command, or if analysis is off
+	runs *prepared       // what EXECUTE runs
+	ddl  sqltext.DDL
+}
+
+// submit judges and records a statement that has been resolved. If it returns a refusal, that must be sent in its place.
+func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
+	if x.command.Verb != sqltext.Other {
+		s.submitCommand(x, r)
+		return ""
+	}
+	if s.cancel.pending {
+		s.tracker.SentWithoutLocks(&r.step)
+		return r.reject(&rejection{cancelled: true})
+	}
+	failed := s.tracker.Sending().Failed
+	var refusal dialogue.Refusal
+	switch {
+	case x.plan == nil || x.plan.Executes != "" && (x.runs == nil || x.runs.plan == nil):
+		s.submitUnread(r, "a statement that was not followed")
+	case failed:
+		s.tracker.SentWithoutLocks(&r.step)
+		s.count(x.plan, false)
+	default:
+		refusal = s.submitLocks(x, r)
+	}
+	if x.ddl.Blocks && s.behaviour.DDL.LockTimeout == 0 && !failed {
+		s.noteUnboundedDDL(x)
+	}
+	if x.ddl.Changes {
+		s.tracker.SentDDL()
+	}
+	r.busy = true
+	s.guard.busy++
+	return refusal
+}
+
+// submitLocks is the way of every statement that may lock something: bind, judge, record.
+func (s *Session) submitLocks(x *execution, r *request) dialogue.Refusal {
+	bound := s.bindPlan(x)
+	s.count(bound.Plan, bound.Blind)
+	verdict := &s.call.scratch.verdict
+	s.tracker.Judge(bound, verdict)
+	suspect := verdict.Rejection == nil && s.publishWait(bound, r)
+	s.tracker.Sent(bound, verdict, &r.step)
+	if verdict.Rejection != nil {
+		return r.reject(&rejection{violation: verdict.Rejection})
+	}
+	if suspect {
+		return s.breakCycle(r)
+	}
+	return ""
+}
+
+// bindPlan works out the locks that an execution asks for.
+func (s *Session) bindPlan(x *execution) *statement.Bound {
+	sc := s.call.borrow()
+	args := &sc.args
+	args.Statement = x.statement
+	args.Parameters = x.parameters
+	args.Settings = s.values
+	s.tracker.Describe(args)
+	if x.runs == nil {
+		return sc.binder.Bind(x.plan, args)
+	}
+	// EXECUTE hands its arguments to the prepared statement, and both are shown.
+	args.Parameters = sc.binder.Forward(nil, x.plan, args)
+	for i := range args.Parameters {
+		x.runs.declare(&args.Parameters[i], i, s.planner.database.Schema())
+	}
+	args.Statement = &x.runs.statement
+	bound := sc.binder.Bind(x.runs.plan, args)
+	bound.Text = slices.Concat(x.statement.Text, []byte(";\n"), bound.Text)
+	return bound
+}
+
+func (s *Session) submitCommand(x *execution, r *request) {
+	s.shared.Auditor.Statement(event.Full)
+	s.followCommand(x.command, x.statement, r)
+	switch x.command.Verb {
+	case sqltext.Prepare:
+		s.prepareInSQL(x.statement, r)
+	case sqltext.Deallocate:
+		s.deallocate(x.statement, r)
+	case sqltext.Discard:
+		if _, all := x.statement.Object(); all {
+			s.prepared.forgetAll(r)
+		}
+	}
+}
+
+func (s *Session) followCommand(command sqltext.Command, st *sqltext.Statement, r *request) {
+	s.tracker.SentCommand(command, st, &r.step)
+	if command.Verb == sqltext.RollbackTo {
+		s.retractWait()
+	}
+	s.reviewWait()
+}
+
+// submitUnread records SQL that could not be read at all.
+func (s *Session) submitUnread(r *request, why string) {
+	s.tracker.SentUnread(why, &r.step)
+	s.retractWait()
+	s.shared.Auditor.Statement(event.None)
+	s.shared.Auditor.Gap(0, "(not read)", why)
+}
+
+// count adds a statement to the coverage.
+func (s *Session) count(plan *statement.Plan, keysUnknown bool) {
+	gap := plan.Gap
+	if gap == "" && keysUnknown {
+		gap = statement.UnknownKeys
+	}
+	analysis := event.Partial
+	switch {
+	case !plan.Analysed:
+		analysis = event.None
+	case gap == "":
+		analysis = event.Full
+	}
+	s.shared.Auditor.Statement(analysis)
+	if analysis != event.Full {
+		s.shared.Auditor.Gap(plan.Fingerprint, plan.Shape, string(gap))
+	}
+}
+
+// noteUnboundedDDL reports DDL that neither the proxy nor the client has given a lock_timeout.
+func (s *Session) noteUnboundedDDL(x *execution) {
+	if x.plan == nil || s.tracker.Timeout(track.LockTimeout) > 0 {
+		return
+	}
+	view := s.tracker.View
+	asked := event.Lock{Statement: view.Statement(&lock.Statement{Fingerprint: x.plan.Fingerprint, Text: x.statement.Text}, 0)}
+	if c := x.plan.Claim(0); c != nil {
+		asked = view.Lock(event.ClaimOf(c), nil, asked.Statement)
+	} else if s.tracker.Sending().ChangesCatalog && !x.plan.Hidden {
+		return // it is on a table that nobody else can see yet
+	}
+	s.shared.Reporter.UnboundedDDL(s.tracker.Client, asked.Statement)
+	s.shared.Auditor.UnboundedDDL(s.tracker.Client, asked)
+}

@@ -1,0 +1,131 @@
+// Package track follows one connection's transactions, savepoints, settings and locks. It has no socket and no clock,
+// and it never waits: its caller tells it what was sent and what the server answered.
+//
+// One UPDATE takes these calls:
+//
+//	Judge   compares its locks with those held. It changes nothing.
+//	Sent    records them as pending, and fills in a Step, which the caller keeps until the reply.
+//	Row     for each result row, if Step.Learns.
+//	Done    settles them. After an error, Failed and then Dropped come instead.
+//	Ready   for the ReadyForQuery, with the Step that SentSync gave.
+//
+// In a pipeline, many statements are Sent before the first is Done.
+package track
+
+import (
+	"time"
+
+	"pglockorder/internal/audit/record"
+	"pglockorder/internal/event"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// Rules is what a connection's statements are judged by.
+type Rules struct {
+	Policy policy.Policy
+	Ignore map[uint64]bool // fingerprints
+	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
+	SavepointDepth int
+}
+
+// An Observer hears what a tracker notices. It must not call back.
+type Observer interface {
+	// Violation is a statement that broke a rule, and was not rejected.
+	Violation(*event.Violation)
+	// Finished is a transaction that has ended, however it did. Its parts are valid only during the call.
+	Finished(record.Transaction)
+	// Wrapper is a transaction that looked like one that a test suite puts around each test.
+	Wrapper()
+	// Idle is a lock that was held while the client sent nothing for longer than limit.
+	Idle(held event.Lock, limit time.Duration)
+	// CatalogChanged is DDL that has committed.
+	CatalogChanged()
+}
+
+// A Tracker follows one connection. It is not safe for concurrent use.
+type Tracker struct {
+	Client event.Client
+	View   event.View
+	Rules  Rules
+
+	observer     Observer
+	now          time.Duration
+	idleSince    time.Duration // 0 unless the client is idle in a transaction
+	variables    variables
+	sessionLocks lock.Ledger // advisory locks that outlive transactions
+
+	// Transactions form a list, from the one that the server is in to the latest that was sent.
+	running, latest *transaction
+	sending         *transaction // the one that the next statement belongs to; nil if that starts a new one
+	begun           TransactionID
+	// recent keeps two finished transactions, since a deadlock's survivor may commit before its victim's error is read.
+	recent [2]*transaction
+}
+
+// New returns the tracker of a connection that has sent nothing yet.
+func New(client event.Client, observer Observer) Tracker {
+	return Tracker{Client: client, observer: observer}
+}
+
+// SetTime gives the time of the calls that follow, on any clock that starts above 0.
+func (t *Tracker) SetTime(now time.Duration) { t.now = now }
+
+// A Ledger is the locks of one transaction, with its lifetime. Ended is 0 while it runs.
+type Ledger struct {
+	lock.Ledger
+	Began, Ended time.Duration
+}
+
+// Running returns the ledger of the transaction that the server is in, or nil.
+func (t *Tracker) Running() *Ledger {
+	if t.running == nil {
+		return nil
+	}
+	return &t.running.scope.Ledger
+}
+
+// Recent returns the ledgers of the transactions that have just ended. Either may be nil.
+func (t *Tracker) Recent() (ledgers [2]*Ledger) {
+	for i, txn := range t.recent {
+		if txn != nil {
+			ledgers[i] = &txn.own.Ledger
+		}
+	}
+	return ledgers
+}
+
+// SessionLocks returns the ledger of the advisory locks that outlive transactions.
+func (t *Tracker) SessionLocks() *lock.Ledger { return &t.sessionLocks }
+
+// A TransactionID numbers a connection's transactions, from 1.
+type TransactionID uint32
+
+// A Position describes a transaction. Its zero value means that there is none.
+type Position struct {
+	ID             TransactionID
+	Explicit       bool // it is a transaction block
+	Failed         bool
+	Unjudged       bool // something unread may have taken or released locks
+	FixedSnapshot  bool // REPEATABLE READ or SERIALIZABLE
+	ChangesCatalog bool // it has run DDL
+}
+
+// Exists reports whether there is a transaction.
+func (p Position) Exists() bool { return p.ID != 0 }
+
+// Sending describes the transaction that the next statement will join.
+func (t *Tracker) Sending() Position { return t.sending.position() }
+
+// Serving describes the transaction that the server is in. In a pipeline, that can be an earlier one.
+func (t *Tracker) Serving() Position { return t.running.position() }
+
+// HoldsUpNobody reports whether the open transaction is known to hold no lock that others' reads or writes can wait for.
+func (t *Tracker) HoldsUpNobody() bool {
+	txn := t.sending
+	return !txn.unjudged && !txn.scope.hides && !txn.scope.Full() && !txn.scope.HoldsUpOthers().Exists()
+}
+
+func (t *Tracker) held(s *scope) policy.Held {
+	return policy.Held{Transaction: &s.Ledger.Ledger, Session: &t.sessionLocks}
+}
