@@ -11,7 +11,7 @@ endif
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 POSTGRES = PG_BIN=$$(scripts/postgres $(PG)) && export PG_BIN
 
-.PHONY: build demo test test-clients test-tools lint fuzz bench dist
+.PHONY: build demo test test-quick test-clients test-tools lint apidiff fuzz bench dist
 
 build:
 	go build -ldflags '-X main.version=$(VERSION)' -o bin/pglockorder ./cmd/pglockorder
@@ -19,11 +19,20 @@ build:
 demo: build
 	@$(POSTGRES) && bin/pglockorder demo $(ARGS)
 
-test:
-	$(POSTGRES) && go test -race -count=1 -timeout 30m ./... && \
-	PGLOCKORDER_DRIVER=portable go test -race -count=1 -timeout 30m ./proxy ./test ./test/operations && \
-	PGLOCKORDER_DRIVER=epoll go test -race -count=1 -run 'Differential|MidMessage|Programs' ./proxy ./test && \
-	go test -count=1 -run Allocat ./proxy
+# Many tests wait for a lock or a timeout, so more run at once than there are cores.
+RACE = GORACE=atexit_sleep_ms=0 TEST_PROGRAM=$(CURDIR)/bin/pglockorder go test -race -count=1 -parallel 6 -timeout 30m
+DRIVER ?= auto
+OTHER_DRIVERS = $(filter-out $(DRIVER),auto epoll portable)
+
+test: build
+	$(POSTGRES) && PGLOCKORDER_DRIVER=$(DRIVER) $(RACE) ./... && \
+	for driver in $(OTHER_DRIVERS); do \
+		PGLOCKORDER_DRIVER=$$driver $(RACE) -run 'ProtocolDifferential|MidMessage|CancelOf|Programs' ./proxy ./test || exit; \
+	done
+	go test -count=1 -run Allocat ./internal/session
+
+test-quick:
+	go test -short ./...
 
 test-clients:
 	$(POSTGRES) && test/clients/run
@@ -35,12 +44,15 @@ test-tools:
 lint:
 	scripts/lint
 
+apidiff:
+	scripts/apidiff
+
 fuzz:
 	$(POSTGRES) && scripts/fuzz $(or $(FUZZTIME),30s)
 
 bench:
 	scripts/need pgbouncer
-	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./proxy ./test/audit
+	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/session ./test/audit
 
 dist:
 	scripts/dist $(VERSION)

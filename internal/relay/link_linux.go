@@ -19,7 +19,8 @@ type link struct {
 	slowOutput     Output
 	started        bool
 	hungUp         bool
-	unsettled      bool
+	// served is set while it is on its loop's list for the present round.
+	served bool
 
 	owner   atomic.Pointer[loop]
 	dropped atomic.Bool
@@ -31,7 +32,7 @@ type side struct {
 	fd      int
 	watched uint32
 	pending []byte // bytes that the socket would not take yet
-	batched bool   // it has a parcel in the loop's batch
+	batched bool   // it has a send in the loop's batch
 	ended   bool   // nothing more can be read
 	broken  bool   // nothing more can be written
 }
@@ -85,7 +86,7 @@ func (l *loop) write(s *side, buffer *[]byte) {
 		return
 	}
 	if s.TLS == nil {
-		l.batch.send(s, *buffer)
+		l.batch.add(s, *buffer)
 	} else {
 		s.Socket.written = &l.encrypted
 		_, err := s.TLS.Write(*buffer)
@@ -97,7 +98,7 @@ func (l *loop) write(s *side, buffer *[]byte) {
 
 func (l *loop) sendEncrypted(s *side) {
 	if len(l.encrypted) > 0 {
-		l.batch.send(s, l.encrypted)
+		l.batch.add(s, l.encrypted)
 		l.encrypted = emptied(l.encrypted)
 	}
 }

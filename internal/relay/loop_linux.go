@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"runtime"
@@ -12,49 +13,51 @@ import (
 
 // A loop serves its links from one goroutine. They borrow its buffers for the length of one event.
 type loop struct {
-	driver      *loops
-	epoll, bell int
-	sides       map[int32]*side
+	driver  *loops
+	epoll   int
+	eventFD int // wakes the loop when its inbox has something
+	sides   map[int32]*side
 
 	received, decrypted []byte
 	encrypted           []byte
 	out                 Output
 	batch               batch
-	unsettled           []*link // those served in this round
+	served              []*link // those served in this round
 
 	mu      sync.Mutex
-	inbox   []letter
+	inbox   []message
 	stopped bool
 }
 
-type errand uint8
+// A command is what another goroutine asks of a loop.
+type command uint8
 
 const (
-	adopt errand = iota // the link is new, or comes from another loop or from slow work
+	adopt command = iota // the link is new, or comes from another loop or from slow work
 	wake
 	quit
 )
 
-type letter struct {
-	link   *link
-	errand errand
+type message struct {
+	link    *link
+	command command
 }
 
 func newLoop(d *loops, batching bool) (*loop, error) {
 	l := &loop{driver: d, sides: map[int32]*side{}}
-	var epollErr, bellErr error
+	var epollErr, eventErr error
 	l.epoll, epollErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	l.bell, bellErr = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	err := errors.Join(epollErr, bellErr)
+	l.eventFD, eventErr = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	err := errors.Join(epollErr, eventErr)
 	if err == nil {
-		err = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_ADD, l.bell, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(l.bell)})
+		err = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_ADD, l.eventFD, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(l.eventFD)})
 	}
 	if err != nil {
-		closeAll(l.epoll, l.bell)
+		closeAll(l.epoll, l.eventFD)
 		return nil, fmt.Errorf("starting an event loop: %w; try --driver portable", err)
 	}
 	if batching {
-		l.batch.ring, _ = newRing(maxParcels) // without one, it only costs more
+		l.batch.ring, _ = newRing(maxBatchedSends) // without one, it only costs more
 	}
 	return l, nil
 }
@@ -67,18 +70,19 @@ func closeAll(fds ...int) {
 	}
 }
 
-func (l *loop) post(k *link, e errand) {
+func (l *loop) post(k *link, e command) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.inbox = append(l.inbox, letter{k, e})
+	l.inbox = append(l.inbox, message{k, e})
 	if len(l.inbox) == 1 && !l.stopped {
-		_, _ = unix.Write(l.bell, []byte{1, 0, 0, 0, 0, 0, 0, 0}) // it fails only when rung 2^64 times
+		_, _ = unix.Write(l.eventFD, binary.NativeEndian.AppendUint64(nil, 1)) // it fails only when its count overflows
 	}
 }
 
 // yieldEvery is under the 10 ms after which the runtime takes the loop for a runaway, and then watches it at great cost.
 const yieldEvery = 8 * time.Millisecond
 
+// run serves rounds: it reads each socket that is ready once, sends what the machines gave, and then reads its inbox.
 func (l *loop) run() {
 	events := make([]unix.EpollEvent, maxEvents)
 	for yielded := time.Now(); ; {
@@ -86,17 +90,17 @@ func (l *loop) run() {
 		if err != nil {
 			continue // EINTR
 		}
-		rung := false
+		signalled := false
 		for _, e := range events[:n] {
 			if s := l.sides[e.Fd]; s != nil {
 				l.serve(s, e.Events)
 			} else {
-				rung = rung || int(e.Fd) == l.bell
+				signalled = signalled || int(e.Fd) == l.eventFD
 			}
 		}
-		// Letters come last, so that no event of this round can be taken for a new link with the same descriptor.
+		// Messages come last, so that no event of this round can be taken for a new link with the same descriptor.
 		l.endRound()
-		if rung && !l.readInbox() {
+		if signalled && !l.readInbox() {
 			return
 		}
 		if time.Since(yielded) > yieldEvery {
@@ -106,35 +110,36 @@ func (l *loop) run() {
 	}
 }
 
+// endRound sends the round's batch. Only then is it known what each socket has refused, and so what to wait for.
 func (l *loop) endRound() {
 	l.batch.flush()
-	for _, k := range l.unsettled {
-		k.unsettled = false
+	for _, k := range l.served {
+		k.served = false
 		l.settle(k)
 	}
-	clear(l.unsettled)
-	l.unsettled = l.unsettled[:0]
+	clear(l.served)
+	l.served = l.served[:0]
 }
 
 func (l *loop) readInbox() (running bool) {
 	var count [8]byte
-	_, _ = unix.Read(l.bell, count[:]) // the inbox says what there is to do
+	_, _ = unix.Read(l.eventFD, count[:]) // the inbox says what there is to do
 	l.mu.Lock()
-	letters := l.inbox
+	messages := l.inbox
 	l.inbox = nil
 	l.mu.Unlock()
-	for _, letter := range letters {
-		switch k := letter.link; {
-		case letter.errand == quit:
+	for _, message := range messages {
+		switch k := message.link; {
+		case message.command == quit:
 			l.mu.Lock()
 			l.stopped = true
 			l.mu.Unlock()
-			closeAll(l.epoll, l.bell)
+			closeAll(l.epoll, l.eventFD)
 			if l.batch.ring != nil {
 				l.batch.ring.close()
 			}
 			return false
-		case letter.errand == adopt:
+		case message.command == adopt:
 			l.adopt(k)
 		case l.owns(k):
 			// A link that is away is looked at when it is next adopted.
@@ -146,12 +151,15 @@ func (l *loop) readInbox() (running bool) {
 
 func (l *loop) owns(k *link) bool { return l.sides[int32(k.client.fd)] == &k.client }
 
+// adopt starts serving a link, and sends what its machine made while it was away.
 func (l *loop) adopt(k *link) {
 	if l.received == nil {
 		l.received = make([]byte, readSize)
 		l.decrypted = make([]byte, readSize)
 	}
-	l.sides[int32(k.client.fd)], l.sides[int32(k.server.fd)] = &k.client, &k.server
+	for _, s := range k.both() {
+		l.sides[int32(s.fd)] = s
+	}
 	l.out.State = k.slowOutput.State
 	l.out.ToClient = append(l.out.ToClient, k.slowOutput.ToClient...)
 	l.out.ToServer = append(l.out.ToServer, k.slowOutput.ToServer...)
@@ -196,6 +204,7 @@ func (l *loop) watch(s *side, events uint32) {
 	}
 }
 
+// serve makes one read of a socket, so that a busy one cannot keep the loop from the others.
 func (l *loop) serve(s *side, events uint32) {
 	k := s.link
 	l.out.State = k.state
@@ -209,7 +218,7 @@ func (l *loop) serve(s *side, events uint32) {
 		}
 	}
 	if events&^unix.EPOLLIN != 0 {
-		l.batch.send(s, nil)
+		l.batch.add(s, nil)
 	}
 	l.collect(k)
 }
@@ -219,8 +228,9 @@ func (l *loop) collect(k *link) {
 	k.state = l.out.State
 	l.write(&k.server, &l.out.ToServer)
 	l.write(&k.client, &l.out.ToClient)
-	if !k.unsettled {
-		k.unsettled, l.unsettled = true, append(l.unsettled, k)
+	if !k.served {
+		k.served = true
+		l.served = append(l.served, k)
 	}
 }
 
@@ -238,8 +248,10 @@ func (l *loop) settle(k *link) {
 	switch home := l.driver.home(k); {
 	case k.dropped.Load() || k.client.broken || finished && len(k.client.pending) == 0:
 		l.leave(k)
-		k.release()
-		l.driver.forget(k)
+		go func() {
+			k.release() // a machine may block as it closes
+			l.driver.forget(k)
+		}()
 	case k.state.Slow:
 		l.leave(k)
 		go func() {

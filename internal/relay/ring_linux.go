@@ -87,8 +87,8 @@ func newRing(size int) (r *ring, err error) {
 		order[i] = i
 	}
 
-	trial := []parcel{{fd: -1, data: []byte{0}}}
-	if r.send(trial) != 1 || trial[0].errno != unix.EBADF {
+	trial := []send{{fd: -1, data: []byte{0}}}
+	if r.submit(trial) != 1 || trial[0].errno != unix.EBADF {
 		r.close()
 		return nil, fmt.Errorf("io_uring cannot send: %w", errors.ErrUnsupported)
 	}
@@ -104,17 +104,17 @@ func (r *ring) close() {
 	closeAll(r.fd)
 }
 
-// send tries at most as many parcels as the ring's size, and returns how many of the first have their outcome.
-func (r *ring) send(parcels []parcel) (tried int) {
+// submit tries at most as many sends as the ring's size, and returns how many of the first have their outcome.
+func (r *ring) submit(sends []send) (tried int) {
 	first := r.submitted.Load()
-	for i, p := range parcels {
+	for i, p := range sends {
 		r.submissions[(first+uint32(i))%uint32(len(r.submissions))] = submission{
 			opcode: opSend, fd: int32(p.fd), address: uint64(uintptr(unsafe.Pointer(&p.data[0]))), length: uint32(len(p.data)),
 			flags: unix.MSG_NOSIGNAL | unix.MSG_DONTWAIT, id: uint64(i),
 		}
 	}
-	r.submitted.Store(first + uint32(len(parcels)))
-	if n, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(len(parcels)), 0, 0, 0, 0); errno == 0 {
+	r.submitted.Store(first + uint32(len(sends)))
+	if n, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(len(sends)), 0, 0, 0, 0); errno == 0 {
 		tried = int(n)
 	}
 	r.submitted.Store(first + uint32(tried)) // the rest are withdrawn
@@ -125,10 +125,12 @@ func (r *ring) send(parcels []parcel) (tried int) {
 			_, _, _ = unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), 0, 1, enterGetEvents, 0, 0) // the loop looks again
 		}
 		c := r.completions[seen%uint32(len(r.completions))]
-		parcels[c.id].sent, parcels[c.id].errno = int(max(c.result, 0)), unix.Errno(max(-c.result, 0))
+		// The result is a count of bytes, or a negated errno.
+		sends[c.id].sent = int(max(c.result, 0))
+		sends[c.id].errno = unix.Errno(max(-c.result, 0))
 		seen++
 		r.seen.Store(seen)
 	}
-	runtime.KeepAlive(parcels)
+	runtime.KeepAlive(sends)
 	return tried
 }

@@ -290,6 +290,7 @@ func (b *Binder) appendRow(t *target) {
 	b.rows = append(b.rows, b.keys[start:])
 }
 
+// spell names a computed advisory key by its expression, with the values filled in.
 func (b *Binder) spell(e *expression) (ok bool) {
 	var text strings.Builder
 	for i, s := range e.sources {
@@ -339,6 +340,7 @@ func (b *Binder) hold(truths [][2]source) bool {
 	return true
 }
 
+// filter gives a request the equalities of its WHERE clause, by which later statements can be compared with it.
 func (b *Binder) filter(t *target, r *lock.Request) {
 	start := len(b.filters)
 	for _, e := range t.filter {

@@ -79,6 +79,7 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 	return term{}, true
 }
 
+// advisoryKey names the key of an advisory lock: by its values, or else by the expression that computes it.
 func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
 	k := advisoryKeys[len(args)]
 	s := &scan{}

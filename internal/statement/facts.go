@@ -145,6 +145,7 @@ func (p *planner) condition(node *pg.Node, sc *scope, f *facts) {
 	f.inexact = true
 }
 
+// comparison reads an equality, an IN list or = ANY, and reports false for any other kind.
 func (p *planner) comparison(e *pg.A_Expr, sc *scope, f *facts) bool {
 	left, right := e.Lexpr, e.Rexpr
 	if left.GetSubLink() != nil && e.Kind == pg.A_Expr_Kind_AEXPR_OP {
@@ -192,6 +193,7 @@ func (p *planner) transpose(rows [][]*pg.Node, width int, sc *scope) [][]source 
 	return columns
 }
 
+// list records that some terms take their values together, row by row, as in (a, b) IN ((1, 2), (3, 4)).
 func (f *facts) list(terms []term, values [][]source) {
 	list := &factor{}
 	for i, t := range terms {
@@ -205,6 +207,7 @@ func (f *facts) list(terms []term, values [][]source) {
 	f.add(list)
 }
 
+// semiJoin reads IN (SELECT ...) and its kin as a join: what holds for the subquery's rows holds for these too.
 func (p *planner) semiJoin(left *pg.Node, link *pg.SubLink, sc *scope, f *facts) {
 	q := p.query(link.Subselect, sc)
 	f.inherit(&q.facts)

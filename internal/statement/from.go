@@ -105,6 +105,7 @@ func (sc *scope) findCTE(name *pg.RangeVar) *cte {
 	return nil
 }
 
+// named puts a name of FROM in scope. A CTE is planned where it is first read, since that is when it takes its locks.
 func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 	c := sc.findCTE(name)
 	if c == nil {
@@ -142,6 +143,7 @@ func readAgain(first []output) []output {
 	return outputs
 }
 
+// relationItem makes the item of a table or view, or with nil of one that is unknown. A partition's columns become its root's.
 func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
 	if t != nil {
 		p.read(t, lock.AccessShare)
@@ -203,6 +205,7 @@ func (p *planner) view(t *table) *query {
 	return sub
 }
 
+// function reads a call in FROM. Only unnest gives values that can be known.
 func (p *planner) function(f *pg.RangeFunction, sc *scope, q *query) *item {
 	var values [][]source
 	it := &item{}

@@ -36,7 +36,7 @@ func (p *planner) newRows(s *scan, f *facts, claimed *lock.Key) (added []*target
 		added = append(added, p.newKeys(s, nil, f))
 	}
 	for _, ref := range s.table.parents {
-		added = append(added, p.pin(ref, s, f))
+		added = append(added, p.checkParent(ref, s, f))
 	}
 	return added
 }
@@ -136,6 +136,7 @@ func (q *query) counter() *columnRef {
 	return nil
 }
 
+// upsert adds the target for the rows that ON CONFLICT may find, or returns nil if no key says which those are.
 func (p *planner) upsert(conflict *pg.OnConflictClause, it *item, s *scan, rows *query) *target {
 	k, checked := arbiter(conflict.Infer, it)
 	if !checked {

@@ -32,6 +32,7 @@ type planner struct {
 	scans  int
 }
 
+// parse returns the tree of a statement's shape, and which slot stands at each offset in it. The tree is nil if the parser refuses.
 func parse(st *sqltext.Statement) (*pg.Node, map[int32]int) {
 	if st.Flaw != "" {
 		return nil, nil
@@ -91,6 +92,8 @@ func (p *planner) prove(t *target, q *query) {
 	}
 }
 
+// learnFrom finds the result columns that name locked rows: those that give all of a key, as id does in
+// SELECT id, n FROM t WHERE n = 0 FOR UPDATE.
 func (p *planner) learnFrom(q *query) {
 	for _, s := range q.all {
 		if s.locked == nil || s.locked.Proof == lock.Unknown || q.reshaped {
@@ -121,6 +124,7 @@ func (p *planner) learnFrom(q *query) {
 	}
 }
 
+// finish adds the table locks of what the statement only reads.
 func (p *planner) finish() {
 	plan := p.plan
 	// A claim on rows implies its table lock, so a read of the same table adds nothing.

@@ -23,24 +23,9 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 		t.Key = nil
 		t.Exact = false
 	}
-	for _, f := range q.facts.factors {
-		for i, c := range f.columns {
-			own := c.scan == s && c.index != rowID && f.known(i)
-			if own && len(f.columns) == 1 {
-				t.filter = append(t.filter, equality{column{f.values[i], s.table.types[c.index]}, c.index})
-			}
-			if named == nil {
-				t.Exact = t.Exact && own && len(f.columns) == 1
-			} else if giver, _ := q.facts.valuesOf(c); !own || giver != f || !slices.Contains(named.columns, c.index) {
-				t.Exact = false
-			}
-		}
-	}
-	for _, ref := range s.table.parents {
-		if parent := p.claim(ref.parent, lock.NoMode, lock.ForeignKey); ref.key != nil && q.facts.nameBy(parent, ref.key, s, ref.columns) {
-			t.parents = append(t.parents, parent)
-		}
-	}
+	q.describeFilter(t, s, named)
+	p.nameParents(t, s, q)
+	// In UPDATE t ... WHERE id IN (SELECT id FROM t ... FOR UPDATE), the subquery has picked and locked the rows.
 	if twin := q.twin(s); twin != nil {
 		if t.limit.slot == noSlot {
 			t.limit = twin.limit
@@ -53,6 +38,35 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 	s.locked = t
 	q.own = append(q.own, t)
 	return p.add(t)
+}
+
+// describeFilter gives t the equalities on its own columns. It stays Exact only if no condition is left
+// that its key, or without one those equalities, do not express.
+func (q *query) describeFilter(t *target, s *scan, named *key) {
+	for _, f := range q.facts.factors {
+		for i, c := range f.columns {
+			own := c.scan == s && c.index != rowID && f.known(i)
+			expressed := own && len(f.columns) == 1
+			if expressed {
+				t.filter = append(t.filter, equality{column{f.values[i], s.table.types[c.index]}, c.index})
+			}
+			if named != nil {
+				giver, _ := q.facts.valuesOf(c)
+				expressed = own && giver == f && slices.Contains(named.columns, c.index)
+			}
+			t.Exact = t.Exact && expressed
+		}
+	}
+}
+
+// nameParents notes the parent rows that a condition on a foreign key puts all of t's rows under.
+func (p *planner) nameParents(t *target, s *scan, q *query) {
+	for _, ref := range s.table.parents {
+		parent := p.claim(ref.parent, lock.NoMode, lock.ForeignKey)
+		if ref.key != nil && q.facts.nameBy(parent, ref.key, s, ref.columns) {
+			t.parents = append(t.parents, parent)
+		}
+	}
 }
 
 // name gives t the first of the table's keys whose values are known.
@@ -93,11 +107,17 @@ func (q *query) single(s *scan) bool {
 	return q.singles[s]
 }
 
+// singles finds the scans that give at most one row. In
+//
+//	FROM orders o JOIN users u ON u.id = o.user_id WHERE o.id = 7
+//
+// o is single because its key is fixed. That fixes o.user_id, and so the next pass finds that u is too.
 func (f *facts) singles() map[*scan]bool {
 	columns := map[*scan][]columnRef{}
 	settled := map[columnRef]bool{}
 	for a, b := range f.equal {
-		columns[a.scan], columns[b.scan] = append(columns[a.scan], a), append(columns[b.scan], b)
+		columns[a.scan] = append(columns[a.scan], a)
+		columns[b.scan] = append(columns[b.scan], b)
 	}
 	for _, factor := range f.factors {
 		if factor.scalar {
@@ -124,26 +144,34 @@ func (f *facts) singles() map[*scan]bool {
 	return singles
 }
 
-// twin finds another scan of the same table to which s is joined row for row.
+// twin finds another scan of the same table to which s is joined row for row, preferring one that is locked.
 func (q *query) twin(s *scan) (found *scan) {
-	same := func(other *scan, columns ...int) bool {
-		return !slices.ContainsFunc(columns, func(c int) bool {
-			a := columnRef{s, c}
-			b := columnRef{other, c}
-			return q.facts.find(a) != q.facts.find(b) && (!q.facts.fixed(a) || !q.facts.fixed(b))
-		}) && slices.ContainsFunc(columns, func(c int) bool { return q.facts.find(columnRef{s, c}) == q.facts.find(columnRef{other, c}) })
-	}
 	for a, b := range q.facts.equal {
 		for _, other := range []*scan{a.scan, b.scan} {
-			if other == s || other.table != s.table || slices.Contains(q.own, other.locked) || found != nil && found.locked != nil {
+			if other == s || other.table != s.table || slices.Contains(q.own, other.locked) {
 				continue
 			}
-			if same(other, rowID) || slices.ContainsFunc(s.table.keys, func(k *key) bool { return same(other, k.columns...) }) {
+			byKey := func(k *key) bool { return q.facts.joinOn(s, other, k.columns) }
+			joined := q.facts.joinOn(s, other, []int{rowID}) || slices.ContainsFunc(s.table.keys, byKey)
+			if joined && (found == nil || found.locked == nil) {
 				found = other
 			}
 		}
 	}
 	return found
+}
+
+// joinOn reports whether two scans are equal in some of these columns, and fixed in all the others.
+func (f *facts) joinOn(s, other *scan, columns []int) (joined bool) {
+	for _, c := range columns {
+		a, b := columnRef{s, c}, columnRef{other, c}
+		if f.find(a) == f.find(b) {
+			joined = true
+		} else if !f.fixed(a) || !f.fixed(b) {
+			return false
+		}
+	}
+	return joined
 }
 
 // sequence says how a query's ORDER BY relates to the table's keys, trying first the one that names the rows.
@@ -159,6 +187,8 @@ func (q *query) sequence(s *scan, named *key) lock.Sequence {
 	return lock.Unordered
 }
 
+// direction compares ORDER BY with a key, column by column. Columns that have one value in all rows are passed over on
+// both sides, so with the key (cart, sku), WHERE cart = 1 ORDER BY sku is Sorted.
 func (q *query) direction(s *scan, columns []int, k *lock.Key) lock.Sequence {
 	terms := slices.DeleteFunc(slices.Clone(q.sort), func(t sortTerm) bool {
 		return t.kind == constantTerm && t.source.slot != noSlot || t.kind == columnTerm && q.facts.fixed(t.column)

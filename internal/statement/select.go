@@ -104,6 +104,7 @@ func (p *planner) cte(c *cte) *query {
 	return c.query
 }
 
+// selection plans a SELECT, in the order in which the server evaluates its clauses.
 func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 	q := &query{limit: computed}
 	switch {
@@ -179,6 +180,7 @@ func (p *planner) sortTerms(clause []*pg.Node, outputs []output, sc *scope) []so
 	return terms
 }
 
+// sortKey resolves one term of ORDER BY: a position, a name or expression of the select list, or a column.
 func sortKey(key *pg.Node, outputs []output, sc *scope) term {
 	if collated := key.GetCollateClause(); collated != nil && slices.Contains([]string{"C", "POSIX", "ucs_basic"}, lastName(collated.Collname)) {
 		key = collated.Arg
@@ -268,6 +270,7 @@ var rowModes = map[pg.LockClauseStrength]lock.Mode{
 	pg.LockClauseStrength_LCS_FORUPDATE:      lock.ForUpdate,
 }
 
+// lockRows plans FOR UPDATE and its kin. A table that several clauses name gets the strongest mode.
 func (p *planner) lockRows(clauses []*pg.Node, sc *scope, q *query) {
 	for _, node := range clauses {
 		clause := node.GetLockingClause()

@@ -85,6 +85,7 @@ type scope struct {
 	sort []sortTerm
 }
 
+// lookup resolves a column's name, from the innermost scope outward. It gives an opaque term if that is ambiguous.
 func (sc *scope) lookup(fields []string) term {
 	name := fields[len(fields)-1]
 	alias := ""

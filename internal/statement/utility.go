@@ -15,7 +15,8 @@ import (
 func (p *planner) utility(node *pg.Node) {
 	switch n := node.GetNode().(type) {
 	case *pg.Node_ExecuteStmt:
-		p.plan.Executes, p.plan.arguments = n.ExecuteStmt.Name, p.sources(n.ExecuteStmt.Params, &scope{})
+		p.plan.Executes = n.ExecuteStmt.Name
+		p.plan.arguments = p.sources(n.ExecuteStmt.Params, &scope{})
 	case *pg.Node_ExplainStmt:
 		p.indirect(n.ExplainStmt.Query)
 		if !analyses(n.ExplainStmt) {

@@ -136,13 +136,13 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 	}
 	for _, ref := range s.table.parents {
 		changed := changes(ref.columns)
-		pin := p.pin(ref, next, after)
-		pin.Rewritten = t.Origin == lock.Update
-		pin.changes = changed
-		pin.unlessSame = true
-		pin.Doubtful = true
+		check := p.checkParent(ref, next, after)
+		check.Rewritten = t.Origin == lock.Update
+		check.changes = changed
+		check.unlessSame = true
+		check.Doubtful = true
 		if t.Origin == lock.Upsert && len(changed) == 0 {
-			pin.Origin = lock.Recheck
+			check.Origin = lock.Recheck
 		}
 	}
 	for _, ref := range s.table.children {
@@ -167,8 +167,8 @@ func (p *planner) newKeys(s *scan, k *key, f *facts) *target {
 	return p.add(t)
 }
 
-// pin adds the KEY SHARE that a foreign key takes on the parents of a scan's rows.
-func (p *planner) pin(ref *reference, s *scan, f *facts) *target {
+// checkParent adds the KEY SHARE that a foreign key takes on the parents of a scan's rows.
+func (p *planner) checkParent(ref *reference, s *scan, f *facts) *target {
 	t := p.claim(ref.parent, lock.ForKeyShare, lock.ForeignKey)
 	t.Sequence = lock.Listed
 	t.Deferred = ref.Deferred
@@ -197,6 +197,7 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	return q
 }
 
+// cascade adds the locks that deleting rows of parent takes in its children, and in theirs.
 func (p *planner) cascade(parent *table, reached map[*table]bool) {
 	for _, ref := range parent.children {
 		if !locksChildren(ref.OnDelete) || reached[ref.child] {
@@ -215,6 +216,7 @@ func (p *planner) cascade(parent *table, reached map[*table]bool) {
 	}
 }
 
+// merge plans a MERGE as an UPDATE or DELETE of the rows that match, and a doubtful INSERT of those that do not.
 func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 	q := &query{limit: computed}
 	s, it := p.written(m.Relation, catalog.OnInsert|catalog.OnUpdate|catalog.OnDelete, sc, q)

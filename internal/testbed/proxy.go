@@ -129,6 +129,9 @@ var built struct {
 func Binary(t testing.TB) string {
 	t.Helper()
 	dir := Postgres(t).Dir
+	if path := os.Getenv("TEST_PROGRAM"); path != "" {
+		return path // make has built it, once for all packages
+	}
 	built.once.Do(func() {
 		built.path = filepath.Join(dir, "pglockorder")
 		build := exec.Command("go", "build", "-buildvcs=false", "-o", built.path, "pglockorder/cmd/pglockorder")

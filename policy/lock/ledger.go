@@ -74,7 +74,7 @@ type Ledger struct {
 	text       []byte
 	filters    Filter
 	groups     []group
-	peaks      []peak
+	maxima     []maximum
 	searches   []int32 // entries that stand for rows without a name
 	serial     uint32
 	hidden     bool
@@ -285,7 +285,7 @@ func (l *Ledger) Reset() {
 	l.text = l.text[:0]
 	l.filters = l.filters[:0]
 	l.groups = l.groups[:0]
-	l.peaks = l.peaks[:0]
+	l.maxima = l.maxima[:0]
 	l.searches = l.searches[:0]
 	l.hidden = false
 	l.full = false

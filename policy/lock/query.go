@@ -76,9 +76,9 @@ func (l *Ledger) ListedAfter(t *Table, statements int) Lock {
 		if !t.Before(g.table) || l.top(g, strongest) == none {
 			continue
 		}
-		for at := g.top[strongest]; at != none; at = l.peaks[at].below {
-			if e := &l.entries[l.peaks[at].entry]; e.state.Counts() && int(l.claims[e.claim].statement) < statements {
-				found = l.peaks[at].entry
+		for at := g.top[strongest]; at != none; at = l.maxima[at].below {
+			if e := &l.entries[l.maxima[at].entry]; e.state.Counts() && int(l.claims[e.claim].statement) < statements {
+				found = l.maxima[at].entry
 				t = g.table
 				break
 			}

@@ -66,7 +66,7 @@ func (l *Ledger) relearn(row lateRow) {
 
 // truncate drops all that stands behind a mark, and all statements but the first so many.
 func (l *Ledger) truncate(m Mark, statements int) {
-	l.lowerPeaks(int32(m.entries))
+	l.dropMaxima(int32(m.entries))
 	for i := int32(len(l.entries)) - 1; int(i) >= m.entries; i-- {
 		if l.indexed(i) {
 			*l.bucket(l.entries[i].hash) = l.entries[i].next + 1

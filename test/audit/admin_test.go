@@ -10,6 +10,7 @@ import (
 )
 
 func TestAdminAnswersOnlyThoseItShould(t *testing.T) {
+	t.Parallel()
 	const token = "a-token-of-some-length"
 	db := testbed.NewDatabase(t, "")
 	open, guarded := db.Proxy(t, ""), db.Proxy(t, "admin_token_file: "+testbed.WriteFile(t, "token", token))

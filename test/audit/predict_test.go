@@ -90,6 +90,7 @@ func replay(t *testing.T, db *testbed.Database, transactions []string, columns [
 }
 
 func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	for _, c := range []struct {
 		name, tables, fix string
@@ -141,6 +142,7 @@ func TestPredictedCyclesDeadlockOnTheServer(t *testing.T) {
 }
 
 func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	share := func(table string) string { return "SELECT 1 FROM " + table + " WHERE id = 1 FOR SHARE" }
 	for name, transactions := range map[string][]string{
@@ -173,6 +175,7 @@ func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
 }
 
 func TestOrdinaryCodeHasNoFinding(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	const order = "INSERT INTO orders (id, user_id) VALUES (50, 1)"
 	for name, transactions := range map[string][]string{
@@ -210,6 +213,7 @@ func TestOrdinaryCodeHasNoFinding(t *testing.T) {
 }
 
 func TestManyAdvisoryKeysCountAsAnyKey(t *testing.T) {
+	t.Parallel()
 	var transactions []string
 	for key := range 30 {
 		transactions = append(transactions, fmt.Sprintf("@%d; a1", key))
@@ -218,6 +222,7 @@ func TestManyAdvisoryKeysCountAsAnyKey(t *testing.T) {
 }
 
 func TestDatabasesAreKeptApart(t *testing.T) {
+	t.Parallel()
 	one, other := testbed.NewDatabase(t, shop), testbed.NewDatabase(t, shop)
 	p := one.Proxy(t, "")
 	first, second := p.Connect(t), testbed.Endpoint{Server: p.Server, Addr: p.Addr, Name: other.Name}.Connect(t)
@@ -234,6 +239,7 @@ func TestDatabasesAreKeptApart(t *testing.T) {
 }
 
 func TestIgnoringWhatTheReportNamesEndsAFinding(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	sql := script("a1; b1", "a1; b1", "b1; DELETE FROM a WHERE id = 9", "c2; c1")
 	lines := regexp.MustCompile(`If it is harmless: ignore: \[(.*)]`).FindAllStringSubmatch(run(t, 1, checkArgs(t, db, sql)...), -1)

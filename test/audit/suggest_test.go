@@ -8,6 +8,7 @@ import (
 )
 
 func TestSuggestedConfigEnforcesTheCommonOrder(t *testing.T) {
+	t.Parallel()
 	const odd = `CREATE SCHEMA billing; CREATE TABLE billing.a (LIKE a INCLUDING ALL); INSERT INTO billing.a TABLE a;
 		CREATE TABLE "No: #1" ("Row Id" int PRIMARY KEY, n int); INSERT INTO "No: #1" TABLE a;
 		CREATE TABLE "null" (LIKE a INCLUDING ALL); INSERT INTO "null" TABLE a;`

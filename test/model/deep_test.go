@@ -58,6 +58,7 @@ func flawOf(sql string) sqltext.Flaw {
 
 // The server is spared each statement by a stray bracket before it, which the proxy reads as a statement of its own.
 func TestNoConstructCrashesTheProxy(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "mode: enforce\n"+shopOrder)
 	c := proxy.Connect(t)
@@ -84,6 +85,7 @@ func TestNoConstructCrashesTheProxy(t *testing.T) {
 }
 
 func TestWhatCannotBeAnalysedIsRelayedAndCounted(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "mode: enforce\n"+shopOrder)
 	c := proxy.Connect(t)

@@ -86,6 +86,7 @@ const triggered = `
 
 // The survivor's result names its row by a second key, which must not pass for a lock that it had before.
 func TestRowThatWasWaitedForIsNotHeldByAnotherKey(t *testing.T) {
+	t.Parallel()
 	const child, parent = " INSERT INTO orders (user_id) VALUES (1)", " SELECT * FROM users WHERE email = 'u1' FOR UPDATE"
 	db := testbed.NewDatabase(t, shop)
 	for range 10 {
@@ -100,6 +101,7 @@ func TestRowThatWasWaitedForIsNotHeldByAnotherKey(t *testing.T) {
 }
 
 func TestCyclesAreExplained(t *testing.T) {
+	t.Parallel()
 	type cycle struct {
 		script     script
 		want, hint string
@@ -166,6 +168,7 @@ var secrets = script{
 }
 
 func TestWhatTheVictimAndTheLogShow(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	_, otherRole := newRole(db, "other")
 	for _, c := range []struct {
@@ -200,6 +203,7 @@ func TestWhatTheVictimAndTheLogShow(t *testing.T) {
 
 // The party that bypassed the proxy is still in its statement when the server is asked about it.
 func TestBypassingPartyIsDescribedByTheServer(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "")
 	s, _ := ring(2)
@@ -214,6 +218,7 @@ func TestBypassingPartyIsDescribedByTheServer(t *testing.T) {
 }
 
 func TestOriginalFieldsAreKept(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "")
 	for _, s := range []script{
@@ -235,6 +240,7 @@ func TestOriginalFieldsAreKept(t *testing.T) {
 
 // Neither statement names a key or reports a row before the deadlock, so only that shows the fault.
 func TestBulkStatementsOfACycleAreFindings(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	s := script{"a: seats#1", "b: seats#2", "a… UPDATE seats SET n = 1 WHERE owner = 2", "b: DELETE FROM seats WHERE owner = 1"}
 	for config, want := range map[string]float64{"order: [seats]": 2, "order: [{table: seats, key: none}]": 0, "rules: {unordered_bulk: off}": 0} {

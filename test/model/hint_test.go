@@ -178,6 +178,7 @@ func interleave(t *testing.T, db *testbed.Database, through testbed.Endpoint, tr
 }
 
 func TestHintsFixTheirDeadlocks(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "mode: enforce\nddl: {lock_timeout: 0}\nrules: {unordered_bulk: reject, foreign_key_order: reject}\n"+shopOrder)
 	found := tally{proxy: proxy}

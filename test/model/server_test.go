@@ -18,6 +18,7 @@ import (
 )
 
 func TestConflictsAreTheServers(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, "CREATE TABLE t (id int); INSERT INTO t VALUES (1)")
 	holder, asker := db.Connect(t), db.Connect(t)
 	asker.Must("SET lock_timeout = '1ms'")
@@ -60,6 +61,7 @@ func moments(layouts ...string) *rapid.Generator[string] {
 
 // TestKeysSortAsOnTheServer reads each value as the client spelled it, as the server spells it, and in binary.
 func TestKeysSortAsOnTheServer(t *testing.T) {
+	t.Parallel()
 	testbed.Must(t, flag.Set("rapid.seed", "1"))
 	testbed.Must(t, flag.Set("rapid.nofailfile", "true"))
 	db := testbed.NewDatabase(t, "CREATE TYPE mood AS ENUM ('sad', 'ok', 'happy'); SET TimeZone = 'Asia/Kolkata'")

@@ -38,6 +38,7 @@ func newRole(db *testbed.Database, name string) (role string, login []string) {
 }
 
 func TestSearchPathAtStartUp(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	clerk, asClerk := newRole(db, "clerk")
 	db.Admin.Must("ALTER ROLE " + clerk + " SET search_path = public; ALTER ROLE " + clerk + " IN DATABASE " + db.Name + " SET search_path = billing")
@@ -63,6 +64,7 @@ func TestSearchPathAtStartUp(t *testing.T) {
 }
 
 func TestTextInOtherEncodingsIsNeverGuessed(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop+"INSERT INTO k_text VALUES ('ÿ'), ('€'), ('表');")
 	proxy := db.Proxy(t, "mode: enforce\n"+shopOrder)
 	// In WIN1252 the euro sign comes before ÿ, and on the server after it.
@@ -73,6 +75,7 @@ func TestTextInOtherEncodingsIsNeverGuessed(t *testing.T) {
 }
 
 func TestWarnAndIgnore(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "mode: enforce\nrules: {row_order: warn, table_order: off}\n"+shopOrder)
 	c := proxy.Connect(t)
@@ -90,6 +93,7 @@ func TestWarnAndIgnore(t *testing.T) {
 }
 
 func TestUnorderedBulkSetToReject(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	c := db.Proxy(t, "mode: enforce\nrules: {unordered_bulk: reject}\n"+shopOrder).Connect(t)
 	for want, transactions := range map[string][]string{
@@ -120,6 +124,7 @@ func TestUnorderedBulkSetToReject(t *testing.T) {
 }
 
 func TestCatalogChangesWhileRunning(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "mode: enforce\norder: [seats, late, later]")
 	c := proxy.Connect(t)
@@ -148,6 +153,7 @@ func TestCatalogChangesWhileRunning(t *testing.T) {
 }
 
 func TestDatabaseCreatedAfterStartUp(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, "")
 	late := db.Endpoint
 	late.Name += "_late"
@@ -160,6 +166,7 @@ func TestDatabaseCreatedAfterStartUp(t *testing.T) {
 }
 
 func TestSessionAdvisoryLockGuards(t *testing.T) {
+	t.Parallel()
 	c := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [{table: seats, guarded_by: pg_advisory}]").Connect(t)
 	falling := inlined("seats#2") + "; " + inlined("seats#1")
 	c.Must("SELECT pg_advisory_lock(7)")
@@ -169,6 +176,7 @@ func TestSessionAdvisoryLockGuards(t *testing.T) {
 }
 
 func TestBulkHintCountsEarlierRows(t *testing.T) {
+	t.Parallel()
 	c := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [seats]\nrules: {unordered_bulk: reject}").Connect(t)
 	const bulk, earlier = "UPDATE seats SET n = 1 WHERE hall = 1", "ahead of that one"
 	testbed.Lacks(t, c.Fails("LK001", bulk).Hint, earlier)
@@ -176,6 +184,7 @@ func TestBulkHintCountsEarlierRows(t *testing.T) {
 }
 
 func TestUpgradeAfterAnUpdateIsRejectedOnlyIfItsForeignKeyIsNew(t *testing.T) {
+	t.Parallel()
 	p := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [orders, users]")
 	const lockParent = "; SELECT FROM users WHERE id = 1 FOR UPDATE"
 	p.Connect(t).Must("UPDATE orders SET user_id = 1, n = 2 WHERE id = 1" + lockParent)

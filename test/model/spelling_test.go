@@ -114,6 +114,7 @@ func toBinary(t *testing.T, c *testbed.Conn, values [][]byte, types []uint32) []
 }
 
 func TestSpellings(t *testing.T) {
+	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	proxy := db.Proxy(t, "mode: enforce\n"+shopOrder)
 	c, found := proxy.Connect(t), tally{proxy: proxy}

@@ -21,16 +21,16 @@ const (
 	classes
 )
 
-// A group holds, for one table and key, the top of a stack of peaks per class.
+// A group holds, for one table and key, the top of a stack of maxima per class.
 type group struct {
 	table *Table
 	key   uint32
 	top   [classes]int32
 }
 
-// A peak is an entry that was the greatest of its class when it was added.
+// A maximum is an entry that was the greatest of its class when it was added.
 // Stacking them makes a miss or a rollback cost no more than the locks it undoes.
-type peak struct {
+type maximum struct {
 	entry, below int32
 	group        int16
 	class        Class
@@ -47,7 +47,7 @@ func (l *Ledger) findGroup(t *Table, key uint32) int {
 
 func (l *Ledger) top(g *group, class Class) int32 {
 	for g.top[class] != none {
-		p := &l.peaks[g.top[class]]
+		p := &l.maxima[g.top[class]]
 		// A DELETE that found nothing has cleared the way for a cascade just as well.
 		if class == deleted || l.entries[p.entry].state.Counts() {
 			return p.entry
@@ -116,14 +116,14 @@ func (l *Ledger) offer(g int, class Class, i int32) {
 			return
 		}
 	}
-	l.peaks = append(l.peaks, peak{i, group.top[class], int16(g), class})
-	group.top[class] = int32(len(l.peaks) - 1)
+	l.maxima = append(l.maxima, maximum{i, group.top[class], int16(g), class})
+	group.top[class] = int32(len(l.maxima) - 1)
 }
 
-func (l *Ledger) lowerPeaks(entries int32) {
-	for n := len(l.peaks); n > 0 && l.peaks[n-1].entry >= entries; n-- {
-		p := l.peaks[n-1]
+func (l *Ledger) dropMaxima(entries int32) {
+	for n := len(l.maxima); n > 0 && l.maxima[n-1].entry >= entries; n-- {
+		p := l.maxima[n-1]
 		l.groups[p.group].top[p.class] = p.below
-		l.peaks = l.peaks[:n-1]
+		l.maxima = l.maxima[:n-1]
 	}
 }
