@@ -68,6 +68,9 @@ type Config struct {
 	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
 	SavepointDepth int
 
+	// Checking is set when the proxy serves a test suite, where seeing every statement matters more than latency.
+	Checking bool
+
 	// Warnings lists settings that are valid, and may not do what their author expects.
 	Warnings []string
 

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
+	"pglockorder/internal/contain"
 	"pglockorder/internal/message"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/session"
@@ -25,10 +27,16 @@ const spareArrivals = 256
 const lastCall = time.Second
 
 func (s *Server) accept() {
+	var spare spareFiles
+	spare.refill()
+	defer spare.freeAll()
 	for failing := false; ; {
 		conn, err := s.listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
+		}
+		if isOutOfFiles(err) && spare.free() {
+			continue
 		}
 		if err != nil && !failing {
 			s.log.Error("cannot accept connections; if files have run out, raise the limit to twice limits.connections", zap.Error(err))
@@ -38,64 +46,82 @@ func (s *Server) accept() {
 			time.Sleep(20 * time.Millisecond)
 			continue
 		}
-		s.open.Go(func() { s.greet(conn) })
+		hasFiles := spare.refill()
+		s.open.Go(func() {
+			handedOver := false
+			s.container.Contain(contain.Login, func() { handedOver = s.greet(conn, hasFiles) })
+			if !handedOver {
+				_ = conn.Close() // the client learns of the end either way
+			}
+		})
 	}
 }
 
-// greet takes a connection through its start-up, and hands it to the driver.
-func (s *Server) greet(conn net.Conn) {
+// greet takes a connection through its start-up, and reports whether the driver has taken it over.
+func (s *Server) greet(conn net.Conn, hasFiles bool) (handedOver bool) {
 	e := s.epoch.Load()
 	client := relay.Leg{Socket: relay.NewSocket(conn)}
 	ctx, cancel := s.ctx, func() {}
-	if e.Limits.LoginTimeout > 0 {
+	if !hasFiles {
+		ctx, cancel = context.WithTimeout(ctx, lastCall) // others wait for its file
+	} else if e.Limits.LoginTimeout > 0 {
 		ctx, cancel = context.WithTimeout(ctx, e.Limits.LoginTimeout)
 	}
 	defer cancel()
-	handedOver := false
-	defer func() {
-		if !handedOver {
-			_ = conn.Close() // the client learns of the end either way
-		}
-	}()
 
 	startup := s.readStartup(ctx, &client, e)
 	switch {
 	case startup == nil:
-		return
 	case startup.Cancel:
 		s.relayCancel(ctx, startup)
-		return
 	case s.shared.Draining.Load():
 		// With this code, a client that knows another replica tries it.
 		sendLast(client, message.Fatal(message.CannotConnectNow, "pglockorder is shutting down"))
-		return
 	case e.TLS.Required && client.TLS == nil:
 		refusal := message.Fatal(message.NotAuthorized, "pglockorder requires TLS")
 		refusal.Hint = "Connect with sslmode=require or stricter."
 		s.refuse(client, telemetry.Plaintext, refusal)
-		return
+	case !hasFiles:
+		s.refuse(client, telemetry.OutOfFiles, outOfFiles())
 	case !s.admit(e):
 		s.refuse(client, telemetry.TooMany, tooMany(e))
-		return
+	default:
+		return s.connect(ctx, e, client, startup)
 	}
+	return false
+}
+
+// connect gives a client that has been admitted its server connection, and hands both to the driver.
+func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startup *wire.Startup) (handedOver bool) {
+	c := &connection{server: s, endLogin: func() {}}
+	defer func() {
+		if !handedOver {
+			c.endLogin()
+			s.leave(nil)
+		}
+	}()
+	c.endLogin = s.makeWayForLogin(cmp.Or(startup.Parameters["database"], startup.Parameters["user"]))
 	server, err := s.upstream.connect(ctx, e, startup.Packet)
-	if err != nil {
-		s.leave(nil)
-		s.refuse(client, telemetry.Unreachable, message.Fatal(message.ConnectionFailure, "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
-		return
+	if isOutOfFiles(err) {
+		s.refuse(client, telemetry.OutOfFiles, outOfFiles())
+		return false
 	}
-	handedOver = true
+	if err != nil {
+		s.refuse(client, telemetry.Unreachable, message.Fatal(message.ConnectionFailure, "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
+		return false
+	}
+	c.host = server.host
 	deadline, _ := ctx.Deadline()
 	login := session.Login{
-		Address:   conn.RemoteAddr().String(),
+		Address:   client.Socket.RemoteAddr().String(),
 		Server:    server.host.address(),
-		Local:     isLocal(conn),
+		Local:     isLocal(client.Socket),
 		ClientTLS: client.TLS != nil,
 		ServerTLS: server.TLS != nil,
 		Deadline:  deadline,
 	}
-	host := &connection{server: s, host: server.host}
-	s.driver.Relay(client, server.Leg, session.New(&s.shared, host, startup.Parameters, server.greeting, login))
+	s.driver.Relay(client, server.Leg, session.New(&s.shared, c, startup.Parameters, server.greeting, login))
+	return true
 }
 
 func tooMany(e *epoch) *pgproto3.ErrorResponse {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"pglockorder/internal/contain"
 	"pglockorder/wire"
 )
 
@@ -29,7 +30,9 @@ func (s *Server) relayCancel(ctx context.Context, request *wire.Startup) {
 	}
 	var asking sync.WaitGroup
 	for _, ways := range groups {
-		asking.Go(func() { s.upstream.cancel(ctx, dsn, ways, request.Packet) })
+		asking.Go(func() {
+			s.container.Contain(contain.Login, func() { s.upstream.cancel(ctx, dsn, ways, request.Packet) })
+		})
 	}
 	asking.Wait()
 }

@@ -1,7 +1,6 @@
 package proxy_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
-	"pglockorder/config"
 	"pglockorder/internal/testbed"
 )
 
@@ -67,16 +65,12 @@ func TestCancelReachesAStatementThatWaitsForTheCatalog(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			db := testbed.NewDatabase(t, shop)
-			gate, open := context.WithCancel(t.Context())
+			db := testbed.NewDatabase(t, "")
+			var gate testbed.Gate
+			p := db.Proxy(t, governsDDL, gate.Hook)
+			open := gate.Close()
 			defer open()
-			p := db.Proxy(t, governsDDL, func(cfg *config.Config) {
-				// Only the proxy's own connections dial this way.
-				cfg.Upstream.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
-					<-gate.Done()
-					return new(net.Dialer).DialContext(ctx, network, address)
-				}
-			})
+			db.Admin.Must(shop)
 			holds := p.InProcess.WatchSlowWork()
 			c := p.Raw(t)
 			c.Send(s...)

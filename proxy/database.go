@@ -1,121 +1,171 @@
 package proxy
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
 	"go.uber.org/zap"
-	"golang.org/x/time/rate"
 
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/own"
+	"pglockorder/internal/session"
 	"pglockorder/internal/statement"
 )
 
-// keepDatabase is how long a database without clients keeps its plans.
-const keepDatabase = 7 * time.Minute
+const (
+	// keepDatabase is how long a database without clients keeps its plans.
+	keepDatabase = 7 * time.Minute
+	// catalogConnections bounds the connections that read catalogs, over all databases. Each closes when it has been idle for catalogIdle.
+	catalogConnections = 4
+	catalogIdle        = time.Minute
+	// readGrace is how long a read may go on once a client's statement needs its connection closed.
+	readGrace = 100 * time.Millisecond
+)
 
 // A database is one database's catalog with the order applied.
 type database struct {
 	*catalog.Database
-	schema atomic.Pointer[statement.Schema]
-	turns  statement.Turns
-	// lookups limits the loads that statements with unknown tables may start and wait for.
-	lookups *rate.Limiter
+	schema  atomic.Pointer[statement.Schema]
+	history statement.History
 
 	clients int // guarded by the server's mutex, as is used
 	used    time.Time
 
 	mu       sync.Mutex
+	checked  *statement.Schema // the one whose order was last checked, on this basis
+	basis    *statement.Basis
 	problems []string
-	failure  string
 }
 
 func (d *database) Schema() *statement.Schema { return d.schema.Load() }
 
-func (d *database) MayLookUp() bool { return d.lookups.Allow() }
-
-func ownDatabase(upstream *pgconn.Config) string { return cmp.Or(upstream.Database, upstream.User) }
+func (d *database) applyOrder(e *epoch) {
+	d.schema.Store(statement.NewSchema(d.Catalog, e.Order, e.edition, &d.history))
+}
 
 func (s *Server) acquire(name string) *database {
+	read := s.catalogs.Acquire(name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	loader := s.catalogs.Acquire(name)
 	d := s.databases[name]
-	if d == nil || d.Database != loader {
-		d = &database{Database: loader, lookups: rate.NewLimiter(rate.Every(2*time.Second), 10)}
+	if d == nil || d.Database != read {
+		d = &database{Database: read}
+		d.applyOrder(s.epoch.Load())
 		s.databases[name] = d
 	}
 	d.clients++
 	return d
 }
 
+// releaseDatabase may block, as it closes the proxy's own connections after a database's last client.
 func (s *Server) releaseDatabase(d *database) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	d.clients = d.clients - 1
+	d.clients--
 	d.used = time.Now()
+	last := d.clients == 0
+	s.mu.Unlock()
 	d.Release()
+	if last {
+		s.monitorPool.Bar(readGrace, d.Name)()
+	}
 }
 
-// forgetDatabases runs a little behind the registry, so that a database is never forgotten while its catalog is kept.
-func (s *Server) forgetDatabases() {
+// makeWay keeps the proxy's own connections out of databases that a client is about to drop, rename or copy.
+func (s *Server) makeWay(databases []string) (done func()) {
+	liftCatalogs := s.catalogPool.Bar(readGrace, databases...)
+	liftMonitor := s.monitorPool.Bar(readGrace, databases...)
+	return func() {
+		s.catalogs.Forget(databases...)
+		liftCatalogs()
+		liftMonitor()
+	}
+}
+
+// makeWayForLogin keeps the proxy's own connections from taking a client's place under a CONNECTION LIMIT.
+func (s *Server) makeWayForLogin(name string) (done func()) {
+	if !s.catalogs.IsCrowded(name) {
+		return func() {}
+	}
+	liftCatalogs := s.catalogPool.Bar(readGrace, name)
+	liftMonitor := s.monitorPool.Bar(readGrace, name)
+	return func() {
+		liftCatalogs()
+		liftMonitor()
+	}
+}
+
+// tidyDatabases forgets a little behind the registry, so that a database is never forgotten while its catalog is kept.
+func (s *Server) tidyDatabases() {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	maps.DeleteFunc(s.databases, func(_ string, d *database) bool {
 		return d.clients == 0 && time.Since(d.used) > keepDatabase
 	})
+	used := slices.DeleteFunc(slices.Collect(maps.Values(s.databases)), func(d *database) bool { return d.clients == 0 })
+	s.mu.Unlock()
+	for _, d := range used {
+		s.checkOrder(d, 0)
+	}
+	s.catalogs.Tidy()
+	s.catalogPool.Tidy()
+	s.monitorPool.Tidy()
 }
 
-func (s *Server) allDatabases() []*database {
+// reorder applies a new config to every database.
+func (s *Server) reorder(e *epoch) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Collect(maps.Values(s.databases))
-}
-
-func (s *Server) catalogLoaded(loader *catalog.Database, changed bool, err error) {
-	s.mu.Lock()
-	d := s.databases[loader.Name]
-	s.mu.Unlock()
-	if d == nil {
-		return
-	}
-	if changed {
-		s.applyOrder(d)
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	before := d.failure
-	d.failure = ""
-	if err != nil {
-		d.failure = err.Error()
-		s.reporter.CatalogFailures.Inc()
-	}
-	if err != nil && before == "" {
-		s.log.Warn("cannot read the catalog", zap.String("database", d.Name), zap.Error(err))
-	} else if err == nil && before != "" {
-		s.log.Info("reading the catalog again", zap.String("database", d.Name))
+	for _, d := range s.databases {
+		d.applyOrder(e)
 	}
 }
 
-func (s *Server) applyOrder(d *database) {
+// checkOwnDatabase shows a wrong DSN or order at once, rather than at the first client.
+func (s *Server) checkOwnDatabase() {
+	d := s.acquire(own.DefaultDatabase(s.epoch.Load().Upstream))
+	defer s.releaseDatabase(d)
+	d.Find(catalog.Key{Kind: catalog.Schema, Name: s.epoch.Load().Upstream.User})
+	d.AwaitReadAhead(session.FullPatience)
+	s.checkOrder(d, session.FullPatience)
+}
+
+// checkOrder logs the entries of the order that have ceased to fit a database. What the catalog has not read within
+// patience is left to a later call.
+func (s *Server) checkOrder(d *database, patience time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	snapshot := d.Snapshot()
-	e := s.epoch.Load()
-	if snapshot == nil {
+	schema := d.Schema()
+	if d.checked == schema && d.basis.Holds() {
 		return
 	}
-	schema := statement.NewSchema(snapshot, e.Order, e.edition, &d.turns)
-	d.schema.Store(schema)
-	for _, problem := range schema.Problems {
+	deadline := time.Now().Add(patience)
+	problems, basis := schema.CheckOrder()
+	for len(basis.Unread) > 0 {
+		if !time.Now().Before(deadline) || !d.Await(basis.Unread, time.Until(deadline)) {
+			return
+		}
+		problems, basis = schema.CheckOrder()
+	}
+	for _, problem := range problems {
 		if !slices.Contains(d.problems, problem) {
 			s.log.Warn("config does not fit the database", zap.String("database", d.Name), zap.String("problem", problem))
 		}
 	}
-	d.problems = schema.Problems
+	d.checked = schema
+	d.basis = basis
+	d.problems = problems
+}
+
+// catalogRead logs that a database's catalog has ceased to be readable, or is so again.
+func (s *Server) catalogRead(name string, first bool, err error) {
+	if err == nil {
+		s.log.Info("reading the catalog again", zap.String("database", name))
+		return
+	}
+	s.reporter.CatalogFailures.Inc()
+	if first {
+		s.log.Warn("cannot read the catalog", zap.String("database", name), zap.Error(err))
+	}
 }

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
 	"pglockorder/policy/lock"
 )
 
@@ -37,7 +37,7 @@ func (s *Server) dossier(pid uint32) *deadlock.Dossier {
 }
 
 // witnesses gathers what is known of each party: here, else at a replica, else in pg_stat_activity.
-func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []deadlock.Witness {
+func (s *Server) witnesses(edges []deadlock.Edge) []deadlock.Witness {
 	witnesses := make([]deadlock.Witness, len(edges))
 	var strangers []uint32
 	// The victim comes last, since the others are free to move on.
@@ -53,9 +53,9 @@ func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []de
 	ctx, cancel := context.WithTimeout(s.ctx, askOthersFor)
 	defer cancel()
 	e := s.epoch.Load()
-	var backends []catalog.Backend
+	var backends []monitor.Backend
 	var asking sync.WaitGroup
-	asking.Go(func() { backends, _ = monitor.Describe(ctx, strangers) }) // without it they stay nameless
+	asking.Go(func() { backends, _ = s.monitor.Describe(ctx, strangers) }) // without it they stay nameless
 	dossiers := s.peers.Ask(ctx, e.Config, strangers)
 	if len(dossiers) < len(strangers) {
 		asking.Wait()
@@ -68,7 +68,7 @@ func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []de
 		if w.Dossier != nil {
 			continue
 		}
-		if at := slices.IndexFunc(backends, func(b catalog.Backend) bool { return b.PID == w.Client.PID }); at >= 0 {
+		if at := slices.IndexFunc(backends, func(b monitor.Backend) bool { return b.PID == w.Client.PID }); at >= 0 {
 			w.Client = clientOf(backends[at])
 			w.Query = queryOf(backends[at], e)
 		}
@@ -76,16 +76,16 @@ func (s *Server) witnesses(edges []deadlock.Edge, monitor *catalog.Monitor) []de
 	return witnesses
 }
 
-func clientOf(b catalog.Backend) event.Client {
+func clientOf(b monitor.Backend) event.Client {
 	return event.Client{PID: b.PID, Database: b.Database, Role: b.Role, Application: b.Application}
 }
 
-func queryOf(b catalog.Backend, e *epoch) event.Statement {
+func queryOf(b monitor.Backend, e *epoch) event.Statement {
 	return event.View{Values: e.Values}.Statement(&lock.Statement{Text: []byte(b.Query)}, 0)
 }
 
 // blockers describes the sessions that one waits for, with the statements that took their locks.
-func (s *Server) blockers(pid uint32, backends []catalog.Backend) []event.Blocker {
+func (s *Server) blockers(pid uint32, backends []monitor.Backend) []event.Blocker {
 	waiter := s.dossier(pid)
 	blockers := make([]event.Blocker, len(backends))
 	for i, b := range backends {

@@ -1,9 +1,12 @@
 package proxy
 
 import (
+	"io"
 	"math/rand/v2"
 	"sync/atomic"
 
+	"pglockorder/config"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/session"
 	"pglockorder/internal/track"
@@ -79,4 +82,22 @@ func (s *Server) Sabotage(pid uint32) {
 	p.Tracker.Rules = rules
 	p.Tracker.Rules.Policy.Enforce = false
 	p.Tracker.SetDefaults(track.Defaults{track.SearchPath: "public"})
+}
+
+// StartSabotaged is Start for a server in which one kind of work panics for as long as a flag is set.
+func StartSabotaged(cfg *config.Config, logTo io.Writer, work contain.Work, on *atomic.Bool) (*Server, error) {
+	return start(cfg, logTo, func(c contain.Container) contain.Container { return saboteur{c, work, on} })
+}
+
+type saboteur struct {
+	contain.Container
+	work contain.Work
+	on   *atomic.Bool
+}
+
+func (s saboteur) Contain(work contain.Work, do func()) bool {
+	if work == s.work && s.on.Load() {
+		do = func() { panic("sabotage") }
+	}
+	return s.Container.Contain(work, do)
 }

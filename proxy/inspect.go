@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"pglockorder/config"
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
 )
 
 const (
@@ -45,7 +45,7 @@ func (i inspector) Transactions(ctx context.Context) ([]*event.Transaction, erro
 			byPID[t.PID] = t
 		}
 	}
-	backends, err := s.catalogs.Monitor.Waits(ctx)
+	backends, err := s.monitor.Waits(ctx)
 	joined := 0
 	for _, b := range backends {
 		t := byPID[b.PID]
@@ -54,7 +54,7 @@ func (i inspector) Transactions(ctx context.Context) ([]*event.Transaction, erro
 			byPID[b.PID] = t
 		}
 		t.State = b.State
-		blocking := slices.DeleteFunc(slices.Clone(backends), func(other catalog.Backend) bool { return !slices.Contains(b.BlockedBy, other.PID) })
+		blocking := slices.DeleteFunc(slices.Clone(backends), func(other monitor.Backend) bool { return !slices.Contains(b.BlockedBy, other.PID) })
 		joined += len(blocking)
 		if joined <= maxJoined {
 			t.BlockedBy = s.blockers(b.PID, blocking)

@@ -60,7 +60,7 @@ func TestTrustedLoginFromAnotherHostNeedsAllowTrust(t *testing.T) {
 			address = door.Addr().String()
 			s.open.Go(func() {
 				if conn, err := door.AcceptTCP(); err == nil {
-					s.greet(distantConn{conn})
+					s.greet(distantConn{conn}, true)
 				}
 			})
 		}

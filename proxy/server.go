@@ -22,8 +22,11 @@ import (
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
+	"pglockorder/internal/own"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/session"
 	"pglockorder/internal/statement"
@@ -37,17 +40,20 @@ const (
 
 // A Server is a running proxy.
 type Server struct {
-	epoch    atomic.Pointer[epoch]
-	shared   session.Shared
-	log      *telemetry.Log
-	reporter *telemetry.Reporter
-	auditor  *record.Auditor
-	catalogs *catalog.Registry
-	upstream upstream
-	driver   relay.Driver
-	listener net.Listener
-	admin    *admin.Server
-	peers    *admin.Peers
+	epoch                    atomic.Pointer[epoch]
+	shared                   session.Shared
+	log                      *telemetry.Log
+	reporter                 *telemetry.Reporter
+	auditor                  *record.Auditor
+	container                contain.Container
+	catalogs                 *catalog.Registry
+	monitor                  *monitor.Monitor
+	catalogPool, monitorPool *own.Pool
+	upstream                 upstream
+	driver                   relay.Driver
+	listener                 net.Listener
+	admin                    *admin.Server
+	peers                    *admin.Peers
 
 	ctx      context.Context // ends at the last step of Shutdown
 	stop     context.CancelFunc
@@ -77,29 +83,30 @@ type epoch struct {
 
 // Start begins to serve, and writes the log to logTo. The caller must call Shutdown.
 func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
+	return start(cfg, logTo, func(c contain.Container) contain.Container { return c })
+}
+
+// start lets tests put something around the container of panics.
+func start(cfg *config.Config, logTo io.Writer, around func(contain.Container) contain.Container) (*Server, error) {
 	state, err := store.Open(cfg.State)
 	if err != nil {
 		return nil, &config.Error{Where: "state", Problem: err.Error()}
 	}
-	s := newServer(cfg, state, logTo)
+	s := newServer(cfg, state, logTo, around)
 	if err := s.listen(cfg); err != nil {
 		s.release()
 		return nil, err
 	}
-	// The first load shows a wrong DSN or order at once, rather than at the first client.
-	own := s.acquire(ownDatabase(cfg.Upstream))
-	own.Await(session.CatalogPatience)
-	s.releaseDatabase(own)
-
+	s.checkOwnDatabase()
 	s.open.Go(s.accept)
-	s.every(tidyEvery, s.tidy)
+	s.every(tidyEvery, func() { s.container.Contain(contain.Tidying, s.tidy) })
 	s.every(saveEvery, func() { _ = s.save() }) // it logs a failure
 	s.warnAbout(cfg)
 	s.log.Info("listening", zap.String("listen", s.Addr()), zap.String("admin", s.AdminAddr()), zap.String("mode", string(cfg.Mode())))
 	return s, nil
 }
 
-func newServer(cfg *config.Config, state *store.State, logTo io.Writer) *Server {
+func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around func(contain.Container) contain.Container) *Server {
 	s := &Server{
 		log:         telemetry.NewLog(logTo),
 		statePath:   cfg.State,
@@ -113,14 +120,26 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer) *Server 
 	s.shared.Config.Store(cfg)
 	s.shared.Plans = statement.NewCache()
 	s.shared.Parties = deadlock.NewRegistry()
-	s.peers = admin.NewPeers(s.log.Logger)
 	s.upstream.cancels = make(chan struct{}, maxCancels)
 	s.upstream.probing = make(chan struct{}, 1)
-	s.catalogs = catalog.NewRegistry(func() *pgconn.Config { return s.epoch.Load().Upstream }, s.catalogLoaded)
-	s.auditor = record.New(state, func() { s.reporter.AuditDrops.Inc() })
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
-		Statements: s.auditor.Statements, Parses: s.shared.Plans.Parses, Connections: s.clientCount, ServerDeadlocks: s.catalogs.Monitor.Deadlocks,
+		Statements:      func(a event.Analysis) uint64 { return s.auditor.Statements(a) },
+		Parses:          s.shared.Plans.Parses,
+		Connections:     s.clientCount,
+		Memory:          s.shared.Budget.Used,
+		ServerDeadlocks: s.serverDeadlocks,
 	})
+	s.container = around(s.reporter)
+	s.peers = admin.NewPeers(s.container, s.log.Logger)
+	dsn := func() *pgconn.Config { return s.epoch.Load().Upstream }
+	s.catalogPool = own.NewPool(dsn, catalogConnections, catalogIdle)
+	s.monitorPool = own.NewPool(dsn, 1, time.Second)
+	s.catalogs = catalog.NewRegistry(s.catalogPool, s.container, s.catalogRead)
+	s.monitor = &monitor.Monitor{Use: func(ctx context.Context, work func(context.Context, *own.Conn) error) error {
+		return s.monitorPool.Use(ctx, own.DefaultDatabase(dsn()), func() bool { return true }, work)
+	}}
+	s.auditor = record.New(state, s.container, func() { s.reporter.AuditDrops.Inc() })
+	s.shared.Container = s.container
 	s.shared.Auditor = s.auditor
 	s.shared.Reporter = s.reporter
 	return s
@@ -132,7 +151,7 @@ func (s *Server) listen(cfg *config.Config) (err error) {
 		return fmt.Errorf("%w; choose another address with --listen", err)
 	}
 	if cfg.Admin != config.AdminOff {
-		s.admin, err = admin.Start(cfg.Admin, inspector{s}, s.reporter.Registry, s.auditor, s.log.Logger)
+		s.admin, err = admin.Start(cfg.Admin, inspector{s}, s.reporter.Registry, s.auditor, s.container, s.log.Logger)
 		if err != nil {
 			return fmt.Errorf("%w; choose another address with --admin", err)
 		}
@@ -183,11 +202,12 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	next.Admin = old.Admin
 	next.State = old.State
 	next.Driver = old.Driver
-	s.epoch.Store(&epoch{&next, old.edition + 1})
+	e := &epoch{&next, old.edition + 1}
+	s.epoch.Store(e)
 	s.shared.Config.Store(&next)
-	for _, d := range s.allDatabases() {
-		s.applyOrder(d)
-	}
+	s.reorder(e)
+	s.catalogs.Retry()
+	s.checkOwnDatabase()
 	s.warnAbout(cfg)
 	s.log.Info("config reloaded", zap.String("mode", string(cfg.Mode())))
 	return nil
@@ -238,6 +258,8 @@ func (s *Server) release() {
 	}
 	s.peers.Close()
 	s.catalogs.Close()
+	s.catalogPool.Close()
+	s.monitorPool.Close()
 	s.shared.Plans.Close()
 	s.log.Close()
 }
@@ -261,10 +283,25 @@ func (s *Server) tidy() {
 	for _, c := range s.allConnections() {
 		c.session.Tidy()
 	}
-	s.forgetDatabases()
+	s.tidyDatabases()
 }
 
-func (s *Server) save() (err error) {
+var errPanicked = errors.New("a bug stopped the work; see the log")
+
+func (s *Server) save() error {
+	err := errPanicked
+	s.container.Contain(contain.Saving, func() { err = s.saveIfChanged() })
+	if err != nil {
+		s.reporter.SaveFailures.Inc()
+	}
+	if err != nil && !s.saveFailing {
+		s.log.Error("cannot save the state", zap.Error(err))
+	}
+	s.saveFailing = err != nil
+	return err
+}
+
+func (s *Server) saveIfChanged() (err error) {
 	s.auditor.With(func(state *store.State, edition uint64) {
 		if s.statePath == "" || edition == s.savedEdition {
 			return
@@ -272,12 +309,16 @@ func (s *Server) save() (err error) {
 		err = state.Save(s.statePath)
 		if err == nil {
 			s.savedEdition = edition
-		} else if !s.saveFailing {
-			s.log.Error("cannot save the state", zap.Error(err))
 		}
-		s.saveFailing = err != nil
 	})
 	return err
+}
+
+// serverDeadlocks runs on a goroutine of the metrics' own.
+func (s *Server) serverDeadlocks(ctx context.Context) (counts map[string]int64, err error) {
+	err = errPanicked
+	s.container.Contain(contain.Admin, func() { counts, err = s.monitor.Deadlocks(ctx) })
+	return counts, err
 }
 
 func (s *Server) allConnections() []*connection {

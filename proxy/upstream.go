@@ -13,8 +13,8 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/message"
+	"pglockorder/internal/own"
 	"pglockorder/internal/relay"
 	"pglockorder/wire"
 )
@@ -118,6 +118,10 @@ func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet
 			b := &backend{host: h}
 			var err error
 			b.Leg, err = h.exchange(ctx, dsn, packet, b.readGreeting)
+			if isOutOfFiles(err) {
+				latest.close()
+				return nil, err
+			}
 			if err != nil {
 				failures = append(failures, err.Error())
 				if b.Socket == nil {
@@ -232,7 +236,7 @@ func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, sinc
 // isOwnRefusal reports whether a server is up, and minds the user or the database of the proxy's own connection.
 func isOwnRefusal(err error) bool {
 	refusal, ok := errors.AsType[*pgconn.PgError](err)
-	return errors.Is(err, catalog.ErrRefused) || ok && message.Code(refusal.Code) != message.CannotConnectNow
+	return errors.Is(err, own.ErrRefused) || ok && message.Code(refusal.Code) != message.CannotConnectNow
 }
 
 // probe asks the likely host first, so that after a failover nobody waits for the dead one.
@@ -257,11 +261,11 @@ func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely stri
 		mu.Unlock()
 		return new(net.Dialer).DialContext(ctx, network, address)
 	}
-	conn, err := catalog.Connect(ctx, dsn, "")
+	conn, err := own.Connect(ctx, dsn, "")
 	if err != nil {
 		return "", err
 	}
-	defer catalog.Close(conn)
+	defer conn.Close()
 	mu.Lock()
 	defer mu.Unlock()
 	return dialled, nil

@@ -17,6 +17,7 @@ const Endless = math.MaxInt
 type Reader struct {
 	data    []byte
 	owned   bool
+	used    int // bytes in front of data, in the same memory
 	passing int // bytes still to come of a message that is being streamed
 }
 
@@ -25,6 +26,7 @@ func (r *Reader) Feed(data []byte) {
 	if len(r.data) == 0 {
 		r.data = data
 		r.owned = false
+		r.used = 0
 		return
 	}
 	r.Keep()
@@ -38,6 +40,16 @@ func (r *Reader) Keep() {
 	} else if !r.owned {
 		r.data = append([]byte(nil), r.data...)
 		r.owned = true
+	}
+	r.shrink()
+}
+
+// shrink lets go of the memory of a large message that has been used, which the bytes behind it would keep alive.
+func (r *Reader) shrink() {
+	const worthCopying = 256 << 10
+	if r.used >= max(worthCopying, 4*len(r.data)) {
+		r.data = append([]byte(nil), r.data...)
+		r.used = 0
 	}
 }
 
@@ -81,13 +93,16 @@ func (r *Reader) Body(size int) ([]byte, bool) {
 }
 
 // Skip drops a message that has arrived whole.
-func (r *Reader) Skip(size int) { r.data = r.data[size:] }
+func (r *Reader) Skip(size int) {
+	r.data = r.data[size:]
+	r.used += size
+}
 
 // Pass appends a message to out: what has arrived now, and the rest in later calls of Next.
 func (r *Reader) Pass(out *[]byte, size int) {
 	n := min(size, len(r.data))
 	*out = append(*out, r.data[:n]...)
-	r.data = r.data[n:]
+	r.Skip(n)
 	r.passing = size - n
 }
 

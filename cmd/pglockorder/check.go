@@ -35,6 +35,7 @@ func (c *checkCommand) Run(ctx context.Context) error {
 		return err
 	}
 	cfg.State = ""
+	cfg.Checking = true
 	cfg.SavepointDepth = int(c.SavepointDepth)
 	if c.SavepointsAsTransactions {
 		cfg.SavepointDepth = max(cfg.SavepointDepth, 1)

@@ -23,6 +23,7 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/report"
@@ -56,7 +57,7 @@ type Server struct {
 }
 
 // Start begins to serve. The caller must call Close.
-func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *record.Auditor, log *zap.Logger) (*Server, error) {
+func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *record.Auditor, container contain.Container, log *zap.Logger) (*Server, error) {
 	listener, err := net.Listen("tcp", addr)
 	if err != nil {
 		return nil, err
@@ -73,7 +74,7 @@ func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *reco
 	routes.Handle("GET /api/transactions", s.answer(jsonType, s.transactions))
 	routes.Handle("GET "+StatePath, s.answer(jsonType, s.state))
 	s.http = &http.Server{
-		Handler: routes, ErrorLog: zap.NewStdLog(log), MaxHeaderBytes: 64 << 10,
+		Handler: contained(routes, container), ErrorLog: zap.NewStdLog(log), MaxHeaderBytes: 64 << 10,
 		ReadTimeout: 10 * time.Second, WriteTimeout: requestTimeout, IdleTimeout: 2 * requestTimeout,
 	}
 	s.serving.Go(func() { _ = s.http.Serve(listener) }) // it ends with Close
@@ -87,6 +88,14 @@ func (s *Server) Addr() string { return s.listener.Addr().String() }
 func (s *Server) Close() {
 	_ = s.http.Close() // nothing is left to do about a failure
 	s.serving.Wait()
+}
+
+func contained(next http.Handler, container contain.Container) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if !container.Contain(contain.Admin, func() { next.ServeHTTP(w, r) }) {
+			http.Error(w, "internal error in pglockorder; see its log", http.StatusInternalServerError)
+		}
+	}
 }
 
 func probe(ok func() bool) http.HandlerFunc {

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"pglockorder/config"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
 )
 
@@ -52,17 +53,18 @@ func (s *Server) parties(w http.ResponseWriter, r *http.Request) {
 // Peers asks other replicas about the parties of a deadlock.
 type Peers struct {
 	transport *http.Transport
+	container contain.Container
 	log       *zap.Logger
 	complain  rate.Sometimes
 }
 
 // NewPeers returns a client that keeps its connections for a while.
-func NewPeers(log *zap.Logger) *Peers {
+func NewPeers(container contain.Container, log *zap.Logger) *Peers {
 	// A dial outlives the question that started it, so it needs a limit of its own.
 	dialer := &net.Dialer{Timeout: peerTimeout}
 	return &Peers{
 		transport: &http.Transport{DialContext: dialer.DialContext, IdleConnTimeout: requestTimeout, ResponseHeaderTimeout: peerTimeout},
-		log:       log, complain: rate.Sometimes{Interval: complainEvery},
+		container: container, log: log, complain: rate.Sometimes{Interval: complainEvery},
 	}
 }
 
@@ -100,13 +102,14 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 		}
 	}
 	var asking sync.WaitGroup
+	ask := func(do func()) { asking.Go(func() { p.container.Contain(contain.Admin, do) }) }
 	for _, peer := range cfg.Peers {
-		asking.Go(func() {
+		ask(func() {
 			name, port, _ := net.SplitHostPort(peer) // the config has checked it
 			hosts, err := net.DefaultResolver.LookupHost(ctx, name)
 			note(peer, nil, err)
 			for _, host := range hosts[:min(len(hosts), maxReplicas)] {
-				asking.Go(func() {
+				ask(func() {
 					from := &url.URL{Scheme: "http", Host: net.JoinHostPort(host, port), Path: partiesPath, RawQuery: query.Encode()}
 					dossiers, err := p.fetch(ctx, from, cfg.AdminToken)
 					note(from.Host, dossiers, err)

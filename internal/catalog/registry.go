@@ -2,223 +2,130 @@ package catalog
 
 import (
 	"context"
-	"errors"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
+	"pglockorder/internal/contain"
+	"pglockorder/internal/own"
 )
 
-const (
-	refreshEvery = 30 * time.Second
-	retryEvery   = 2 * time.Second
-	forgetAfter  = 5 * time.Minute // without a client
-	loadTimeout  = time.Minute
-)
+// forgetAfter is how long a database without clients keeps its catalog.
+const forgetAfter = 5 * time.Minute
 
 // A Registry keeps the catalog of every database that clients use.
 type Registry struct {
-	// Monitor watches the server from the DSN's own database.
-	Monitor *Monitor
+	pool      *own.Pool
+	container contain.Container
+	report    Report
+	ctx       context.Context
+	stop      context.CancelFunc
+	readers   sync.WaitGroup
 
-	upstream func() *pgconn.Config
-	loaded   func(d *Database, changed bool, err error)
-	ctx      context.Context
-	stop     context.CancelFunc
-	workers  sync.WaitGroup
-
-	mu        sync.Mutex // guards databases and their unexported fields
+	mu        sync.Mutex // guards databases, and their clients and left
 	databases map[string]*Database
 }
 
-// A Database is one database's catalog, refreshed in the background.
-type Database struct {
-	Name    string
-	Monitor *Monitor
+// A Report hears of each read that fails, and of the first that succeeds again. First is set if the read before had succeeded.
+type Report func(database string, first bool, err error)
 
-	registry *Registry
-	snapshot atomic.Pointer[Snapshot]
-	pending  atomic.Bool
-
-	clients        int
-	used, started  time.Time
-	failed, absent bool          // the last load failed; because the database did not exist
-	running, next  chan struct{} // closed when the present load, and the one queued behind it, end
-}
-
-// NewRegistry starts a registry. It calls loaded after each load, before anyone waiting for it goes on.
-func NewRegistry(upstream func() *pgconn.Config, loaded func(d *Database, changed bool, err error)) *Registry {
-	r := &Registry{upstream: upstream, loaded: loaded, databases: map[string]*Database{}}
+// NewRegistry returns an empty registry.
+func NewRegistry(pool *own.Pool, container contain.Container, report Report) *Registry {
+	r := &Registry{pool: pool, container: container, report: report, databases: map[string]*Database{}}
 	r.ctx, r.stop = context.WithCancel(context.Background())
-	r.Monitor = r.monitor("")
-	r.workers.Go(r.maintain)
 	return r
 }
 
-func (r *Registry) monitor(database string) *Monitor {
-	return newMonitor(func(ctx context.Context) (*pgconn.PgConn, error) { return Connect(ctx, r.upstream(), database) })
-}
-
-// Close ends all loads and connections.
+// Close ends all reading.
 func (r *Registry) Close() {
 	r.mu.Lock()
 	r.stop()
 	r.mu.Unlock()
-	r.workers.Wait()
-	r.Monitor.close()
-	for _, d := range r.databases {
-		d.Monitor.close()
-	}
+	r.readers.Wait()
 }
 
-func (r *Registry) maintain() {
-	tick := time.NewTicker(retryEvery)
-	defer tick.Stop()
-	for {
-		select {
-		case <-r.ctx.Done():
-			return
-		case <-tick.C:
-		}
-		r.mu.Lock()
-		for name, d := range r.databases {
-			switch {
-			case d.running != nil:
-			case d.clients > 0 && (d.failed || time.Since(d.started) > refreshEvery):
-				d.refresh()
-			case d.clients == 0 && time.Since(d.used) > forgetAfter:
-				delete(r.databases, name)
-			}
-		}
-		r.mu.Unlock()
-	}
-}
-
-// Acquire returns a database and keeps it fresh until Release.
+// Acquire returns a database and keeps it fresh until Release. It does not block.
 func (r *Registry) Acquire(name string) *Database {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	d := r.databases[name]
 	if d == nil {
-		d = &Database{Name: name, Monitor: r.monitor(name), registry: r}
+		d = &Database{Catalog: New(), Name: name, registry: r, retry: make(chan struct{}, 1)}
+		var ctx context.Context
+		ctx, d.stop = context.WithCancel(r.ctx)
 		r.databases[name] = d
+		if ctx.Err() == nil {
+			r.readers.Go(func() { d.run(ctx) })
+		}
 	}
-	d.clients++
-	if d.absent {
-		// A client has logged in, so it exists now, and the next load is worth waiting for.
-		d.failed = false
-		d.absent = false
-		d.pending.Store(true)
-		d.refresh()
-	} else if d.clients == 1 && d.running == nil && (d.failed || time.Since(d.started) > refreshEvery) {
-		d.refresh()
-	}
+	d.noteLogin(d.clients.Add(1) == 1)
 	return d
 }
 
-// Release undoes Acquire.
+// Release undoes Acquire. After the last client it closes the database's connection, and waits for that.
 func (d *Database) Release() {
-	d.registry.mu.Lock()
-	defer d.registry.mu.Unlock()
-	d.clients--
-	d.used = time.Now()
-}
-
-// Changed notes that DDL has committed in d. It may have dropped other databases or changed their
-// defaults, so those without clients are read again before their next use.
-func (d *Database) Changed() {
-	d.registry.mu.Lock()
-	defer d.registry.mu.Unlock()
-	for _, other := range d.registry.databases {
-		if other.clients == 0 {
-			other.started = time.Time{}
-		}
-	}
-	d.refresh()
-}
-
-// Suspect starts a load because a name was not found, unless one was started within the last period.
-func (d *Database) Suspect(period time.Duration) {
-	d.registry.mu.Lock()
-	defer d.registry.mu.Unlock()
-	if !d.failed && time.Since(d.started) >= period {
-		d.refresh()
-	}
-}
-
-// Snapshot returns the latest catalog, or nil before the first load.
-func (d *Database) Snapshot() *Snapshot { return d.snapshot.Load() }
-
-// Loading reports whether a load is under way that is worth waiting for.
-func (d *Database) Loading() bool { return d.pending.Load() }
-
-// Await waits, for at most limit, until the loads asked for so far have ended.
-func (d *Database) Await(limit time.Duration) {
-	d.registry.mu.Lock()
-	done := d.next
-	if done == nil {
-		done = d.running
-	}
-	d.registry.mu.Unlock()
-	if done != nil {
-		select {
-		case <-done:
-		case <-time.After(limit):
-		}
-	}
-}
-
-// refresh asks for a load that starts after now. The caller holds the registry's mutex.
-func (d *Database) refresh() {
-	switch {
-	case d.registry.ctx.Err() != nil:
-	case d.running == nil:
-		d.running = make(chan struct{})
-		d.started = time.Now()
-		d.pending.Store(!d.failed)
-		d.registry.workers.Go(d.run)
-	case d.next == nil:
-		d.next = make(chan struct{})
-	}
-}
-
-func (d *Database) run() {
 	r := d.registry
-	for more := true; more; {
-		changed, err := d.load()
-		if r.ctx.Err() == nil {
-			r.loaded(d, changed, err)
-		}
-		r.mu.Lock()
-		done := d.running
-		d.running = d.next
-		d.next = nil
-		d.failed = err != nil
-		refusal, refused := errors.AsType[*pgconn.PgError](err)
-		d.absent = refused && refusal.Code == "3D000"
-		more = d.running != nil
-		if more {
-			d.started = time.Now()
-		}
-		d.pending.Store(more && !d.failed)
-		close(done)
-		r.mu.Unlock()
+	r.mu.Lock()
+	last := d.clients.Add(-1) == 0
+	d.left = time.Now()
+	r.mu.Unlock()
+	if last {
+		r.pool.Bar(0, d.Name)()
 	}
 }
 
-// load connects only for as long as it reads, so that the database can be dropped or cloned.
-func (d *Database) load() (changed bool, err error) {
-	ctx, cancel := context.WithTimeout(d.registry.ctx, loadTimeout)
-	defer cancel()
-	conn, err := Connect(ctx, d.registry.upstream(), d.Name)
-	if err != nil {
-		return false, err
+func (r *Registry) find(name string) *Database {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.databases[name]
+}
+
+// IsCrowded reports whether a database is so near a CONNECTION LIMIT that the proxy's own connection could take a client's place. It may block.
+func (r *Registry) IsCrowded(name string) bool {
+	const patience = 250 * time.Millisecond
+	d := r.find(name)
+	if d == nil {
+		return false
 	}
-	defer Close(conn)
-	s, err := Load(ctx, conn, d.Snapshot())
-	if err != nil {
-		return false, err
+	r.pool.AwaitLogin(name, patience) // it brings the limits up to date
+	return d.isCrowded()
+}
+
+// Forget doubts all that is known of some databases, which may have been dropped or made anew.
+func (r *Registry) Forget(names ...string) {
+	for _, name := range names {
+		if d := r.find(name); d != nil {
+			d.Doubt(Everything)
+			d.wantsReadAhead.Store(true)
+		}
 	}
-	return d.snapshot.Swap(s) != s, nil
+}
+
+// Retry ends the pauses of the databases that could not be read, as after a change of credentials.
+func (r *Registry) Retry() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, d := range r.databases {
+		d.retryNow()
+	}
+}
+
+// Tidy starts the periodic checks that are due, and forgets databases that nobody uses. It should come about once a second.
+func (r *Registry) Tidy() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for name, d := range r.databases {
+		switch {
+		case d.clients.Load() > 0:
+			d.checkIfDue()
+		case time.Since(d.left) > forgetAfter:
+			d.stop()
+			delete(r.databases, name)
+		}
+	}
+}
+
+func (r *Registry) count() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.databases)
 }

@@ -9,11 +9,11 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/event"
 	"pglockorder/internal/message"
+	"pglockorder/internal/monitor"
 	"pglockorder/policy/lock"
 	"pglockorder/wire"
 )
@@ -91,7 +91,7 @@ func isLockTimeout(failure *wire.Report) bool {
 }
 
 // reportTimeout logs an attempt, and words its blockers for the client.
-func (m *Migration) reportTimeout(at *attempt, backends []catalog.Backend) string {
+func (m *Migration) reportTimeout(at *attempt, backends []monitor.Backend) string {
 	var blockers []event.Blocker
 	m.Conn.Unlocked(func() { blockers = m.Server.Describe(backends) })
 	m.Reporter.DDLTimeout(&event.DDLTimeout{
@@ -114,7 +114,7 @@ func (m *Migration) holdsTables() (holds bool) {
 }
 
 // stays reports whether a blocker is anything but an autovacuum that the server cancels for a waiter.
-func stays(b catalog.Backend) bool {
+func stays(b monitor.Backend) bool {
 	return !b.Autovacuum || strings.Contains(b.Query, "to prevent wraparound")
 }
 

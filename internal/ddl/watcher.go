@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
 )
 
 const (
@@ -19,8 +19,8 @@ const (
 
 // A Server answers questions about one client's backend, over the proxy's own connections.
 type Server interface {
-	Blockers(context.Context) ([]catalog.Backend, error)
-	Describe([]catalog.Backend) []event.Blocker
+	Blockers(context.Context) ([]monitor.Backend, error)
+	Describe([]monitor.Backend) []event.Blocker
 	QueuesTraffic(context.Context) (bool, error)
 	BlocksTraffic(context.Context) (bool, error)
 	TableSize(ctx context.Context, table uint32) (int64, error)
@@ -34,7 +34,7 @@ type watcher struct {
 	// patience, if not 0, is how long a statement that may lift its own lock_timeout can wait before it is cancelled.
 	patience  atomic.Int64
 	cancelled atomic.Bool
-	latest    atomic.Pointer[[]catalog.Backend]
+	latest    atomic.Pointer[[]monitor.Backend]
 }
 
 func watch(server Server) *watcher {
@@ -57,7 +57,7 @@ func (w *watcher) expect(lockWait time.Duration, enforce bool) {
 }
 
 // take returns the blockers last seen, and forgets them.
-func (w *watcher) take() []catalog.Backend {
+func (w *watcher) take() []monitor.Backend {
 	if backends := w.latest.Swap(nil); backends != nil {
 		return *backends
 	}

@@ -12,14 +12,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
-
 	"pglockorder/config"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
+	"pglockorder/internal/own"
 	"pglockorder/internal/report"
-	"pglockorder/internal/statement"
 )
 
 const (
@@ -57,20 +54,15 @@ func Run(ctx context.Context, cfg *config.Config, out io.Writer) error {
 }
 
 func (e *examination) examine(ctx context.Context, cfg *config.Config) error {
-	conn, err := catalog.Connect(ctx, cfg.Upstream, "")
+	conn, err := own.Connect(ctx, cfg.Upstream, "")
 	if err != nil {
 		return err
 	}
-	defer catalog.Close(conn)
+	defer conn.Close()
 	if err := e.server(ctx, conn); err != nil {
 		return err
 	}
-	snapshot, err := catalog.Load(ctx, conn, nil)
-	if err != nil {
-		return err
-	}
-	e.tables(statement.NewSchema(snapshot, cfg.Order, 1, &statement.Turns{}), len(cfg.Order))
-	return nil
+	return e.tables(ctx, conn, cfg.Order)
 }
 
 // settings looks at what needs no server.
@@ -82,6 +74,8 @@ func (e *examination) settings(cfg *config.Config) {
 		}
 		if err != nil {
 			e.say(failed, "state", err.Error(), "serve will not start like this. Name a state file, or a new one in a folder that exists.")
+		} else if err := store.CanSave(cfg.State); err != nil {
+			e.say(failed, "state", "it cannot be saved: "+err.Error(), "Let the proxy's user write to the file's folder. In a container, mount the folder and not the file.")
 		}
 	}
 	if ddl := cfg.For(config.Client{}).DDL; ddl.RetryFor > 0 && ddl.LockTimeout == 0 {
@@ -138,8 +132,8 @@ type serverFacts struct {
 
 const oldestVersion, newestVersion = 14, 18
 
-func (e *examination) server(ctx context.Context, conn *pgconn.PgConn) error {
-	f, err := catalog.Query[serverFacts](ctx, conn, serverSQL)
+func (e *examination) server(ctx context.Context, conn *own.Conn) error {
+	f, err := own.Query[serverFacts](ctx, conn, serverSQL)
 	if err != nil {
 		return err
 	}
@@ -166,33 +160,4 @@ func (e *examination) server(ctx context.Context, conn *pgconn.PgConn) error {
 	e.expectNone(f.Invalid, "indexes", "invalid indexes",
 		"Unless one is being built now, a CONCURRENTLY command was interrupted. Run REINDEX INDEX CONCURRENTLY on it, or drop it.")
 	return nil
-}
-
-func (e *examination) tables(schema *statement.Schema, listed int) {
-	for _, problem := range schema.Problems {
-		finding, remedy, _ := strings.Cut(problem, "; ")
-		e.say(failed, "order", finding, event.OneLine(remedy)+".")
-	}
-	if listed == 0 {
-		e.say(warned, "order", "none is configured, so enforce rejects nothing", "Run in shadow mode with --state FILE, then pglockorder suggest FILE.")
-	} else if len(schema.Problems) == 0 {
-		e.say(passed, "order", "every entry fits the catalog", "")
-	}
-	var linguistic, hiding []string
-	for _, r := range schema.Snapshot.Relations {
-		t := schema.Table(r.OID)
-		if t.HasLinguisticKey() && r.Root == r.OID && (t.Rank > 0 || listed == 0) {
-			linguistic = append(linguistic, fmt.Sprintf("%s (%s)", t, t.Key))
-		}
-		for _, trigger := range r.Triggers {
-			hiding = append(hiding, trigger.Name+" on "+t.String())
-		}
-		if r.Rules && !r.System {
-			hiding = append(hiding, "a rule on "+t.String())
-		}
-	}
-	e.expectNone(linguistic, "collations", "text keys whose collation is not bytewise",
-		`Their row order is only logged. Sort them by bytes, in code and with ORDER BY ... COLLATE "C", and then set the table's key in order.`)
-	e.expectNone(hiding, "triggers", "triggers or rules that may hide locks",
-		"The proxy cannot see what they lock. If one writes to another table, list that table right after its own, or lock its rows explicitly first.")
 }

@@ -19,7 +19,7 @@ func Schema(order []config.OrderEntry) *statement.Schema {
 	var relations []*catalog.Relation
 	table := func(name string, more ...string) *catalog.Relation {
 		oid := uint32(len(relations) + 1)
-		r := &catalog.Relation{OID: oid, Root: oid, Schema: "public", Name: name, Kind: catalog.PlainTable}
+		r := &catalog.Relation{Summary: catalog.Summary{OID: oid, Root: oid, Schema: "public", Name: name, Kind: catalog.PlainTable}}
 		for _, column := range append([]string{"id", "n"}, more...) {
 			r.Columns = append(r.Columns, catalog.Column{Name: column, Type: pgtype.Int4OID})
 		}
@@ -41,5 +41,12 @@ func Schema(order []config.OrderEntry) *statement.Schema {
 	table("notes", "parent").ForeignKeys = []catalog.ForeignKey{
 		{Parent: parents.OID, Columns: []string{"parent"}, ParentColumns: []string{"id"}, Deferrable: true, Deferred: true},
 	}
-	return statement.NewSchema(&catalog.Snapshot{Relations: relations}, order, 1, &statement.Turns{})
+	for _, child := range relations {
+		for i := range child.ForeignKeys {
+			child.ForeignKeys[i].Child = child.OID
+			child.Owners = []uint32{parents.OID}
+		}
+		parents.Referrers = append(parents.Referrers, child.ForeignKeys...)
+	}
+	return statement.NewSchema(catalog.Fixed(relations, nil), order, 1, &statement.History{})
 }

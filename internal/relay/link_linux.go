@@ -37,21 +37,29 @@ type side struct {
 	broken  bool   // nothing more can be written
 }
 
+// newLink takes two sockets out of the runtime's poller, which would otherwise wake for them too.
+// If the process has no file to spare for that, it leaves them alone and returns nil.
 func newLink(client, server Leg, m Machine) *link {
 	k := &link{machine: m}
-	k.client = side{Leg: client, link: k, fd: detach(client.Socket)}
-	k.server = side{Leg: server, link: k, fd: detach(server.Socket)}
+	k.client = side{Leg: client, link: k, fd: duplicate(client.Socket)}
+	k.server = side{Leg: server, link: k, fd: duplicate(server.Socket)}
+	if k.client.fd < 0 || k.server.fd < 0 {
+		closeAll(k.client.fd, k.server.fd)
+		return nil
+	}
+	for _, s := range k.both() {
+		_ = s.Socket.Close() // the duplicate keeps the socket open
+		s.Socket.detached = true
+	}
 	return k
 }
 
-// detach takes a socket out of the runtime's poller, which would otherwise wake for it too. It gives -1 on failure.
-func detach(s *Socket) (fd int) {
+// duplicate gives -1 on failure.
+func duplicate(s *Socket) (fd int) {
 	fd = -1
 	if raw, err := s.Conn.(syscall.Conn).SyscallConn(); err == nil {
 		_ = raw.Control(func(original uintptr) { fd, _ = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0) })
 	}
-	_ = s.Close() // the duplicate keeps the socket open
-	s.detached = true
 	return fd
 }
 

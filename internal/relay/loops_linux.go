@@ -20,10 +20,11 @@ const (
 // loops is the driver with event loops. It uses as few as the load allows, because a loop that finds
 // several sockets ready at once saves the wake-ups that cost the most.
 type loops struct {
-	all    []*loop
-	active atomic.Uint32
-	stop   chan struct{}
-	run    sync.WaitGroup
+	all      []*loop
+	fallback Driver // for connections that arrive when files have run out
+	active   atomic.Uint32
+	stop     chan struct{}
+	run      sync.WaitGroup
 
 	mu     sync.Mutex
 	links  map[*link]bool
@@ -38,7 +39,7 @@ type loops struct {
 func New(batching bool) (Driver, error) { return newLoops(max(1, runtime.GOMAXPROCS(0)-1), batching) }
 
 func newLoops(count int, batching bool) (*loops, error) {
-	d := &loops{stop: make(chan struct{}), links: map[*link]bool{}}
+	d := &loops{fallback: NewPortable(), stop: make(chan struct{}), links: map[*link]bool{}}
 	d.active.Store(1)
 	for range count {
 		l, err := newLoop(d, batching)
@@ -93,12 +94,16 @@ func (d *loops) home(k *link) *loop { return d.all[k.id%d.active.Load()] }
 
 func (d *loops) Relay(client, server Leg, m Machine) {
 	k := newLink(client, server, m)
+	if k == nil {
+		d.fallback.Relay(client, server, m)
+		return
+	}
 	d.mu.Lock()
 	d.nextID++
 	k.id = d.nextID
 	k.owner.Store(d.home(k))
 	m.Start(k.wake)
-	if d.closed || k.client.fd < 0 || k.server.fd < 0 {
+	if d.closed {
 		d.mu.Unlock()
 		k.release()
 		return
@@ -124,6 +129,7 @@ func (d *loops) Close() {
 		k.wake()
 	}
 	d.mu.Unlock()
+	d.fallback.Close()
 	d.live.Wait()
 	close(d.stop)
 	for _, l := range d.all {

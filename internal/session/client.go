@@ -73,6 +73,7 @@ func (s *Session) readClient() wait {
 		if reason := s.handleClient(kind, size); reason != notWaiting {
 			return reason
 		}
+		s.memory.passed()
 		if s.migration == nil {
 			s.cancel.pending = false
 		}
@@ -127,7 +128,7 @@ func (s *Session) handleClient(kind byte, size int) wait {
 }
 
 func (s *Session) readRequest(kind byte, size int) wait {
-	m := clientMessage{size: size, whole: size <= maxMessage}
+	m := clientMessage{size: size, whole: s.mayGather(size)}
 	wanted := size
 	if !m.whole {
 		wanted = prefixSize

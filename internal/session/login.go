@@ -153,7 +153,7 @@ func (s *Session) admitted() {
 	client := s.tracker.Client
 	s.unlocked(func() {
 		if !replication {
-			s.planner = planner{database: s.host.Database(client.Database), stale: true}
+			s.planner = planner{database: s.host.Database(client)}
 		}
 		s.host.Admitted(s, client, s.key)
 	})

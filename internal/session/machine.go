@@ -62,13 +62,21 @@ func (c *call) end() {
 func (s *Session) FromClient(data []byte, out *relay.Output) {
 	s.noticeCancel(s.holdsMessage())
 	s.fromClient.Feed(data)
-	s.run(false, out)
+	s.received(out)
 }
 
 // FromServer implements relay.Machine.
 func (s *Session) FromServer(data []byte, out *relay.Output) {
 	s.noticeCancel(s.holdsMessage())
 	s.fromServer.Feed(data)
+	s.received(out)
+}
+
+// received handles new bytes. A transaction with a huge ledger is followed off the event loop, since growing or ending it takes milliseconds.
+func (s *Session) received(out *relay.Output) {
+	if s.memory.huge {
+		s.wait = forGoroutine
+	}
 	s.run(false, out)
 }
 
@@ -93,6 +101,7 @@ func (s *Session) run(mayBlock bool, out *relay.Output) {
 			s.advance() // it only relays now
 		}
 		s.call.end()
+		s.countMemory()
 		s.party.Unlock()
 	}
 	s.fromClient.Keep()
@@ -233,6 +242,7 @@ func (s *Session) notePanic(cause any) {
 func (s *Session) giveUp(cause any) {
 	s.notePanic(cause)
 	s.retractWait()
+	s.planner.endMakingWay()
 	*s.tracker = track.New(s.tracker.Client, &s.observer)
 	s.call.scratch = nil
 	s.wait = notWaiting

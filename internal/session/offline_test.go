@@ -6,16 +6,16 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/catalog"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
 	"pglockorder/internal/offline"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/statement"
@@ -43,7 +43,8 @@ func offlineServer(t testing.TB) *offlineHost {
 	h := &offlineHost{schema: offline.Schema(cfg.Order)}
 	h.shared.Config.Store(cfg)
 	h.shared.Reporter = telemetry.NewReporter(log, telemetry.Sources{})
-	h.shared.Auditor = record.New(store.NewState(), func() {})
+	h.shared.Auditor = record.New(store.NewState(), contain.None, func() {})
+	h.shared.Container = contain.None
 	h.shared.Plans = statement.NewCache()
 	h.shared.Parties = deadlock.NewRegistry()
 	t.Cleanup(log.Close)
@@ -54,14 +55,10 @@ func offlineServer(t testing.TB) *offlineHost {
 func (*offlineHost) Started(*Session)                                    {}
 func (*offlineHost) Admitted(*Session, event.Client, []byte)             {}
 func (*offlineHost) Left(*Session)                                       {}
-func (h *offlineHost) Database(string) Database                          { return h }
+func (h *offlineHost) Database(event.Client) Database                    { return h }
 func (h *offlineHost) Schema() *statement.Schema                         { return h.schema }
-func (*offlineHost) Loading() bool                                       { return false }
-func (*offlineHost) Await(time.Duration)                                 {}
-func (*offlineHost) Changed()                                            {}
-func (*offlineHost) Suspect(time.Duration)                               {}
-func (*offlineHost) MayLookUp() bool                                     { return false }
-func (*offlineHost) Blockers(context.Context) ([]catalog.Backend, error) { return nil, nil }
+func (*offlineHost) MakeWay([]string) func()                             { return func() {} }
+func (*offlineHost) Blockers(context.Context) ([]monitor.Backend, error) { return nil, nil }
 
 // A driven session is one that a test is the driver of.
 type driven struct {

@@ -3,33 +3,30 @@ package session
 import (
 	"time"
 
+	"pglockorder/config"
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
 )
 
+// The longest that a statement waits for the definitions of its tables. Then it is relayed unanalysed.
 const (
-	// CatalogPatience is the longest that a statement waits for the catalog.
-	CatalogPatience = 2 * time.Second
-	// recheckMissing is how often a statement that is known to name an unknown table may start a catalog load.
-	recheckMissing = 10 * time.Second
+	// FullPatience applies in enforce and under check, where a statement that is not analysed escapes the rules.
+	FullPatience    = 2 * time.Second
+	usualPatience   = 250 * time.Millisecond
+	holdingPatience = 20 * time.Millisecond // others may be waiting for the transaction's rows
 )
 
 // A Database is one database's catalog, with the order applied.
 type Database interface {
-	// Schema returns nil before the first load.
 	Schema() *statement.Schema
-	Loading() bool
-	Await(limit time.Duration)
-	Changed()
-	Suspect(period time.Duration)
-	MayLookUp() bool
 }
 
 // planner is a session's part in finding plans.
 type planner struct {
 	database Database
-	stale    bool // the catalog may lack something that this session knows of
 	off      bool // planning has panicked
+	// madeWay lets the proxy's own connections back into databases, once the statements that name them have ended.
+	madeWay []func()
 }
 
 // resolve finds an execution's plans.
@@ -48,6 +45,9 @@ func (s *Session) resolve(x *execution) (reason wait) {
 	}
 	if x.ddl.Procedural {
 		x.ddl = x.statement.Block(s.tracker.View.Dialect)
+	}
+	if x.ddl.OnDatabase {
+		return s.makeWay(x.statement)
 	}
 	if x.plan != nil && x.plan.Executes != "" {
 		x.runs = s.prepared.named[x.plan.Executes]
@@ -68,51 +68,73 @@ func (s *Session) resolveAndAwaitCancel(x *execution) wait {
 
 // planOf returns the plan for a statement, which may be the one that it had before.
 func (s *Session) planOf(st *sqltext.Statement, known *statement.Plan) (*statement.Plan, wait) {
-	p := &s.planner
-	if p.off {
+	if s.planner.off {
 		return nil, notWaiting
 	}
-	p.stale = p.stale && p.database.Loading()
-	// DDL waits only for the first load, or a restore would wait once for each of its statements.
-	if p.stale && (!st.DDL().Changes || p.database.Schema() == nil) {
-		if !s.call.mayBlock {
-			return nil, forGoroutine
-		}
-		s.unlocked(func() { p.database.Await(CatalogPatience) })
-		p.stale = false
-	}
-	// The transaction may have made tables that the proxy's connection cannot see yet.
-	mayBeNew := s.tracker.Sending().ChangesCatalog
-	schema, path := p.database.Schema(), s.tracker.Path()
+	schema, path := s.planner.database.Schema(), s.tracker.Path()
+	schema.Catalog.NoteUse()
 	plan := known
 	if plan == nil || !plan.Fits(schema, path) {
 		plan = s.shared.Plans.Find(st, schema, path)
 	}
-	if plan != nil {
-		if plan.Missing && !mayBeNew {
-			p.database.Suspect(recheckMissing)
-		}
+	// A transaction may have made tables that the proxy's connection cannot see yet, so looking again is of no use.
+	if plan != nil && !s.tracker.Sending().ChangesCatalog && plan.Recheck() {
+		plan = nil
+	}
+	if plan != nil && (len(plan.Unread()) == 0 || !schema.Catalog.IsWorthAwaiting(s.patience())) {
 		return plan, notWaiting
 	}
 	if !s.call.mayBlock {
 		return nil, forGoroutine
 	}
-	plan = s.makePlan(st)
-	if plan != nil && plan.Missing && !mayBeNew && !p.stale && p.database.MayLookUp() {
-		p.database.Suspect(0)
-		s.unlocked(func() { p.database.Await(CatalogPatience) })
-		plan = s.makePlan(st)
-	}
-	return plan, notWaiting
+	return s.makePlan(st, schema, path), notWaiting
 }
 
-func (s *Session) makePlan(st *sqltext.Statement) (plan *statement.Plan) {
+func (s *Session) patience() time.Duration {
+	switch {
+	case s.behaviour.Mode == config.Enforce || s.config.Checking:
+		return FullPatience
+	case s.tracker.HoldsUpOthers():
+		return holdingPatience
+	}
+	return usualPatience
+}
+
+// makePlan plans a statement again and again, as the catalog learns what each plan lacked.
+func (s *Session) makePlan(st *sqltext.Statement, schema *statement.Schema, path *statement.Path) (plan *statement.Plan) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			s.notePanic(cause)
 		}
 	}()
-	path := s.tracker.Path()
-	s.unlocked(func() { plan = s.shared.Plans.Make(st, s.planner.database.Schema(), path) })
+	deadline := time.Now().Add(s.patience())
+	mayRecheck := !s.tracker.Sending().ChangesCatalog
+	s.unlocked(func() {
+		plan = s.shared.Plans.Make(st, schema, path)
+		if mayRecheck && plan.Recheck() {
+			plan = s.shared.Plans.Make(st, schema, path)
+		}
+		for len(plan.Unread()) > 0 && time.Now().Before(deadline) && schema.Catalog.Await(plan.Unread(), time.Until(deadline)) {
+			plan = s.shared.Plans.Make(st, schema, path)
+		}
+	})
 	return plan
+}
+
+// makeWay closes the proxy's own connections to the databases that a statement names.
+func (s *Session) makeWay(st *sqltext.Statement) wait {
+	if !s.call.mayBlock {
+		return forGoroutine
+	}
+	var done func()
+	s.unlocked(func() { done = s.host.MakeWay(st.Databases()) })
+	s.planner.madeWay = append(s.planner.madeWay, done)
+	return notWaiting
+}
+
+func (p *planner) endMakingWay() {
+	for _, done := range p.madeWay {
+		done()
+	}
+	p.madeWay = nil
 }

@@ -98,7 +98,7 @@ func (s *Session) bind(m clientMessage) {
 	name := fields.Text()
 	source := s.prepared.find(fields.Text())
 	var values []byte
-	if m.whole {
+	if m.whole && (len(name) == 0 || s.affords(m.size)) {
 		values = fields.Rest()
 	}
 	r := s.push(wire.Bind)

@@ -6,7 +6,6 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"pglockorder/internal/dialogue"
-	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
 	"pglockorder/wire"
@@ -22,9 +21,7 @@ const (
 
 // A prepared is a prepared statement, made by Parse or by PREPARE.
 type prepared struct {
-	text      []byte
-	statement sqltext.Statement
-	command   sqltext.Command
+	*source
 	plan      *statement.Plan // the last that it ran with
 	types     []uint32        // of its parameters, from Parse or Describe
 	typeNames []string        // or from PREPARE
@@ -33,15 +30,13 @@ type prepared struct {
 }
 
 func (p *prepared) read(sql []byte, d sqltext.Dialect) {
-	p.text = append(p.text[:0], sql...)
+	if p.source == nil {
+		p.source = new(source)
+	}
+	p.scan(sql, d)
 	p.plan = nil
 	p.refused = false
 	p.edition++
-	p.statement.ScanFirst(p.text, d)
-	p.command = p.statement.Command()
-	if len(p.statement.Shape) == 0 {
-		p.command.Verb = sqltext.Inert
-	}
 }
 
 func (p *prepared) execution() execution {
@@ -53,30 +48,28 @@ func (p *prepared) size() int {
 	if p == nil {
 		return 0
 	}
-	const fixed, perSlot = 512, 32
-	return fixed + len(p.text) + 2*len(p.statement.Shape) + perSlot*len(p.statement.Slots)
+	return p.source.size()
 }
 
 // declare gives parameter i the type that the statement was prepared with, if there is one.
 func (p *prepared) declare(parameter *statement.Parameter, i int, schema *statement.Schema) {
-	var declared keyvalue.Type
 	switch {
-	case schema == nil || parameter.Typed:
+	case parameter.Typed:
 		return
 	case i < len(p.types) && p.types[i] != 0 && p.types[i] != pgtype.UnknownOID:
-		declared = schema.Type(p.types[i])
+		parameter.As = schema.Kind(p.types[i])
 	case i < len(p.typeNames):
 		element, _, _ := strings.Cut(p.typeNames[i], " [")
-		declared = schema.TypeNamed(element)
+		parameter.As = schema.KindNamed(element)
 	default:
 		return
 	}
-	parameter.As = declared.Kind
 	parameter.Typed = true
 }
 
 // preparedStatements is what a session has prepared.
 type preparedStatements struct {
+	shared  *Shared
 	unnamed *prepared
 	named   map[string]*prepared
 	bytes   int // of the named ones
@@ -100,8 +93,11 @@ func (ps *preparedStatements) find(name []byte) *prepared {
 
 // put gives a name to a statement, or with nil to none.
 func (ps *preparedStatements) put(name string, p *prepared) {
-	ps.bytes -= ps.named[name].size()
-	delete(ps.named, name)
+	if old := ps.named[name]; old != nil {
+		ps.bytes -= old.size()
+		ps.shared.release(old.source)
+		delete(ps.named, name)
+	}
 	if p == nil {
 		return
 	}
@@ -113,6 +109,11 @@ func (ps *preparedStatements) put(name string, p *prepared) {
 	if len(ps.named) >= room*maxPrepared || ps.bytes+p.size() > room*maxPreparedBytes {
 		return
 	}
+	shared := ps.shared.share(p.source, room == 2)
+	if shared == nil {
+		return
+	}
+	p.source = shared
 	if ps.named == nil {
 		ps.named = map[string]*prepared{}
 	}
@@ -128,9 +129,17 @@ func (ps *preparedStatements) replace(name string, p *prepared, r *request) {
 func (ps *preparedStatements) forgetAll(r *request) {
 	if len(ps.named) > 0 {
 		r.extra().undo = &undo{all: ps.named}
-		ps.named = nil
-		ps.bytes = 0
+		ps.clear()
 	}
+}
+
+// clear forgets the named statements.
+func (ps *preparedStatements) clear() {
+	for _, p := range ps.named {
+		ps.shared.release(p.source)
+	}
+	ps.named = nil
+	ps.bytes = 0
 }
 
 // disown undoes what a request that failed or was skipped did to the statements.

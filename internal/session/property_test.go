@@ -17,6 +17,7 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/contain"
 )
 
 // TestMain seeds the properties. -rapid.seed and -rapid.checks try others.
@@ -181,7 +182,7 @@ func TestEveryStateThatTrafficMakesReadsBack(t *testing.T) {
 	h := offlineServer(t)
 	edges := 0
 	rapid.Check(t, func(t *rapid.T) {
-		h.shared.Auditor = record.New(store.NewState(), func() {})
+		h.shared.Auditor = record.New(store.NewState(), contain.None, func() {})
 		for _, script := range rapid.SliceOfN(anyScript, 1, 3).Draw(t, "scripts") {
 			ledgerAfter(h, batches(script), asPipeline)
 		}

@@ -28,6 +28,9 @@ func (s *Session) readServer() wait {
 			s.fromServer.PassAll(toClient, kind)
 			continue
 		}
+		if size > largeMessage && kind == wire.ErrorResponse && !s.affords(size) {
+			limit = largeMessage
+		}
 		body, arrived := s.fromServer.Body(min(size, limit))
 		if !arrived {
 			return notWaiting
@@ -172,6 +175,8 @@ func (s *Session) ready(body []byte) fate {
 	}
 	if s.queue.Len() == 0 && !s.queue.Unsynced() {
 		s.tracker.Reconcile(trackerStatus(s.status))
+		s.planner.endMakingWay()
+		s.memory.inTransit = 0
 		if s.status == wire.Idle {
 			s.portals.closeAll()
 		}

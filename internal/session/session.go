@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"pglockorder/config"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/ddl"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/dialogue"
@@ -87,6 +88,7 @@ type Session struct {
 	observer  observer
 	prepared  preparedStatements
 	portals   portals
+	memory    memory
 	guard     guard
 }
 
@@ -100,6 +102,8 @@ func New(shared *Shared, host Host, parameters map[string]string, greeting []byt
 	}
 	s := &Session{shared: shared, host: host, login: &login}
 	s.observer.session = s
+	s.prepared.shared = shared
+	s.memory.account.Budget = &shared.Budget
 	s.party.Tracker = track.New(client, &s.observer)
 	s.party.Server = login.Server
 	s.tracker = &s.party.Tracker
@@ -137,7 +141,12 @@ func (s *Session) configure(c *config.Config) {
 
 // Close implements relay.Machine.
 func (s *Session) Close() {
-	defer s.host.Left(s)
+	s.shared.Container.Contain(contain.Closing, s.finish)
+	s.shared.Container.Contain(contain.Closing, s.free)
+	s.host.Left(s)
+}
+
+func (s *Session) finish() {
 	s.party.Lock()
 	defer s.party.Unlock()
 	s.phase = ended
@@ -148,11 +157,18 @@ func (s *Session) Close() {
 	s.retractWait()
 	s.tracker.SetTime(event.Now())
 	s.tracker.Close()
+}
 
-	// The party may be kept to explain a deadlock, and with it the session.
+// free lets go of memory. The party may be kept to explain a deadlock, and with it the session.
+func (s *Session) free() {
+	s.party.Lock()
+	defer s.party.Unlock()
+	s.memory.account.Set(0)
+	s.planner.endMakingWay()
 	s.fromClient = wire.Reader{}
 	s.fromServer = wire.Reader{}
 	s.queue = wire.Queue[request]{}
+	s.prepared.clear()
 	s.prepared = preparedStatements{}
 	s.portals = portals{}
 }

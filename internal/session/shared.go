@@ -6,6 +6,9 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/record"
+	"pglockorder/internal/budget"
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/ddl"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
@@ -16,12 +19,16 @@ import (
 
 // Shared is what all the sessions of a proxy have in common.
 type Shared struct {
-	Config   atomic.Pointer[config.Config]
-	Draining atomic.Bool // each connection is to end as soon as it is idle
-	Reporter *telemetry.Reporter
-	Auditor  *record.Auditor
-	Plans    *statement.Cache
-	Parties  *deadlock.Registry
+	Config    atomic.Pointer[config.Config]
+	Draining  atomic.Bool // each connection is to end as soon as it is idle
+	Reporter  *telemetry.Reporter
+	Auditor   *record.Auditor
+	Plans     *statement.Cache
+	Parties   *deadlock.Registry
+	Container contain.Container
+	Budget    budget.Budget
+
+	sources sources
 }
 
 // A Host is the proxy, as one session sees it. The session holds its party's mutex during none of these calls.
@@ -32,7 +39,9 @@ type Host interface {
 	Left(*Session)
 
 	// Database returns the catalog of the client's database, and keeps it fresh until Left.
-	Database(name string) Database
+	Database(event.Client) Database
+	// MakeWay keeps the proxy's own connections out of some databases, which may be about to change, until done. It blocks.
+	MakeWay(databases []string) (done func())
 	// Explain rebuilds a cycle that the server has reported. It blocks.
 	Explain([]deadlock.Edge) (*event.Deadlock, []deadlock.Bulk)
 	// Deadlocked logs and counts a deadlock.
@@ -62,7 +71,6 @@ func (o *observer) Idle(held event.Lock, limit time.Duration) {
 	o.session.shared.Auditor.Idle(o.session.tracker.Client, held, limit)
 }
 
-func (o *observer) CatalogChanged() {
-	o.session.planner.database.Changed()
-	o.session.planner.stale = true
+func (o *observer) CatalogChanged(changes *catalog.Changes) {
+	o.session.planner.database.Schema().Catalog.Doubt(changes)
 }

@@ -3,6 +3,7 @@ package session
 import (
 	"slices"
 
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/event"
 	"pglockorder/internal/sqltext"
@@ -23,6 +24,14 @@ type execution struct {
 	ddl  sqltext.DDL
 }
 
+// changes returns what the execution's DDL may change in the catalog.
+func (x *execution) changes() *catalog.Changes {
+	if x.plan == nil || x.plan.Changes == nil {
+		return catalog.Everything
+	}
+	return x.plan.Changes
+}
+
 // submit judges and records a statement that has been resolved. If it returns a refusal, that must be sent in its place.
 func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
 	if x.command.Verb != sqltext.Other {
@@ -38,6 +47,8 @@ func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
 	switch {
 	case x.plan == nil || x.plan.Executes != "" && (x.runs == nil || x.runs.plan == nil):
 		s.submitUnread(r, "a statement that was not followed")
+	case !s.affords(len(x.statement.Text)):
+		s.submitUnread(r, overBudget)
 	case failed:
 		s.tracker.SentWithoutLocks(&r.step)
 		s.count(x.plan, false)
@@ -48,7 +59,7 @@ func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
 		s.noteUnboundedDDL(x)
 	}
 	if x.ddl.Changes {
-		s.tracker.SentDDL()
+		s.tracker.SentDDL(x.changes())
 	}
 	r.busy = true
 	s.guard.busy++
@@ -153,8 +164,8 @@ func (s *Session) noteUnboundedDDL(x *execution) {
 	asked := event.Lock{Statement: view.Statement(&lock.Statement{Fingerprint: x.plan.Fingerprint, Text: x.statement.Text}, 0)}
 	if c := x.plan.Claim(0); c != nil {
 		asked = view.Lock(event.ClaimOf(c), nil, asked.Statement)
-	} else if s.tracker.Sending().ChangesCatalog && !x.plan.Hidden {
-		return // it is on a table that nobody else can see yet
+	} else if x.plan.Analysed && !x.plan.Hidden {
+		return // it is on a table that does not exist, or that nobody else can see yet
 	}
 	s.shared.Reporter.UnboundedDDL(s.tracker.Client, asked.Statement)
 	s.shared.Auditor.UnboundedDDL(s.tracker.Client, asked)

@@ -11,6 +11,7 @@ type DDL struct {
 	MayCommit  bool // it can, if it is alone: by a procedure that it calls, or for each partition
 	Lock       bool // LOCK TABLE, which unlike the rest takes no snapshot
 	Procedural bool // a DO block: see Statement.Block
+	OnDatabase bool // it fails if others are connected to a database that it names
 	Unbounded  bool // a DO block that changes lock_timeout itself
 }
 
@@ -24,12 +25,18 @@ func (w words) ddl() DDL {
 	case "create":
 		return w.create()
 	case "alter":
+		if w.take("database") {
+			return DDL{Changes: true, OnDatabase: w.has("rename to", "tablespace")}
+		}
 		blocks := w.take("table", "index", "view", "materialized view", "foreign table", "sequence",
 			"trigger", "policy", "rule", "domain", "extension") || w.take("type") && w.has("attribute")
 		concurrent := w.has("detach partition") && w.has("concurrently", "finalize")
 		return DDL{Changes: true, Blocks: blocks && !concurrent}
 	case "drop":
-		exempt := w.take("index concurrently", "database", "role", "user", "group", "tablespace", "subscription", "publication")
+		if w.take("database") {
+			return DDL{Changes: true, OnDatabase: true}
+		}
+		exempt := w.take("index concurrently", "role", "user", "group", "tablespace", "subscription", "publication")
 		return DDL{Changes: true, Blocks: !exempt}
 	case "reassign":
 		return DDL{Blocks: true}
@@ -61,6 +68,8 @@ func (w words) create() DDL {
 	switch string(w.next()) {
 	case "index":
 		ddl.Blocks = !w.take("concurrently")
+	case "database":
+		ddl.OnDatabase = true
 	case "trigger", "policy", "rule", "extension":
 		ddl.Blocks = true
 	case "view":

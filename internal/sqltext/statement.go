@@ -409,6 +409,12 @@ func (s *Statement) HasParameters() bool {
 	return slices.ContainsFunc(s.values, func(v Value) bool { return v.Kind == Parameter })
 }
 
+// Size estimates the memory that the statement holds, apart from its SQL.
+func (s *Statement) Size() int {
+	const perValue, perSlot, perFrame = 16, 12, 36
+	return cap(s.Shape) + perValue*cap(s.values) + perSlot*cap(s.Slots) + perFrame*cap(s.frames)
+}
+
 // Shrink drops memory that an unusually large statement left behind, and the reference to its SQL.
 func (s *Statement) Shrink() {
 	s.sql = nil

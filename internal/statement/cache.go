@@ -3,10 +3,12 @@ package statement
 import (
 	"hash/fnv"
 	"hash/maphash"
+	"slices"
 	"sync/atomic"
 
 	"github.com/maypok86/otter/v2"
 
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/sqltext"
 )
 
@@ -26,7 +28,8 @@ func NewCache() *Cache {
 	return &Cache{plans: otter.Must(&otter.Options[uint64, *Plan]{
 		MaximumWeight: maxCacheBytes,
 		Weigher: func(_ uint64, p *Plan) uint32 {
-			return uint32(400 + len(p.shape) + len(p.Shape) + 400*len(p.targets))
+			const perPlan, perTarget = 700, 700
+			return uint32(perPlan + len(p.shape) + len(p.Shape) + perTarget*len(p.targets))
 		},
 	})}
 }
@@ -35,10 +38,10 @@ func NewCache() *Cache {
 func (c *Cache) Parses() uint64 { return c.parses.Load() }
 
 func cacheKey(st *sqltext.Statement, s *Schema, path *Path) uint64 {
-	return maphash.Bytes(seed, st.Shape) ^ path.hash ^ s.identity()*0x9e3779b97f4a7c15
+	return maphash.Bytes(seed, st.Shape) ^ path.hash ^ s.id*0x9e3779b97f4a7c15
 }
 
-// Find returns the plan for a statement if that needs no parser, else nil. The schema may be nil.
+// Find returns the plan for a statement if that needs no parser, else nil.
 func (c *Cache) Find(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 	if st.Flaw != "" {
 		return newPlan(st, s, path, Gap(st.Flaw))
@@ -60,16 +63,15 @@ func (c *Cache) Find(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 }
 
 // Make returns the plan for a statement, calling the parser if need be, which can take milliseconds.
+// It does not wait for the catalog: see Plan.Unread.
 func (c *Cache) Make(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 	if p := c.Find(st, s, path); p != nil {
 		return p
 	}
-	p := newPlan(st, s, path, NoCatalog)
+	p := newPlan(st, s, path, NotParsed)
 	p.shape = string(st.Shape)
-	if s != nil {
-		c.parses.Add(1)
-		build(p, st, s, path)
-	}
+	c.parses.Add(1)
+	build(p, st, s, path)
 	c.plans.Set(cacheKey(st, s, path), p)
 	return p
 }
@@ -78,10 +80,34 @@ func (c *Cache) Make(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 func newPlan(st *sqltext.Statement, s *Schema, path *Path, gap Gap) *Plan {
 	h := fnv.New64a()
 	h.Write(st.Shape)
-	return &Plan{
-		Fingerprint: h.Sum64(), Shape: sqltext.ShapeText(st.Shape), Gap: gap, Hidden: true,
-		DDL: st.DDL(), schema: s.identity(), path: path.hash,
+	p := &Plan{
+		Fingerprint: h.Sum64(),
+		Shape:       sqltext.ShapeText(st.Shape),
+		Gap:         gap,
+		Hidden:      true,
+		DDL:         st.DDL(),
+		origin:      origin{schema: s.id, path: path.hash},
 	}
+	if p.DDL.Changes {
+		p.Changes = changesOf(st, path)
+	}
+	return p
+}
+
+// maxChangedNames bounds the pairs of schema and name that one statement makes the catalog look at.
+const maxChangedNames = 8192
+
+func changesOf(st *sqltext.Statement, path *Path) *catalog.Changes {
+	reach := st.Reach()
+	changes := &catalog.Changes{Names: reach.Names, In: slices.Concat(reach.Qualifiers, path.schemas), Routines: reach.Routines}
+	// With an unknown path, a name could be in any schema.
+	if reach.Unknown || len(path.schemas) == 0 && len(reach.Qualifiers) == 0 || len(changes.Names)*len(changes.In) > maxChangedNames {
+		return catalog.Everything
+	}
+	if reach.Schemas {
+		changes.Schemas = reach.Names
+	}
+	return changes
 }
 
 // Close ends the cache's background work.

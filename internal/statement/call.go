@@ -38,10 +38,6 @@ type expression struct {
 // call plans a function call. If it is special, its arguments are planned too.
 func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool) {
 	name := lastName(call.Funcname)
-	if p.schema.functions[name] {
-		p.miss(HiddenLocks)
-		return term{}, false
-	}
 	if name == "set_config" && len(call.Args) == 3 {
 		p.plan.settings = append(p.plan.settings, [3]source(p.sources(call.Args, sc)))
 		return term{}, true
@@ -51,10 +47,14 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 		rest, special = strings.CutPrefix(name, "pg_advisory_")
 	}
 	if !tries && !special || len(call.Args) >= len(advisoryKeys) {
+		if p.mayLock(name) {
+			p.miss(HiddenLocks)
+		}
 		return term{}, false
 	}
+	p.locksRows = true
 	t := &target{limit: computed, all: rest == "unlock_all", Claim: lock.Claim{
-		Table: p.schema.advisory, Mode: lock.AdvisoryExclusive, Origin: lock.Advisory, Proof: lock.Granted,
+		Table: p.advisory(), Mode: lock.AdvisoryExclusive, Origin: lock.Advisory, Proof: lock.Granted,
 		Session: !strings.HasPrefix(rest, "xact_"), NoWait: tries, Exact: !sc.conditional, Plain: true,
 	}}
 	if strings.HasSuffix(rest, "_shared") {

@@ -109,7 +109,8 @@ func (sc *scope) findCTE(name *pg.RangeVar) *cte {
 func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 	c := sc.findCTE(name)
 	if c == nil {
-		return p.relationItem(p.relation(name), name, q)
+		t, _ := p.relation(name)
+		return p.relationItem(t, name, q)
 	}
 	it := &item{open: true}
 	if !c.planned {
@@ -171,6 +172,10 @@ func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
 		if t != t.root {
 			i = t.root.column(c.Name)
 		}
+		if i < 0 { // the partition and its root were read on either side of some DDL
+			it.outputs = append(it.outputs, output{name: c.Name, term: unknownColumn()})
+			continue
+		}
 		it.outputs = append(it.outputs, output{name: c.Name, term: term{kind: columnTerm, column: columnRef{s, i}}})
 	}
 	return it
@@ -178,8 +183,15 @@ func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
 
 // view plans a view's definition as a subquery.
 func (p *planner) view(t *table) *query {
+	e := p.lookUp(catalog.Key{Kind: catalog.ViewQuery, OID: t.OID})
+	if e == nil {
+		return nil
+	}
+	if e.ViewQuery == "" {
+		p.plan.absent = append(p.plan.absent, e.Version) // DDL was in the way
+	}
 	var st sqltext.Statement
-	st.Scan([]byte(p.schema.Snapshot.Views[t.OID]), 0, sqltext.Dialect{})
+	st.Scan([]byte(e.ViewQuery), 0, sqltext.Dialect{})
 	var node *pg.Node
 	p.views++
 	if p.views <= maxViews {

@@ -18,16 +18,16 @@ import (
 func smallSchema() *Schema {
 	columns := []catalog.Column{{Name: "a", Type: pgtype.Int4OID}, {Name: "b", Type: pgtype.TextOID}}
 	relation := func(oid, root uint32, name string, kind catalog.RelationKind) *catalog.Relation {
-		return &catalog.Relation{OID: oid, Root: root, Schema: "public", Name: name, Kind: kind, Columns: columns}
+		return &catalog.Relation{Summary: catalog.Summary{OID: oid, Root: root, Schema: "public", Name: name, Kind: kind}, Columns: columns}
 	}
 	p, c := relation(1, 1, "p", catalog.PlainTable), relation(2, 2, "c", catalog.PartitionedTable)
 	p.Keys = []catalog.UniqueKey{{Name: "pk", Primary: true, Columns: []string{"a"}}, {Name: "u", Columns: []string{"b"}}}
 	c.Keys = []catalog.UniqueKey{{Name: "ck", Primary: true, Columns: []string{"a", "b"}}}
-	c.ForeignKeys = []catalog.ForeignKey{{Parent: 1, Columns: []string{"a"}, ParentColumns: []string{"a"}, OnDelete: catalog.Cascade, OnUpdate: catalog.SetNull}}
-	return NewSchema(&catalog.Snapshot{
-		Relations: []*catalog.Relation{p, c, relation(3, 2, "d", catalog.PlainTable), relation(4, 4, "v", catalog.View)},
-		Views:     map[uint32]string{4: "SELECT a, lower(b) FROM public.p WHERE a > 0"},
-	}, []config.OrderEntry{{Table: "p"}, {Table: "c", Key: []lock.KeyColumn{{Name: "b", Descending: true}}}}, 1, &Turns{})
+	c.ForeignKeys = []catalog.ForeignKey{{Child: 2, Parent: 1, Columns: []string{"a"}, ParentColumns: []string{"a"}, OnDelete: catalog.Cascade, OnUpdate: catalog.SetNull}}
+	p.Referrers = c.ForeignKeys
+	relations := []*catalog.Relation{p, c, relation(3, 2, "d", catalog.PlainTable), relation(4, 4, "v", catalog.View)}
+	fixed := catalog.Fixed(relations, map[uint32]string{4: "SELECT a, lower(b) FROM public.p WHERE a > 0"})
+	return NewSchema(fixed, []config.OrderEntry{{Table: "p"}, {Table: "c", Key: []lock.KeyColumn{{Name: "b", Descending: true}}}}, 1, &History{})
 }
 
 // A walker takes statements the way that a session does.

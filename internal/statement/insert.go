@@ -35,7 +35,7 @@ func (p *planner) newRows(s *scan, f *facts, claimed *lock.Key) (added []*target
 	if len(added) == 0 && claimed == nil {
 		added = append(added, p.newKeys(s, nil, f))
 	}
-	for _, ref := range s.table.parents {
+	for _, ref := range p.parents(s.table) {
 		added = append(added, p.checkParent(ref, s, f))
 	}
 	return added

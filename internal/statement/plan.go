@@ -1,6 +1,7 @@
 package statement
 
 import (
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/sqltext"
@@ -27,15 +28,19 @@ type Plan struct {
 	Gap         Gap  // empty if everything is known
 	Analysed    bool // false if nothing is
 	Hidden      bool // it may take locks that the plan lacks
-	Missing     bool // it names a table that the catalog lacks
-	DDL         sqltext.DDL
+	// Unseen is set if it locks rows of tables that the catalog had not read in time.
+	Unseen bool
+	// Learns is set if its result rows say which rows it has locked.
+	Learns bool
 
-	Executes         string      // the statement that EXECUTE runs
-	CreatesTemporary string      // a temporary table
-	UntilCommit      bool        // it is dropped when the transaction ends
-	DropsTemporary   []string    // likewise
-	IndexedTable     *lock.Table // of a plain CREATE INDEX
-	Learns           bool        // its result rows say which rows it locked
+	DDL          sqltext.DDL
+	Changes      *catalog.Changes // what it may change in the catalog, if DDL.Changes
+	IndexedTable *lock.Table      // of a plain CREATE INDEX
+
+	Executes         string   // the statement that EXECUTE runs
+	CreatesTemporary string   // a temporary table
+	UntilCommit      bool     // that is dropped when the transaction ends
+	DropsTemporary   []string // likewise
 
 	targets   []*target
 	unlocks   []*target
@@ -43,9 +48,17 @@ type Plan struct {
 	arguments []source    // of EXECUTE
 	columns   int         // in a result row
 	learners  []learner
-	shape     string
-	schema    uint64
-	path      uint64
+
+	origin
+}
+
+// origin is what a plan was made from.
+type origin struct {
+	shape  string
+	schema uint64
+	path   uint64
+	basis  *Basis
+	absent []*catalog.Version // these say that tables which it names do not exist
 }
 
 // A source says where in a statement a value comes from.
@@ -136,14 +149,24 @@ func (p *Plan) LearnedKey(part uint16) *lock.Key {
 	return nil
 }
 
-// Fits reports whether the plan was made for this schema and path.
+// Fits reports whether the plan was made for this schema and path, from definitions that still hold.
 func (p *Plan) Fits(s *Schema, path *Path) bool {
-	return p.schema == s.identity() && p.path == path.hash
+	return p.schema == s.id && p.path == path.hash && (p.basis == nil || p.basis.Holds())
 }
 
-func (s *Schema) identity() uint64 {
-	if s == nil {
-		return 0
+// Unread lists the entries of the catalog that the plan had to do without.
+func (p *Plan) Unread() []*catalog.Version {
+	if p.basis == nil {
+		return nil
 	}
-	return s.id
+	return p.basis.Unread
+}
+
+// Recheck has the catalog look again, now and then, for tables that the statement names and that were not found.
+// It reports whether it has, after which the plan no longer fits.
+func (p *Plan) Recheck() (doubted bool) {
+	for _, v := range p.absent {
+		doubted = v.Recheck() || doubted
+	}
+	return doubted
 }

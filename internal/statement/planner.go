@@ -23,13 +23,17 @@ const (
 
 // A planner builds one plan from one syntax tree.
 type planner struct {
+	resolver
 	plan   *Plan
-	schema *Schema
 	path   *Path
 	slotAt map[int32]int // nil inside a view, whose literals are not the statement's
 	reads  []*target
 	views  int
 	scans  int
+
+	locksRows bool // even if of tables that are not known
+	// Whether it names relations that are temporary, and ones that others can see.
+	namesTemporary, namesLasting bool
 }
 
 // parse returns the tree of a statement's shape, and which slot stands at each offset in it. The tree is nil if the parser refuses.
@@ -48,15 +52,33 @@ func parse(st *sqltext.Statement) (*pg.Node, map[int32]int) {
 func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	node, slotAt := parse(st)
 	if node == nil {
-		plan.Gap = NotParsed
 		return
 	}
 	plan.Gap = ""
 	plan.Analysed = true
 	plan.Hidden = false
-	p := &planner{plan: plan, schema: s, path: path, slotAt: slotAt}
+	p := &planner{resolver: newResolver(s), plan: plan, path: path, slotAt: slotAt}
 	p.statement(node)
-	p.finish()
+	p.addReads()
+	plan.basis = p.basis
+	if len(p.basis.Unread) > 0 {
+		p.dropLocks()
+	}
+	plan.Learns = len(plan.learners) > 0
+	if plan.DDL.Changes && plan.Changes == nil {
+		plan.Changes = changesOf(st, path)
+	}
+}
+
+// dropLocks leaves a plan that lacks some definitions with only what the statement does to its session.
+func (p *planner) dropLocks() {
+	plan := p.plan
+	plan.Unseen = p.locksRows
+	plan.Gap = NoCatalog
+	plan.Analysed = false
+	plan.Hidden = true
+	plan.targets = nil
+	plan.learners = nil
 }
 
 func (p *planner) statement(node *pg.Node) {
@@ -124,8 +146,8 @@ func (p *planner) learnFrom(q *query) {
 	}
 }
 
-// finish adds the table locks of what the statement only reads.
-func (p *planner) finish() {
+// addReads adds the table locks of what the statement only reads.
+func (p *planner) addReads() {
 	plan := p.plan
 	// A claim on rows implies its table lock, so a read of the same table adds nothing.
 	for _, read := range p.reads {
@@ -133,7 +155,6 @@ func (p *planner) finish() {
 			p.add(read)
 		}
 	}
-	plan.Learns = len(plan.learners) > 0
 }
 
 func (p *planner) add(t *target) *target {
@@ -146,9 +167,8 @@ func (p *planner) add(t *target) *target {
 	return t
 }
 
-// claim makes a target on rows of a table. Every target is made here, so a table has its turn before any ledger can see it.
+// claim makes a target on rows of a table.
 func (p *planner) claim(t *table, mode lock.Mode, origin lock.Origin) *target {
-	p.schema.takeTurn(t)
 	return &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: origin, Proof: lock.Implied, Sequence: lock.Unordered}, limit: computed}
 }
 
@@ -178,24 +198,28 @@ func (p *planner) fires(t *table, events catalog.Events) {
 	}
 }
 
-// find resolves a name. It gives nil for what takes no part in deadlocks, and for what is unknown.
-func (p *planner) find(schema, name string) (t *table, unknown bool) {
-	t, temporary := p.path.find(p.schema.byName[name], schema, name)
-	if t != nil && t.System {
-		return nil, false
+// find resolves the name of a relation or an index. Its table is nil for what takes no part in deadlocks, and for what is unknown.
+func (p *planner) find(schema, name string) (*table, resolution) {
+	found := p.resolve(p.path, schema, name)
+	p.namesTemporary = p.namesTemporary || found.temporary
+	p.namesLasting = p.namesLasting || !found.temporary
+	if found.summary == nil {
+		return nil, found
 	}
-	return t, t == nil && !temporary
+	return p.table(found.summary.OID), found
 }
 
-func (p *planner) relation(name *pg.RangeVar) *table {
-	t, unknown := p.find(name.Schemaname, name.Relname)
-	if unknown {
-		p.plan.Missing = true
-		if p.plan.Gap == "" {
-			p.plan.Gap = UnknownTable
-		}
+// relation resolves a name that must exist for the statement to run. It also reports whether the name is unknown.
+func (p *planner) relation(name *pg.RangeVar) (t *table, unknown bool) {
+	t, found := p.find(name.Schemaname, name.Relname)
+	if t != nil || found.temporary || found.system {
+		return t, false
 	}
-	return t
+	p.plan.absent = append(p.plan.absent, found.absent...)
+	if p.plan.Gap == "" {
+		p.plan.Gap = UnknownTable
+	}
+	return nil, true
 }
 
 // walk visits the nodes under m from the top, and does not descend where visit returns false.

@@ -61,7 +61,7 @@ func (q *query) describeFilter(t *target, s *scan, named *key) {
 
 // nameParents notes the parent rows that a condition on a foreign key puts all of t's rows under.
 func (p *planner) nameParents(t *target, s *scan, q *query) {
-	for _, ref := range s.table.parents {
+	for _, ref := range p.parents(s.table) {
 		parent := p.claim(ref.parent, lock.NoMode, lock.ForeignKey)
 		if ref.key != nil && q.facts.nameBy(parent, ref.key, s, ref.columns) {
 			t.parents = append(t.parents, parent)

@@ -273,6 +273,7 @@ var rowModes = map[pg.LockClauseStrength]lock.Mode{
 // lockRows plans FOR UPDATE and its kin. A table that several clauses name gets the strongest mode.
 func (p *planner) lockRows(clauses []*pg.Node, sc *scope, q *query) {
 	for _, node := range clauses {
+		p.locksRows = true
 		clause := node.GetLockingClause()
 		scans := q.scans
 		if len(clause.LockedRels) > 0 {

@@ -155,7 +155,7 @@ func (p *planner) castKind(name *pg.TypeName) keyvalue.Kind {
 	if len(name.Typmods) > 0 {
 		return keyvalue.Unreadable
 	}
-	return p.schema.typeNames[lastName(name.Names)].Kind
+	return p.kindNamed(lastName(name.Names))
 }
 
 func (t term) cast(kind keyvalue.Kind) term {

@@ -11,11 +11,12 @@ import (
 
 // written puts the table that a statement writes in scope. The scan is nil if its rows cannot be followed.
 func (p *planner) written(name *pg.RangeVar, events catalog.Events, sc *scope, q *query) (*scan, *item) {
-	t := p.relation(name)
+	p.locksRows = true
+	t, unknown := p.relation(name)
 	it := p.relationItem(t, name, q)
 	sc.add(it, name.Alias)
 	if t == nil {
-		p.plan.Hidden = p.plan.Hidden || p.plan.Missing
+		p.plan.Hidden = p.plan.Hidden || unknown
 		return nil, it
 	}
 	p.read(t, lock.RowExclusive)
@@ -134,7 +135,7 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 			created.Doubtful = true
 		}
 	}
-	for _, ref := range s.table.parents {
+	for _, ref := range p.parents(s.table) {
 		changed := changes(ref.columns)
 		check := p.checkParent(ref, next, after)
 		check.Rewritten = t.Origin == lock.Update
@@ -145,13 +146,15 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 			check.Origin = lock.Recheck
 		}
 	}
-	for _, ref := range s.table.children {
-		if ref.key != nil && locksChildren(ref.OnUpdate) && len(changes(ref.key.columns)) > 0 {
-			cascade := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
-			cascade.changes = changes(ref.key.columns)
-			cascade.onChange = true
-			cascade.Doubtful = true
-		}
+	followsChange := func(fk *catalog.ForeignKey) bool {
+		k := s.table.keyOn(fk.ParentColumns)
+		return locksChildren(fk.OnUpdate) && k != nil && len(changes(k.columns)) > 0
+	}
+	for _, ref := range p.children(s.table, followsChange) {
+		cascade := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
+		cascade.changes = changes(ref.key.columns)
+		cascade.onChange = true
+		cascade.Doubtful = true
 	}
 }
 
@@ -199,8 +202,8 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 
 // cascade adds the locks that deleting rows of parent takes in its children, and in theirs.
 func (p *planner) cascade(parent *table, reached map[*table]bool) {
-	for _, ref := range parent.children {
-		if !locksChildren(ref.OnDelete) || reached[ref.child] {
+	for _, ref := range p.children(parent, func(fk *catalog.ForeignKey) bool { return locksChildren(fk.OnDelete) }) {
+		if reached[ref.child] || p.plan.Gap == TooComplex {
 			continue
 		}
 		t := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))

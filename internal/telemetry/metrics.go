@@ -8,6 +8,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"pglockorder/internal/budget"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
 )
 
@@ -24,6 +26,7 @@ const (
 	Unreachable  Refusal = "upstream"
 	Trust        Refusal = "trust"
 	Plaintext    Refusal = "tls_required"
+	OutOfFiles   Refusal = "files"
 )
 
 // Sources supplies the metrics that are kept elsewhere.
@@ -31,6 +34,7 @@ type Sources struct {
 	Statements      func(event.Analysis) uint64
 	Parses          func() uint64
 	Connections     func() int
+	Memory          func() int64
 	ServerDeadlocks func(context.Context) (map[string]int64, error)
 }
 
@@ -38,10 +42,10 @@ type Sources struct {
 type Metrics struct {
 	Registry *prometheus.Registry
 
-	Panics, VictimRetries, DDLRetries, CatalogFailures, ReloadFailures, AuditDrops prometheus.Counter
+	Panics, VictimRetries, DDLRetries, CatalogFailures, ReloadFailures, SaveFailures, AuditDrops prometheus.Counter
 
-	violations, deadlocks, refusals *prometheus.CounterVec
-	ddlTimeouts                     prometheus.Counter
+	violations, deadlocks, refusals, panics *prometheus.CounterVec
+	ddlTimeouts                             prometheus.Counter
 }
 
 func newMetrics(sources Sources, log *Log) *Metrics {
@@ -59,12 +63,14 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 	m.violations = auto.NewCounterVec(named("violations_total", "Statements that broke a rule."), []string{"rule", "table", "action"})
 	m.deadlocks = auto.NewCounterVec(named("deadlocks_total", "Deadlocks, by who found them."), []string{"source"})
 	m.refusals = auto.NewCounterVec(named("refused_connections_total", "Connections that the proxy turned away."), []string{"reason"})
+	m.panics = auto.NewCounterVec(named("panics_total", "Pieces of work that a bug cut short, other than analysis."), []string{"work"})
 	m.ddlTimeouts = auto.NewCounter(named("ddl_lock_timeouts_total", "Attempts at DDL that gave up waiting for a lock."))
 	m.DDLRetries = auto.NewCounter(named("ddl_retries_total", "Attempts at DDL after the first."))
 	m.VictimRetries = auto.NewCounter(named("deadlock_victim_retries_total", "Victims whose transaction had been a victim shortly before."))
 	m.Panics = auto.NewCounter(named("analysis_panics_total", "Connections whose analysis was turned off by a bug."))
 	m.CatalogFailures = auto.NewCounter(named("catalog_load_failures_total", "Failed reads of a database's catalog."))
 	m.ReloadFailures = auto.NewCounter(named("config_reload_failures_total", "Reloads that kept the old config."))
+	m.SaveFailures = auto.NewCounter(named("state_save_failures_total", "Failed writes of the state file."))
 	m.AuditDrops = auto.NewCounter(named("audit_dropped_total", "Observations that the audit had no room for."))
 	read(named("log_lines_dropped_total", "Log lines lost to a reader that fell behind."), log.sink.dropped.Load)
 	read(named("parses_total", "Statements that needed the SQL parser."), sources.Parses)
@@ -75,13 +81,19 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 	}
 	auto.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + "client_connections", Help: "Open client connections."},
 		func() float64 { return float64(sources.Connections()) })
+	auto.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + "memory_budget_used_bytes", Help: "Memory in buffered messages and remembered statements."},
+		func() float64 { return float64(sources.Memory()) })
+	auto.NewGauge(prometheus.GaugeOpts{Name: prefix + "memory_budget_bytes", Help: "The most of that, past which traffic is relayed unanalysed."}).Set(budget.Total)
 
 	// Series that exist from the start let increase() see their first event.
 	for _, source := range []event.Source{event.Postgres, event.Proxy} {
 		m.deadlocks.WithLabelValues(string(source))
 	}
-	for _, reason := range []Refusal{TooMany, BadStartup, LoginTimeout, Unreachable, Trust, Plaintext} {
+	for _, reason := range []Refusal{TooMany, BadStartup, LoginTimeout, Unreachable, Trust, Plaintext, OutOfFiles} {
 		m.refusals.WithLabelValues(string(reason))
+	}
+	for _, work := range contain.All {
+		m.panics.WithLabelValues(string(work))
 	}
 	return m
 }

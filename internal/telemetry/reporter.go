@@ -1,12 +1,15 @@
 package telemetry
 
 import (
+	"fmt"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
+	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
 )
@@ -35,6 +38,7 @@ type kind struct {
 	action          policy.Action
 	requested, held event.Fingerprint
 	refusal         Refusal
+	panicked        contain.Work
 }
 
 type repeat struct {
@@ -124,4 +128,21 @@ func (r *Reporter) Refused(reason Refusal, client, message string) {
 		r.Log.Warn("connection refused", zap.String("reason", string(reason)), zap.String("client", client),
 			zap.String("error", message), zap.Int("skipped", skipped))
 	}
+}
+
+// Contain implements contain.Container. It logs a panic unless one in the same kind of work was logged lately.
+func (r *Reporter) Contain(work contain.Work, do func()) (finished bool) {
+	defer func() {
+		if finished {
+			return
+		}
+		cause := recover()
+		r.panics.WithLabelValues(string(work)).Inc()
+		if skipped, ok := r.admit(kind{panicked: work}); ok {
+			r.Log.Error("work panicked", zap.String("work", string(work)), zap.String("panic", fmt.Sprint(cause)),
+				zap.ByteString("stack", debug.Stack()), zap.Int("skipped", skipped))
+		}
+	}()
+	do()
+	return true
 }

@@ -1,6 +1,9 @@
 package track
 
 import (
+	"slices"
+
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/need"
 	"pglockorder/internal/sqltext"
@@ -8,8 +11,14 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// maxSessionLocks bounds a session's ledger of advisory locks. Past it they are forgotten.
-const maxSessionLocks = 10_000
+const (
+	// maxSessionLocks bounds a session's ledger of advisory locks. Past it they are forgotten.
+	maxSessionLocks = 10_000
+	// maxChanges bounds the DDL statements of a transaction that are told apart. Past it, anything may have changed.
+	maxChanges = 200
+	// maxUnread bounds the statements of a transaction that are recorded as unread.
+	maxUnread = 100
+)
 
 // A Step is what the tracker needs to remember of a request until its reply. The zero value stands for one that it was not told of.
 type Step struct {
@@ -77,6 +86,7 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 	source := t.source(b, in.statements)
 	step.plan = b.Plan
 	step.ref = in.Open(source)
+	in.textBytes += len(source.Text)
 
 	held := t.held(in)
 	audited := t.judges(txn, b.Plan)
@@ -113,6 +123,9 @@ func (t *Tracker) applyEffects(b *statement.Bound, in *scope) {
 		in.hides = true
 		t.sessionLocks.Doubt()
 	}
+	if b.Plan.Unseen {
+		t.sending.unjudged = true // later statements would seem to take its locks anew
+	}
 	if b.Plan.CreatesTemporary != "" || len(b.Plan.DropsTemporary) > 0 {
 		t.followTemporary(b.Plan)
 	}
@@ -136,7 +149,16 @@ func (t *Tracker) unlock(r *lock.Request) {
 func (t *Tracker) SentWithoutLocks(step *Step) { t.join(step) }
 
 // SentDDL notes that the statement that was sent last may change the catalog.
-func (t *Tracker) SentDDL() { t.transaction().changesCatalog = true }
+func (t *Tracker) SentDDL(changes *catalog.Changes) {
+	txn := t.transaction()
+	switch {
+	case slices.Contains(txn.changes, catalog.Everything) || slices.Contains(txn.changes, changes):
+	case len(txn.changes) == maxChanges || changes == catalog.Everything:
+		txn.changes = []*catalog.Changes{catalog.Everything}
+	default:
+		txn.changes = append(txn.changes, changes)
+	}
+}
 
 // SentUnread records SQL that could not be read at all. It may even have ended the transaction.
 func (t *Tracker) SentUnread(why string, step *Step) {
@@ -145,7 +167,10 @@ func (t *Tracker) SentUnread(why string, step *Step) {
 	txn.referenced = true
 	txn.scope.hides = true
 	txn.scope.statements++
-	step.ref = txn.scope.Open(lock.Statement{Number: txn.scope.statements, At: t.now, Shape: "(" + why + ")", Hidden: true})
+	txn.unread++
+	if txn.unread <= maxUnread {
+		step.ref = txn.scope.Open(lock.Statement{Number: txn.scope.statements, At: t.now, Shape: "(" + why + ")", Hidden: true})
+	}
 	t.sessionLocks.Doubt()
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/record"
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/offline"
@@ -201,4 +202,4 @@ func (c *connection) Idle(held event.Lock, _ time.Duration) {
 	fmt.Fprintf(&c.heard, "! idle, holding %s\n", held.Subject())
 }
 
-func (c *connection) CatalogChanged() { c.heard.WriteString("! catalog changed\n") }
+func (c *connection) CatalogChanged(*catalog.Changes) { c.heard.WriteString("! catalog changed\n") }

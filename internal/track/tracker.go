@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"pglockorder/internal/audit/record"
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
@@ -40,7 +41,7 @@ type Observer interface {
 	// Idle is a lock that was held while the client sent nothing for longer than limit.
 	Idle(held event.Lock, limit time.Duration)
 	// CatalogChanged is DDL that has committed.
-	CatalogChanged()
+	CatalogChanged(*catalog.Changes)
 }
 
 // A Tracker follows one connection. It is not safe for concurrent use.
@@ -75,6 +76,24 @@ func (t *Tracker) SetTime(now time.Duration) { t.now = now }
 type Ledger struct {
 	lock.Ledger
 	Began, Ended time.Duration
+	textBytes    int
+}
+
+// Size estimates the memory that the ledger holds.
+func (l *Ledger) Size() int {
+	const perStatement, perLock, mostText = 250, 80, 4 << 20
+	return perStatement*l.Statements() + perLock*l.Len() + min(l.textBytes, mostText)
+}
+
+// Size estimates the memory of the ledgers, apart from those of transactions in the middle of a pipeline.
+func (t *Tracker) Size() (bytes int) {
+	if t.running != nil {
+		bytes = t.running.scope.Size()
+	}
+	if t.sending != nil && t.sending != t.running {
+		bytes += t.sending.scope.Size()
+	}
+	return bytes
 }
 
 // Running returns the ledger of the transaction that the server is in, or nil.
@@ -119,6 +138,11 @@ func (t *Tracker) Sending() Position { return t.sending.position() }
 
 // Serving describes the transaction that the server is in. In a pipeline, that can be an earlier one.
 func (t *Tracker) Serving() Position { return t.running.position() }
+
+// HoldsUpOthers reports whether the open transaction is known to hold a lock that others' reads or writes can wait for.
+func (t *Tracker) HoldsUpOthers() bool {
+	return t.running != nil && t.running.scope.HoldsUpOthers().Exists()
+}
 
 // HoldsUpNobody reports whether the open transaction is known to hold no lock that others' reads or writes can wait for.
 func (t *Tracker) HoldsUpNobody() bool {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"pglockorder/internal/audit/record"
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 )
 
@@ -41,9 +42,11 @@ type progress struct {
 	referenced     bool // after an error or unread SQL, steps may outlive it, so its memory is not reused
 	deferring      bool // SET CONSTRAINTS ... DEFERRED is in force
 	fixedSnapshot  bool
-	changesCatalog bool
 	wasIdle        bool // that has been reported
 	usedSavepoints bool
+
+	changes []*catalog.Changes // what its DDL may change
+	unread  int                // statements that could not be read
 
 	settingsBefore *overrides // the lasting settings at its start
 	settingsAfter  *overrides // and when its end was sent
@@ -61,7 +64,7 @@ func (txn *transaction) position() Position {
 		Failed:         txn.failed,
 		Unjudged:       txn.unjudged,
 		FixedSnapshot:  txn.fixedSnapshot,
-		ChangesCatalog: txn.changesCatalog,
+		ChangesCatalog: len(txn.changes) > 0,
 	}
 }
 
@@ -80,6 +83,7 @@ func recycle(txn *transaction) {
 	txn.own.Reset()
 	txn.own.recorder.Reset()
 	txn.own.Ended = 0
+	txn.own.textBytes = 0
 	txn.own.statements = 0
 	txn.own.rejectable = false
 	txn.own.hides = false
@@ -149,8 +153,8 @@ func (t *Tracker) finish(committed bool) {
 		for _, v := range txn.ifCommitted {
 			t.observer.Violation(v)
 		}
-		if txn.changesCatalog {
-			t.observer.CatalogChanged()
+		for _, changes := range txn.changes {
+			t.observer.CatalogChanged(changes)
 		}
 	}
 	txn.finished = true

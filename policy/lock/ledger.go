@@ -1,7 +1,6 @@
 package lock
 
 import (
-	"hash/maphash"
 	"time"
 )
 
@@ -50,6 +49,7 @@ type claimRecord struct {
 	named       bool
 	alias       bool // its entries were learned for rows named by another key
 	aliased     bool // the result named its rows by the table's own key too
+	crowded     bool // some of its entries left the index while pending, so Learn may have missed them
 	afterHidden bool
 	filter      Filter
 }
@@ -61,6 +61,8 @@ type entry struct {
 	start, end uint32
 	state      State
 	learned    bool
+	listed     bool   // in the index
+	extra      uint16 // of a session lock: how many more times it is held
 }
 
 // A Ledger records the locks of one transaction in the order they were asked for.
@@ -191,16 +193,6 @@ func (l *Ledger) repeats(r *Request, row Value) bool {
 	return false
 }
 
-var seed = maphash.MakeSeed()
-
-func hashOf(t *Table, k *Key, row Value) uint32 {
-	h := t.ID * 0x9e3779b1
-	if row == nil {
-		return h >> 8
-	}
-	return h ^ k.ID ^ uint32(maphash.Bytes(seed, row))
-}
-
 func (l *Ledger) push(claim int32, row Value, state State) bool {
 	if len(l.entries) >= MaxLocks || len(l.values)+len(row) > maxKeyBytes || len(l.groups) >= maxGroups {
 		l.full = true
@@ -216,54 +208,13 @@ func (l *Ledger) push(claim int32, row Value, state State) bool {
 	l.entries = append(l.entries, entry{claim: claim, next: none, start: start, end: uint32(len(l.values)), state: state})
 	if row != nil || c.Mode.OnTable() {
 		l.entries[i].hash = hashOf(c.Table, c.Key, row)
+		l.thinOut(i)
 		l.link(i)
 	}
 	if state != Waiting {
 		l.raise(i)
 	}
 	return true
-}
-
-func (l *Ledger) indexed(i int32) bool {
-	e := &l.entries[i]
-	return e.end > e.start || l.claims[e.claim].Mode.OnTable()
-}
-
-// Buckets hold an entry's index plus one, so that cleared memory is an empty table.
-func (l *Ledger) bucket(hash uint32) *int32 { return &l.buckets[hash&uint32(len(l.buckets)-1)] }
-
-func (l *Ledger) link(i int32) {
-	head := l.bucket(l.entries[i].hash)
-	l.entries[i].next = *head - 1
-	*head = i + 1
-}
-
-func (l *Ledger) grow() {
-	l.buckets = make([]int32, max(firstBuckets, 4*len(l.buckets)))
-	for i := range int32(len(l.entries)) {
-		if l.indexed(i) {
-			l.link(i)
-		}
-	}
-}
-
-// first returns the newest entry on a row, or on the table itself if row is nil.
-func (l *Ledger) first(t *Table, k *Key, row Value) int32 {
-	if len(l.entries) == 0 {
-		return none
-	}
-	return l.same(*l.bucket(hashOf(t, k, row))-1, t, k, row)
-}
-
-func (l *Ledger) same(i int32, t *Table, k *Key, row Value) int32 {
-	for ; i != none; i = l.entries[i].next {
-		e := &l.entries[i]
-		c := &l.claims[e.claim]
-		if c.Table.ID == t.ID && string(l.values[e.start:e.end]) == string(row) && (row == nil || c.Key.ID == k.ID) {
-			break
-		}
-	}
-	return i
 }
 
 // Large reports whether the ledger has grown past what is worth keeping for reuse.

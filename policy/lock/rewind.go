@@ -68,9 +68,7 @@ func (l *Ledger) relearn(row lateRow) {
 func (l *Ledger) truncate(m Mark, statements int) {
 	l.dropMaxima(int32(m.entries))
 	for i := int32(len(l.entries)) - 1; int(i) >= m.entries; i-- {
-		if l.indexed(i) {
-			*l.bucket(l.entries[i].hash) = l.entries[i].next + 1
-		}
+		l.unlink(i)
 	}
 	searches, _ := slices.BinarySearch(l.searches, int32(m.entries))
 	l.searches = l.searches[:searches]

@@ -109,7 +109,9 @@ func (l *Ledger) Settle(ref Ref, o Outcome) {
 			continue
 		}
 		c.aliased = c.aliased && o.Learned
-		l.conclude(c, c.stateAfter(o))
+		seen := o
+		seen.Learned = o.Learned && !c.crowded
+		l.conclude(c, c.stateAfter(seen))
 	}
 }
 
@@ -118,6 +120,7 @@ func (l *Ledger) conclude(c *claimRecord, state State) {
 		if l.entries[i].state == Pending {
 			l.entries[i].state = state
 		}
+		l.review(i)
 	}
 }
 
@@ -169,7 +172,12 @@ func (l *Ledger) Abandon(ref Ref, at time.Duration) {
 func (l *Ledger) Release(t *Table, k *Key, row Value, mode Mode) bool {
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
 		if e := &l.entries[i]; e.state.Counts() && l.claims[e.claim].Mode == mode && l.claims[e.claim].Session {
+			if e.extra > 0 {
+				e.extra--
+				return true
+			}
 			e.state = Released
+			l.unlink(i)
 			l.DropReleased()
 			return true
 		}

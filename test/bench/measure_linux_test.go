@@ -32,13 +32,20 @@ type route struct {
 	pid int // of what relays; 0 for the direct one
 }
 
-func (r route) cpu(b *testing.B) time.Duration {
+func processTime(pid int) (time.Duration, error) {
+	const processClock = 2 // as clock_getcpuclockid makes it
 	var used unix.Timespec
-	if r.pid != 0 {
-		const processClock = 2 // as clock_getcpuclockid makes it
-		testbed.Must(b, unix.ClockGettime(int32(^r.pid<<3|processClock), &used))
+	err := unix.ClockGettime(int32(^pid<<3|processClock), &used)
+	return time.Duration(used.Nano()), err
+}
+
+func (r route) cpu(b *testing.B) time.Duration {
+	if r.pid == 0 {
+		return 0
 	}
-	return time.Duration(used.Nano())
+	used, err := processTime(r.pid)
+	testbed.Must(b, err)
+	return used
 }
 
 // A sample is one measurement of a route. Times are in microseconds.

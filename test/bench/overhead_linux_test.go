@@ -2,7 +2,6 @@ package bench
 
 import (
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 	"testing"
@@ -110,19 +109,14 @@ func BenchmarkIdleMemory(b *testing.B) {
 	server := testbed.OwnPostgres(b, throwaway.Options{Settings: []string{"max_connections = 2100"}, Access: []string{"host all postgres 127.0.0.0/8 trust"}})
 	db := testbed.NewDatabaseOn(b, server, "CREATE TABLE seats (id int PRIMARY KEY, n int); INSERT INTO seats VALUES (1, 0), (2, 0)")
 	p := db.Serve(b, "mode: enforce\norder: [seats]")
-	residentAfter := func(more int) (kilobytes float64) {
+	residentAfter := func(more int) float64 {
 		for range more {
 			c := p.Connect(b)
 			for _, sql := range []string{"BEGIN", "UPDATE seats SET n = 1 WHERE id = 1", "UPDATE seats SET n = 1 WHERE id = 2", "COMMIT"} {
 				c.Must(sql)
 			}
 		}
-		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Process.Pid))
-		testbed.Must(b, err)
-		_, rest, _ := strings.Cut(string(status), "VmRSS:")
-		kilobytes, err = strconv.ParseFloat(strings.Fields(rest)[0], 64)
-		testbed.Must(b, err)
-		return kilobytes
+		return residentKilobytes(b, p.Process.Process.Pid, "VmRSS")
 	}
 	before := residentAfter(1)
 	b.ReportMetric((residentAfter(connections)-before)/connections, "KB/connection")

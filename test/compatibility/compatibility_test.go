@@ -15,6 +15,7 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
+	"pglockorder/internal/offline"
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
 	"pglockorder/internal/testbed"
@@ -87,7 +88,7 @@ func TestFingerprintsStay(t *testing.T) {
 	for i, sql := range statements {
 		var st sqltext.Statement
 		st.Scan([]byte(sql), 0, sqltext.Dialect{})
-		plan := plans.Make(&st, nil, statement.NewPath("", "", nil))
+		plan := plans.Make(&st, offline.Schema(nil), statement.NewPath("", "", nil))
 		if got := event.Fingerprint(plan.Fingerprint).String(); got != want[i] {
 			t.Errorf("%s: got %s, want %s", sql, got, want[i])
 		}

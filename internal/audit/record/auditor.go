@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
@@ -20,6 +21,7 @@ const batchSteps = 8192
 // An Auditor gathers what connections see. They only count it in a batch, which is analysed off their path.
 type Auditor struct {
 	statements [event.None + 1]atomic.Uint64
+	container  contain.Container
 	onDrop     func()
 
 	mu      sync.Mutex // guards the fields up to the next mutex
@@ -60,8 +62,8 @@ func (b *batch) variant(hash, keys uint64) uint64 {
 type traffic struct{ transactions, rejectable atomic.Int64 }
 
 // New returns an auditor that goes on from a state. It calls onDrop when it has no room for something.
-func New(state *store.State, onDrop func()) *Auditor {
-	return &Auditor{state: state, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
+func New(state *store.State, container contain.Container, onDrop func()) *Auditor {
+	return &Auditor{state: state, container: container, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
 }
 
 // A Source is a connection's link to the auditor.
@@ -180,7 +182,13 @@ func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, n
 func (a *Auditor) With(use func(state *store.State, edition uint64)) {
 	a.stateMu.Lock()
 	defer a.stateMu.Unlock()
+	a.container.Contain(contain.Audit, a.fold)
+	use(a.state, a.edition)
+}
+
+func (a *Auditor) takeBatch() batch {
 	a.mu.Lock()
+	defer a.mu.Unlock()
 	taken := a.batch
 	a.batch = newBatch()
 	a.folding = false
@@ -189,8 +197,12 @@ func (a *Auditor) With(use func(state *store.State, edition uint64)) {
 			taken.AddTraffic(name, store.Traffic{Transactions: n, Rejectable: t.rejectable.Swap(0)})
 		}
 	}
-	a.mu.Unlock()
+	return taken
+}
 
+// fold adds the batch to the state. A panic loses that batch.
+func (a *Auditor) fold() {
+	taken := a.takeBatch()
 	for analysis, count := range []*int64{&taken.Coverage.Full, &taken.Coverage.Partial, &taken.Coverage.None} {
 		total := a.statements[analysis].Load()
 		*count = int64(total - a.folded[analysis])
@@ -207,5 +219,4 @@ func (a *Auditor) With(use func(state *store.State, edition uint64)) {
 	if a.state.Dropped > dropped {
 		a.onDrop()
 	}
-	use(a.state, a.edition)
 }

@@ -8,6 +8,7 @@ import (
 
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
@@ -47,7 +48,7 @@ func request(table uint32, row uint64) *lock.Request {
 }
 
 func TestKnownTransactionsAllocateNothing(t *testing.T) {
-	c, requests := newClient(New(store.NewState(), func() {})), []*lock.Request{request(0, 1)}
+	c, requests := newClient(New(store.NewState(), contain.None, func() {})), []*lock.Request{request(0, 1)}
 	for table := range uint32(12) {
 		requests = append(requests, request(table+1, 1), request(table+1, 2))
 	}
@@ -69,7 +70,7 @@ func TestKnownTransactionsAllocateNothing(t *testing.T) {
 
 func TestQueriesGoOnWhileTheStateIsInUse(t *testing.T) {
 	drops := 0
-	a := New(store.NewState(), func() { drops++ })
+	a := New(store.NewState(), contain.None, func() { drops++ })
 	a.With(func(*store.State, uint64) {
 		a.folding = true // nothing else is to run beside this test
 		c := newClient(a)
@@ -85,7 +86,7 @@ func TestQueriesGoOnWhileTheStateIsInUse(t *testing.T) {
 }
 
 func TestTraceIDsDoNotCrowdOutStatements(t *testing.T) {
-	a := New(store.NewState(), func() {})
+	a := New(store.NewState(), contain.None, func() {})
 	c := newClient(a)
 	for n := range 30_000 { // more text than a state can hold
 		c.transact(fmt.Appendf(nil, "/* trace %d %s */", n, strings.Repeat("x", 900)), request(1, 1), request(2, 1))

@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"syscall"
 
 	"github.com/google/renameio/v2"
 )
@@ -97,4 +98,24 @@ func (s *State) Save(path string) error {
 		return err
 	}
 	return file.CloseAtomicallyReplace()
+}
+
+// CanSave reports why Save would fail, as far as that can be told without touching the file.
+func CanSave(path string) error {
+	trial, err := os.CreateTemp(filepath.Dir(path), ".pglockorder-trial")
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(trial.Close(), os.Remove(trial.Name())); err != nil {
+		return err
+	}
+	// A file that is mounted by itself cannot be replaced, nor linked to from its folder.
+	err = os.Link(path, trial.Name())
+	if err == nil {
+		return os.Remove(trial.Name())
+	}
+	if errors.Is(err, syscall.EXDEV) {
+		return fmt.Errorf("%s is a mount point, which cannot be replaced", path)
+	}
+	return nil
 }

@@ -1,62 +1,25 @@
-package catalog
+// Package monitor asks the server what its sessions are doing.
+package monitor
 
 import (
 	"context"
 	"strconv"
 	"strings"
-	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
+	"pglockorder/internal/own"
 )
 
-// monitorIdle is well under the five seconds that DROP and CREATE DATABASE wait for others to leave.
-const monitorIdle = time.Second
-
-// A Monitor asks the server what its sessions are doing. Its connection closes when idle.
+// A Monitor asks over a connection that something lends it.
 type Monitor struct {
-	connect func(context.Context) (*pgconn.PgConn, error)
-	turn    chan struct{} // holds a token while conn is in use
-	conn    *pgconn.PgConn
-	idle    *time.Timer
-}
-
-func newMonitor(connect func(context.Context) (*pgconn.PgConn, error)) *Monitor {
-	m := &Monitor{connect: connect, turn: make(chan struct{}, 1)}
-	m.turn <- struct{}{}
-	m.idle = time.AfterFunc(monitorIdle, m.close)
-	<-m.turn
-	return m
-}
-
-func (m *Monitor) close() {
-	m.turn <- struct{}{}
-	defer func() { <-m.turn }()
-	m.idle.Stop()
-	if m.conn != nil {
-		Close(m.conn)
-		m.conn = nil
-	}
+	Use func(context.Context, func(context.Context, *own.Conn) error) error
 }
 
 func ask[T any](ctx context.Context, m *Monitor, sql string, args ...string) (value T, err error) {
-	select {
-	case m.turn <- struct{}{}:
-	case <-ctx.Done():
-		return value, ctx.Err()
-	}
-	defer func() { <-m.turn }()
-	defer m.idle.Reset(monitorIdle)
-	if m.conn != nil {
-		value, err = Query[T](ctx, m.conn, sql, args...)
-		if !m.conn.IsClosed() {
-			return value, err
-		}
-	}
-	m.conn, err = m.connect(ctx)
-	if err != nil {
-		return value, err
-	}
-	return Query[T](ctx, m.conn, sql, args...)
+	err = m.Use(ctx, func(ctx context.Context, conn *own.Conn) (err error) {
+		value, err = own.Query[T](ctx, conn, sql, args...)
+		return err
+	})
+	return value, err
 }
 
 // A Backend is a row of pg_stat_activity. Without pg_read_all_stats, other roles' State, Age and Query are empty.

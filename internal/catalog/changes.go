@@ -1,0 +1,107 @@
+package catalog
+
+// Changes is what some DDL may have changed, by the names that it mentions.
+type Changes struct {
+	All bool
+	// Names may be those of relations, indexes, functions or types, in any of the schemas In.
+	Names, In []string
+	// Schemas have been made or dropped, with all that is in them.
+	Schemas []string
+	// Routines is set if a function or a type may have been made.
+	Routines bool
+}
+
+// Everything stands for DDL whose reach is not known.
+var Everything = &Changes{All: true}
+
+// Doubt makes what DDL may have changed Unread. It reads nothing.
+func (c *Catalog) Doubt(changes *Changes) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.doubt(changes)
+	switch {
+	case !c.reading:
+	case len(c.changes) < maxChangesInRead:
+		c.changes = append(c.changes, changes)
+	default:
+		c.changes[0] = Everything
+	}
+}
+
+func (c *Catalog) doubt(changes *Changes) {
+	if changes.All || changes.Routines {
+		c.routineChanges.Add(1)
+		c.complete[Function] = false
+		c.complete[UserType] = false
+	}
+	if changes.All {
+		for _, e := range c.entries {
+			e.Version.doubt()
+		}
+		return
+	}
+	for _, name := range changes.Names {
+		c.doubtKey(Key{Kind: Namesakes, Name: name})
+		if changes.Routines {
+			c.doubtKey(Key{Kind: Function, Name: name})
+			c.doubtKey(Key{Kind: UserType, Name: name})
+		}
+		for _, schema := range changes.In {
+			c.doubtName(Key{Kind: Named, Schema: schema, Name: name})
+		}
+	}
+	for _, schema := range changes.Schemas {
+		c.doubtSchema(schema)
+	}
+}
+
+func (c *Catalog) doubtKey(key Key) *Entry {
+	e := c.entries[key]
+	if e != nil {
+		e.Version.doubt()
+	}
+	return e
+}
+
+// doubtName doubts a name, the relation that it stood for, and that relation's neighbours.
+func (c *Catalog) doubtName(key Key) {
+	named := c.doubtKey(key)
+	if named == nil || named.Named == nil {
+		return
+	}
+	c.doubtKey(Key{Kind: Namesakes, Name: named.Named.Name})
+	c.doubtKey(Key{Kind: ViewQuery, OID: named.Named.OID})
+	defined := c.doubtKey(Key{Kind: Defined, OID: named.Named.OID})
+	if defined == nil || defined.Relation == nil {
+		return
+	}
+	for _, oid := range defined.Relation.neighbours() {
+		c.doubtKey(Key{Kind: Defined, OID: oid})
+	}
+}
+
+// doubtSchema forgets a schema's relations as well, since a test suite that drops a schema never names it again.
+func (c *Catalog) doubtSchema(schema string) {
+	c.doubtKey(Key{Kind: Schema, Name: schema})
+	var names []Key
+	for key := range c.entries {
+		if key.Kind == Named && key.Schema == schema {
+			names = append(names, key)
+			c.doubtName(key)
+		}
+	}
+	for _, key := range names {
+		if named := c.entries[key].Named; named != nil {
+			c.forget(Key{Kind: Defined, OID: named.OID})
+			c.forget(Key{Kind: ViewQuery, OID: named.OID})
+		}
+		c.forget(key)
+	}
+}
+
+func (c *Catalog) forget(key Key) {
+	if e := c.entries[key]; e != nil {
+		e.Version.set(Replaced)
+		delete(c.entries, key)
+	}
+}

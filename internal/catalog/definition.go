@@ -1,0 +1,154 @@
+package catalog
+
+// Kind is a kind of thing that can be looked up.
+type Kind uint8
+
+// The kinds.
+const (
+	Named     Kind = iota // the relation or index with a schema and a name
+	Defined               // the relation with an OID
+	ViewQuery             // the SQL of the view with an OID
+	Namesakes             // some relations with a name, in any schema
+	Schema                // whether there is a schema with a name
+	Function              // the functions with a name, in any schema
+	UserType              // the enums and domains with a name, in any schema
+	kindCount
+)
+
+// A Key names one thing to look up. Which of its fields count depends on its kind.
+type Key struct {
+	Kind   Kind   `json:"-"`
+	Schema string `json:"schema"`
+	Name   string `json:"name"`
+	OID    uint32 `json:"oid"`
+}
+
+// A Definition is the answer to a key, in the field for its kind. The zero value says that there is no such thing.
+// It is not changed once read.
+type Definition struct {
+	Named     *Summary
+	Relation  *Relation
+	ViewQuery string
+	Namesakes []Summary
+	Exists    bool // of a schema
+	Volatile  bool // a user has written a volatile function of that name, which may take locks
+	Types     []Type
+}
+
+// A Summary says what a name stands for. For an index, it describes the table.
+type Summary struct {
+	OID, Root    uint32
+	Schema, Name string
+	Kind         RelationKind
+	Index        bool
+}
+
+// IsTable reports whether the relation stores rows that can be locked.
+func (s *Summary) IsTable() bool { return s.Kind == PlainTable || s.Kind == PartitionedTable }
+
+// IsSystemSchema reports whether a schema is PostgreSQL's own, whose tables take no part in the lock model.
+func IsSystemSchema(name string) bool {
+	return name == "pg_catalog" || name == "information_schema" || name == "pg_toast"
+}
+
+// RelationKind is pg_class.relkind.
+type RelationKind string
+
+// The kinds of relation that the lock model tells apart.
+const (
+	PlainTable       RelationKind = "r"
+	PartitionedTable RelationKind = "p"
+	View             RelationKind = "v"
+)
+
+// A Relation is a table, view or sequence, in a schema that is neither the system's nor temporary.
+type Relation struct {
+	Summary
+	RowSecurity bool
+	Inherited   bool // it has children by plain inheritance, which its keys do not span
+	Rules       bool
+	Columns     []Column
+	Keys        []UniqueKey  // the primary key first
+	ForeignKeys []ForeignKey // its own
+	Referrers   []ForeignKey // those that lead to it, or to one of its partitions
+	Triggers    []Trigger    // its own, and its partitions'
+
+	// Owners lists the tables that its foreign keys lead to. SharedBy lists those of which several rows can lead
+	// to one of its own, directly or through a link table.
+	Owners, SharedBy []uint32
+}
+
+// neighbours lists the relations whose definitions mention r, or that r's mentions.
+func (r *Relation) neighbours() []uint32 {
+	oids := []uint32{r.Root}
+	for _, fk := range r.ForeignKeys {
+		oids = append(oids, fk.Parent)
+	}
+	for _, fk := range r.Referrers {
+		oids = append(oids, fk.Child)
+	}
+	return oids
+}
+
+// A Column is a column of a relation.
+type Column struct {
+	Name       string
+	Type       uint32
+	UserType   *Type // nil for one of PostgreSQL's own
+	Linguistic bool  // its collation is not bytewise
+	Fuzzy      bool  // its collation can call different bytes equal
+}
+
+// A UniqueKey is a unique index on plain columns.
+type UniqueKey struct {
+	Name    string
+	Primary bool
+	Loose   bool // partial or deferrable, so a value may name several rows
+	Columns []string
+}
+
+// An Action is what a foreign key does to children when their parent changes.
+type Action string
+
+// The actions that lock children.
+const (
+	Cascade    Action = "c"
+	SetNull    Action = "n"
+	SetDefault Action = "d"
+)
+
+// A ForeignKey is one that is in force.
+type ForeignKey struct {
+	Name                   string
+	Child, Parent          uint32 // the parent is the root of its partition tree
+	Columns, ParentColumns []string
+	OnDelete, OnUpdate     Action
+	Deferrable, Deferred   bool
+}
+
+// Events is a set of bits of pg_trigger.tgtype.
+type Events uint16
+
+// The events.
+const (
+	OnInsert   Events = 1 << 2
+	OnDelete   Events = 1 << 3
+	OnUpdate   Events = 1 << 4
+	OnTruncate Events = 1 << 5
+	InsteadOf  Events = 1 << 6
+)
+
+// A Trigger is an enabled trigger written by a user.
+type Trigger struct {
+	Name   string
+	Events Events
+}
+
+// A Type is a domain, an enum or an array of those, reduced to what its values are made of.
+type Type struct {
+	OID, ArrayOID uint32
+	Name          string
+	Base          uint32   // the built-in type; 0 for an enum
+	Labels        []string // of an enum
+	Array         bool
+}

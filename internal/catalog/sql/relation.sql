@@ -1,0 +1,53 @@
+-- Every step follows an index, and none locks a user's table, so it costs the same in any schema and never waits behind DDL.
+WITH RECURSIVE tree (oid) AS (
+  SELECT wanted.oid
+  UNION ALL
+  SELECT i.inhrelid FROM tree, LATERAL (
+    SELECT inhrelid FROM pg_inherits WHERE inhparent = tree.oid AND (SELECT relkind FROM pg_class WHERE oid = tree.oid) = 'p' OFFSET 0) i
+), own_keys AS (
+  SELECT f.* FROM pg_constraint f WHERE f.conrelid = wanted.oid AND {{inForce "f"}}
+), referrers AS (
+  -- pg_constraint has no index on the parent, but pg_depend has.
+  SELECT f.* FROM (
+    SELECT DISTINCT d.objid FROM tree, LATERAL (
+      SELECT objid FROM pg_depend
+      WHERE refclassid = 'pg_class'::regclass AND refobjid = tree.oid AND classid = 'pg_constraint'::regclass AND deptype = 'n' OFFSET 0) d
+  ) dependent, LATERAL (SELECT * FROM pg_constraint WHERE oid = dependent.objid OFFSET 0) f
+  WHERE {{inForce "f"}} AND NOT (SELECT relispartition OR relpersistence = 't' FROM pg_class WHERE oid = f.conrelid)
+)
+SELECT json_build_object('Relation', json_build_object(
+  'OID', r.oid::int8, 'Root', {{root "r"}}, 'Schema', n.nspname, 'Name', r.relname, 'Kind', r.relkind,
+  'RowSecurity', r.relrowsecurity,
+  'Inherited', r.relkind = 'r' AND r.relhassubclass,
+  'Rules', EXISTS (SELECT FROM pg_rewrite WHERE ev_class = r.oid AND ev_type <> '1'),
+  -- This is here only to differ once a view has been replaced.
+  'Revision', (SELECT xmin::text FROM pg_rewrite WHERE ev_class = r.oid AND ev_type = '1'),
+  'Columns', (
+    SELECT json_agg(json_build_object(
+      'Name', a.attname, 'Type', a.atttypid::int8,
+      'UserType', CASE WHEN a.atttypid >= 10000 THEN {{type "a.atttypid"}} END,
+      'Linguistic', a.attcollation <> 0 AND (SELECT NOT {{bytewise "c"}} FROM pg_collation c WHERE c.oid = a.attcollation),
+      'Fuzzy', a.attcollation >= 16384 AND (SELECT NOT collisdeterministic FROM pg_collation WHERE oid = a.attcollation)) ORDER BY a.attnum)
+    FROM pg_attribute a WHERE a.attrelid = r.oid AND a.attnum > 0 AND NOT a.attisdropped AND r.relkind <> 'S'),
+  'Keys', (
+    SELECT json_agg(json_build_object(
+      'Name', (SELECT relname FROM pg_class WHERE oid = i.indexrelid), 'Primary', i.indisprimary,
+      'Loose', NOT i.indimmediate OR i.indpred IS NOT NULL,
+      'Columns', {{columns "i.indrelid" "(i.indkey::int2[])[:i.indnkeyatts - 1]"}})
+      ORDER BY NOT i.indisprimary, i.indpred IS NOT NULL, i.indexrelid)
+    FROM pg_index i WHERE i.indrelid = r.oid AND i.indisunique AND i.indisvalid AND i.indexprs IS NULL),
+  'ForeignKeys', (SELECT json_agg({{foreignKey "f"}} ORDER BY f.oid) FROM own_keys f),
+  'Referrers', (SELECT json_agg({{foreignKey "f"}} ORDER BY f.conrelid, f.oid) FROM referrers f),
+  'Owners', ARRAY(SELECT DISTINCT {{parent "f"}} FROM own_keys f ORDER BY 1),
+  'SharedBy', ARRAY(
+    SELECT conrelid::int8 FROM referrers
+    UNION
+    SELECT owner FROM referrers, LATERAL (
+      SELECT {{parent "f"}} FROM pg_constraint f WHERE f.conrelid = referrers.conrelid AND {{inForce "f"}} OFFSET 0) owners (owner)
+    ORDER BY 1),
+  'Triggers', (
+    SELECT json_agg(json_build_object('Name', tgname, 'Events', tgtype) ORDER BY tgname, tgtype) FROM (
+      SELECT DISTINCT t.* FROM tree, LATERAL (
+        SELECT tgname, tgtype FROM pg_trigger WHERE tgrelid = tree.oid AND NOT tgisinternal AND tgenabled <> 'D' OFFSET 0) t) triggers)))
+FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace
+WHERE r.oid = wanted.oid AND {{usable "r"}}

@@ -1,0 +1,1 @@
+SELECT json_build_object('Exists', true) FROM pg_namespace WHERE nspname = wanted.name

@@ -1,0 +1,89 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"pglockorder/config"
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/event"
+	"pglockorder/internal/own"
+	"pglockorder/internal/statement"
+	"pglockorder/policy/lock"
+)
+
+// candidatesSQL lists tables with a unique index under a collation other than C, up to a number that is quick to look at.
+const candidatesSQL = `SELECT json_agg(oid::int8 ORDER BY oid) FROM (
+	SELECT DISTINCT indrelid FROM pg_index WHERE indrelid >= 16384 AND indisunique AND NOT indcollation::oid[] <@ '{0, 950, 951}'
+	ORDER BY 1 LIMIT 2000) found (oid)`
+
+const hidingSQL = `SELECT json_agg(what || ' on ' || CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname ORDER BY r.oid, what) FROM (
+	SELECT tgrelid, tgname::text FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D' AND tgparentid = 0
+	UNION
+	SELECT ev_class, 'a rule' FROM pg_rewrite WHERE ev_class >= 16384 AND ev_type <> '1') found (oid, what)
+	JOIN pg_class r USING (oid) JOIN pg_namespace n ON n.oid = r.relnamespace`
+
+// untilRead asks again and again, as the catalog learns what each answer lacked.
+func untilRead[T any](ctx context.Context, conn *own.Conn, schema *statement.Schema, ask func() (T, *statement.Basis)) (T, error) {
+	for {
+		answer, basis := ask()
+		if len(basis.Unread) == 0 {
+			return answer, nil
+		}
+		for more := true; more; {
+			var err error
+			more, err = schema.Catalog.ReadQueued(ctx, conn)
+			if err != nil {
+				return answer, err
+			}
+		}
+	}
+}
+
+func (e *examination) tables(ctx context.Context, conn *own.Conn, order []config.OrderEntry) error {
+	schema := statement.NewSchema(catalog.New(), order, 1, &statement.History{})
+	problems, err := untilRead(ctx, conn, schema, schema.CheckOrder)
+	if err != nil {
+		return err
+	}
+	for _, problem := range problems {
+		finding, remedy, _ := strings.Cut(problem, "; ")
+		e.say(failed, "order", finding, event.OneLine(remedy)+".")
+	}
+	if len(order) == 0 {
+		e.say(warned, "order", "none is configured, so enforce rejects nothing", "Run in shadow mode with --state FILE, then pglockorder suggest FILE.")
+	} else if len(problems) == 0 {
+		e.say(passed, "order", "every entry fits the catalog", "")
+	}
+	if err := e.collations(ctx, conn, schema, len(order) > 0); err != nil {
+		return err
+	}
+	hiding, err := own.Query[[]string](ctx, conn, hidingSQL)
+	if err != nil {
+		return err
+	}
+	e.expectNone(hiding, "triggers", "triggers or rules that may hide locks",
+		"The proxy cannot see what they lock. If one writes to another table, list that table right after its own, or lock its rows explicitly first.")
+	return nil
+}
+
+func (e *examination) collations(ctx context.Context, conn *own.Conn, schema *statement.Schema, onlyListed bool) error {
+	candidates, err := own.Query[[]uint32](ctx, conn, candidatesSQL)
+	if err != nil {
+		return err
+	}
+	tables, err := untilRead(ctx, conn, schema, func() ([]*lock.Table, *statement.Basis) { return schema.Tables(candidates) })
+	if err != nil {
+		return err
+	}
+	var linguistic []string
+	for _, t := range tables {
+		if t.HasLinguisticKey() && t.Root == t.ID && (t.Rank > 0 || !onlyListed) {
+			linguistic = append(linguistic, fmt.Sprintf("%s (%s)", t, t.Key))
+		}
+	}
+	e.expectNone(linguistic, "collations", "text keys whose collation is not bytewise",
+		`Their row order is only logged. Sort them by bytes, in code and with ORDER BY ... COLLATE "C", and then set the table's key in order.`)
+	return nil
+}

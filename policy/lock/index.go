@@ -1,0 +1,150 @@
+package lock
+
+import (
+	"hash/maphash"
+	"math"
+)
+
+// The index finds a row's entries, the newest first. It lists only those that say something new of their row, so that
+// asking about it costs the same after ten thousand statements on it as after one. Entries are twins if they are the
+// same lock on the same row, asked for in the same way.
+
+// maxPendingTwins bounds the pending twins that are listed: the oldest few, which name the holder, and the newest,
+// which is the last to be settled.
+const maxPendingTwins = 8
+
+var seed = maphash.MakeSeed()
+
+func hashOf(t *Table, k *Key, row Value) uint32 {
+	h := t.ID * 0x9e3779b1
+	if row == nil {
+		return h >> 8
+	}
+	return h ^ k.ID ^ uint32(maphash.Bytes(seed, row))
+}
+
+// Buckets hold an entry's index plus one, so that cleared memory is an empty table.
+func (l *Ledger) bucket(hash uint32) *int32 { return &l.buckets[hash&uint32(len(l.buckets)-1)] }
+
+// before returns the entry that comes just before i's place in its bucket, or none.
+func (l *Ledger) before(i int32) int32 {
+	previous := int32(none)
+	for at := *l.bucket(l.entries[i].hash) - 1; at > i; at = l.entries[at].next {
+		previous = at
+	}
+	return previous
+}
+
+func (l *Ledger) link(i int32) {
+	e := &l.entries[i]
+	e.listed = true
+	if previous := l.before(i); previous != none {
+		e.next = l.entries[previous].next
+		l.entries[previous].next = i
+		return
+	}
+	head := l.bucket(e.hash)
+	e.next = *head - 1
+	*head = i + 1
+}
+
+func (l *Ledger) unlink(i int32) {
+	e := &l.entries[i]
+	if !e.listed {
+		return
+	}
+	e.listed = false
+	if previous := l.before(i); previous != none {
+		l.entries[previous].next = e.next
+		return
+	}
+	*l.bucket(e.hash) = e.next + 1
+}
+
+func (l *Ledger) grow() {
+	l.buckets = make([]int32, max(firstBuckets, 4*len(l.buckets)))
+	for i := range int32(len(l.entries)) {
+		if l.entries[i].listed {
+			l.link(i)
+		}
+	}
+}
+
+func (l *Ledger) areTwins(i, j int32) bool {
+	a, b := &l.entries[i], &l.entries[j]
+	if a.hash != b.hash || string(l.values[a.start:a.end]) != string(l.values[b.start:b.end]) {
+		return false
+	}
+	x, y := &l.claims[a.claim], &l.claims[b.claim]
+	return x.Table.ID == y.Table.ID && x.Key.id() == y.Key.id() && x.Mode == y.Mode && x.Origin == y.Origin &&
+		x.Session == y.Session && x.Doubtful == y.Doubtful && x.Rewritten == y.Rewritten
+}
+
+// thinOut makes room in the index for a new entry.
+func (l *Ledger) thinOut(i int32) {
+	newest, count := int32(none), 0
+	for at := *l.bucket(l.entries[i].hash) - 1; at != none; at = l.entries[at].next {
+		if l.entries[at].state == Pending && l.areTwins(at, i) {
+			newest = max(newest, at)
+			count++
+		}
+	}
+	if count >= maxPendingTwins {
+		l.unlink(newest)
+		l.claims[l.entries[newest].claim].crowded = true
+	}
+}
+
+// review lists or unlists an entry whose statement has ended.
+func (l *Ledger) review(i int32) {
+	e := &l.entries[i]
+	c := &l.claims[e.claim]
+	if e.end == e.start && !c.Mode.OnTable() {
+		return // it names no row
+	}
+	if e.state == Missed || e.state == Released {
+		l.unlink(i)
+		return
+	}
+	twin := l.earlierTwin(i)
+	switch {
+	case twin != none && c.Session && l.entries[twin].extra < math.MaxUint16:
+		l.entries[twin].extra++
+		e.state = Released
+		l.unlink(i)
+	case twin != none && !c.Session:
+		l.unlink(i)
+	case !e.listed:
+		l.link(i)
+	}
+}
+
+// earlierTwin returns a listed twin that says all that entry i does, or none.
+func (l *Ledger) earlierTwin(i int32) int32 {
+	e := &l.entries[i]
+	for at := *l.bucket(e.hash) - 1; at != none; at = l.entries[at].next {
+		if state := l.entries[at].state; at < i && (state == e.state || state == Held) && l.areTwins(at, i) {
+			return at
+		}
+	}
+	return none
+}
+
+// first returns the newest entry on a row, or on the table itself if row is nil.
+func (l *Ledger) first(t *Table, k *Key, row Value) int32 {
+	if len(l.entries) == 0 {
+		return none
+	}
+	return l.same(*l.bucket(hashOf(t, k, row))-1, t, k, row)
+}
+
+func (l *Ledger) same(i int32, t *Table, k *Key, row Value) int32 {
+	for ; i != none; i = l.entries[i].next {
+		e := &l.entries[i]
+		c := &l.claims[e.claim]
+		if c.Table.ID == t.ID && string(l.values[e.start:e.end]) == string(row) && (row == nil || c.Key.ID == k.ID) {
+			break
+		}
+	}
+	return i
+}

@@ -1,0 +1,56 @@
+package proxy
+
+import (
+	"errors"
+	"os"
+	"syscall"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"pglockorder/internal/message"
+)
+
+// spareFileCount is how many clients at once can be told that files have run out.
+const spareFileCount = 8
+
+// spareFiles are kept open to be closed when the process has no others left. Without one, a client could not
+// even be accepted, and would wait with no error.
+type spareFiles []*os.File
+
+// refill reports whether there were files enough.
+func (spare *spareFiles) refill() bool {
+	for len(*spare) < spareFileCount {
+		file, err := os.Open(os.DevNull)
+		if err != nil {
+			return !isOutOfFiles(err)
+		}
+		*spare = append(*spare, file)
+	}
+	return true
+}
+
+// free closes one, and reports whether there was any.
+func (spare *spareFiles) free() bool {
+	last := len(*spare) - 1
+	if last < 0 {
+		return false
+	}
+	_ = (*spare)[last].Close() // nothing was written to it
+	*spare = (*spare)[:last]
+	return true
+}
+
+func (spare *spareFiles) freeAll() {
+	for spare.free() {
+	}
+}
+
+func isOutOfFiles(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
+}
+
+func outOfFiles() *pgproto3.ErrorResponse {
+	refusal := message.Fatal(message.TooManyConnections, "too many clients for pglockorder: it has run out of file descriptors")
+	refusal.Hint = "Raise its limit on open files to twice limits.connections, and a hundred more."
+	return refusal
+}
