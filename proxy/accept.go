@@ -114,7 +114,6 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 	deadline, _ := ctx.Deadline()
 	login := session.Login{
 		Address:   client.Socket.RemoteAddr().String(),
-		Server:    server.host.address(),
 		Local:     isLocal(client.Socket),
 		ClientTLS: client.TLS != nil,
 		ServerTLS: server.TLS != nil,

@@ -2,15 +2,15 @@ package proxy
 
 import (
 	"context"
-	"time"
 
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/cluster"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
+	"pglockorder/internal/own"
 	"pglockorder/internal/session"
-	"pglockorder/internal/track"
 	"pglockorder/wire"
 )
 
@@ -26,6 +26,8 @@ type connection struct {
 	pid      uint32
 	key      []byte
 	database *database
+	cluster  *watched
+	member   *cluster.Member
 }
 
 func (c *connection) Started(s *session.Session) {
@@ -48,48 +50,38 @@ func (c *connection) Admitted(s *session.Session, client event.Client, key []byt
 	c.endLogin()
 	c.pid = client.PID
 	c.key = key
-	c.server.shared.Parties.Join(c.pid, s.Party())
+	c.member = &cluster.Member{Session: s, Client: client, SendCancel: c.sendCancel}
+	c.cluster = c.server.join(c.host, c.member)
 	c.server.mu.Lock()
 	defer c.server.mu.Unlock()
 	c.server.byPID[c.pid] = c
 }
 
-func (c *connection) Left(s *session.Session) {
+func (c *connection) Left(*session.Session) {
 	c.endLogin()
+	if c.cluster != nil {
+		c.server.part(c.cluster, c.member)
+	}
 	if c.database != nil {
 		c.server.container.Contain(contain.Closing, func() { c.server.releaseDatabase(c.database) })
 	}
-	// A deadlock's survivor may leave before the victim's error is read.
-	time.AfterFunc(track.KeepFinished, func() { c.server.shared.Parties.Leave(c.pid, s.Party()) })
 	c.server.leave(c)
 }
 
-func (c *connection) Explain(edges []deadlock.Edge) (*event.Deadlock, []deadlock.Bulk) {
-	return deadlock.Explain(edges, c.server.witnesses(edges), time.Now())
+func (c *connection) Explain(cycle *deadlock.Cycle, look *monitor.Look) (*event.Deadlock, []deadlock.Bulk) {
+	found, bulks := c.cluster.Explain(c.member, cycle, look)
+	c.server.recordDeadlock(found)
+	return found, bulks
 }
 
-func (c *connection) Deadlocked(d *event.Deadlock) { c.server.recordDeadlock(d) }
-
-func (c *connection) Blockers(ctx context.Context) ([]monitor.Backend, error) {
-	return c.server.monitor.Blockers(ctx, c.pid)
+func (c *connection) Blockers(look *monitor.Look) []event.Blocker {
+	return c.cluster.Blockers(look, c.pid)
 }
 
-func (c *connection) Describe(backends []monitor.Backend) []event.Blocker {
-	return c.server.blockers(c.pid, backends)
+func (c *connection) UseDatabase(ctx context.Context, work func(context.Context, *own.Conn) error) error {
+	return c.database.Use(ctx, work)
 }
 
-func (c *connection) QueuesTraffic(ctx context.Context) (bool, error) {
-	return c.server.monitor.QueuesTraffic(ctx, c.pid)
-}
-
-func (c *connection) BlocksTraffic(ctx context.Context) (bool, error) {
-	return (&monitor.Monitor{Use: c.database.Use}).BlocksTraffic(ctx, c.pid)
-}
-
-func (c *connection) TableSize(ctx context.Context, table uint32) (int64, error) {
-	return (&monitor.Monitor{Use: c.database.Use}).Size(ctx, table)
-}
-
-func (c *connection) Cancel(ctx context.Context) {
+func (c *connection) sendCancel(ctx context.Context) {
 	c.server.upstream.cancel(ctx, c.server.epoch.Load().Upstream, []host{c.host}, wire.CancelRequest(c.key))
 }

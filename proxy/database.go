@@ -60,6 +60,16 @@ func (s *Server) acquire(name string) *database {
 	return d
 }
 
+// catalogOf returns nil for a database that has no clients.
+func (s *Server) catalogOf(name string) *catalog.Catalog {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if d := s.databases[name]; d != nil && d.clients > 0 {
+		return d.Catalog
+	}
+	return nil
+}
+
 // releaseDatabase may block, as it closes the proxy's own connections after a database's last client.
 func (s *Server) releaseDatabase(d *database) {
 	s.mu.Lock()
@@ -69,14 +79,14 @@ func (s *Server) releaseDatabase(d *database) {
 	s.mu.Unlock()
 	d.Release()
 	if last {
-		s.monitorPool.Bar(readGrace, d.Name)()
+		s.barMonitors(d.Name)()
 	}
 }
 
 // makeWay keeps the proxy's own connections out of databases that a client is about to drop, rename or copy.
 func (s *Server) makeWay(databases []string) (done func()) {
 	liftCatalogs := s.catalogPool.Bar(readGrace, databases...)
-	liftMonitor := s.monitorPool.Bar(readGrace, databases...)
+	liftMonitor := s.barMonitors(databases...)
 	return func() {
 		s.catalogs.Forget(databases...)
 		liftCatalogs()
@@ -90,7 +100,7 @@ func (s *Server) makeWayForLogin(name string) (done func()) {
 		return func() {}
 	}
 	liftCatalogs := s.catalogPool.Bar(readGrace, name)
-	liftMonitor := s.monitorPool.Bar(readGrace, name)
+	liftMonitor := s.barMonitors(name)
 	return func() {
 		liftCatalogs()
 		liftMonitor()
@@ -109,8 +119,7 @@ func (s *Server) tidyDatabases() {
 		s.checkOrder(d, 0)
 	}
 	s.catalogs.Tidy()
-	s.catalogPool.Tidy()
-	s.monitorPool.Tidy()
+	s.catalogPool.CloseIdle(catalogIdle)
 }
 
 // reorder applies a new config to every database.

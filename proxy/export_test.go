@@ -55,16 +55,16 @@ func (c chopped) chop(data []byte, out *relay.Output, feed func([]byte, *relay.O
 // WatchSlowWork returns a function that reports whether some later connection is in the middle of slow work.
 func (s *Server) WatchSlowWork() func() bool {
 	var busy atomic.Int32
-	s.wrap(func(m *session.Session) relay.Machine { return watched{m, &busy} })
+	s.wrap(func(m *session.Session) relay.Machine { return slowWork{m, &busy} })
 	return func() bool { return busy.Load() > 0 }
 }
 
-type watched struct {
+type slowWork struct {
 	relay.Machine
 	busy *atomic.Int32
 }
 
-func (w watched) Resume(mayBlock bool, out *relay.Output) {
+func (w slowWork) Resume(mayBlock bool, out *relay.Output) {
 	if mayBlock {
 		w.busy.Add(1)
 		defer w.busy.Add(-1)
@@ -74,7 +74,7 @@ func (w watched) Resume(mayBlock bool, out *relay.Output) {
 
 // Sabotage makes the analysis of a connection panic at its next violation.
 func (s *Server) Sabotage(pid uint32) {
-	p := s.shared.Parties.Find(pid)
+	p := s.shownClusters()[0].Member(pid).Party()
 	p.Lock()
 	defer p.Unlock()
 	rules := p.Tracker.Rules

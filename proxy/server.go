@@ -23,7 +23,6 @@ import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/contain"
-	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
 	"pglockorder/internal/own"
@@ -40,20 +39,20 @@ const (
 
 // A Server is a running proxy.
 type Server struct {
-	epoch                    atomic.Pointer[epoch]
-	shared                   session.Shared
-	log                      *telemetry.Log
-	reporter                 *telemetry.Reporter
-	auditor                  *record.Auditor
-	container                contain.Container
-	catalogs                 *catalog.Registry
-	monitor                  *monitor.Monitor
-	catalogPool, monitorPool *own.Pool
-	upstream                 upstream
-	driver                   relay.Driver
-	listener                 net.Listener
-	admin                    *admin.Server
-	peers                    *admin.Peers
+	epoch       atomic.Pointer[epoch]
+	shared      session.Shared
+	log         *telemetry.Log
+	reporter    *telemetry.Reporter
+	auditor     *record.Auditor
+	container   contain.Container
+	catalogs    *catalog.Registry
+	anyCluster  *watched // whichever server the DSN leads to, for when there are no clients
+	catalogPool *own.Pool
+	upstream    upstream
+	driver      relay.Driver
+	listener    net.Listener
+	admin       *admin.Server
+	peers       *admin.Peers
 
 	ctx      context.Context // ends at the last step of Shutdown
 	stop     context.CancelFunc
@@ -72,6 +71,7 @@ type Server struct {
 	connections map[*connection]bool
 	byPID       map[uint32]*connection
 	databases   map[string]*database
+	clusters    map[string]*watched // by address
 	deadlocks   []*event.Deadlock
 }
 
@@ -111,6 +111,7 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 		log:         telemetry.NewLog(logTo),
 		statePath:   cfg.State,
 		connections: map[*connection]bool{},
+		clusters:    map[string]*watched{},
 		byPID:       map[uint32]*connection{},
 		databases:   map[string]*database{},
 	}
@@ -119,7 +120,6 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 	s.epoch.Store(&epoch{cfg, 1})
 	s.shared.Config.Store(cfg)
 	s.shared.Plans = statement.NewCache()
-	s.shared.Parties = deadlock.NewRegistry()
 	s.upstream.cancels = make(chan struct{}, maxCancels)
 	s.upstream.probing = make(chan struct{}, 1)
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
@@ -127,17 +127,15 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 		Parses:          s.shared.Plans.Parses,
 		Connections:     s.clientCount,
 		Memory:          s.shared.Budget.Used,
+		MonitorsAreUp:   s.monitorsAreUp,
 		ServerDeadlocks: s.serverDeadlocks,
 	})
 	s.container = around(s.reporter)
 	s.peers = admin.NewPeers(s.container, s.log.Logger)
 	dsn := func() *pgconn.Config { return s.epoch.Load().Upstream }
-	s.catalogPool = own.NewPool(dsn, catalogConnections, catalogIdle)
-	s.monitorPool = own.NewPool(dsn, 1, time.Second)
+	s.catalogPool = own.NewPool(dsn, catalogConnections)
 	s.catalogs = catalog.NewRegistry(s.catalogPool, s.container, s.catalogRead)
-	s.monitor = &monitor.Monitor{Use: func(ctx context.Context, work func(context.Context, *own.Conn) error) error {
-		return s.monitorPool.Use(ctx, own.DefaultDatabase(dsn()), func() bool { return true }, work)
-	}}
+	s.anyCluster = s.newWatched(host{})
 	s.auditor = record.New(state, s.container, func() { s.reporter.AuditDrops.Inc() })
 	s.shared.Container = s.container
 	s.shared.Auditor = s.auditor
@@ -207,6 +205,9 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	s.shared.Config.Store(&next)
 	s.reorder(e)
 	s.catalogs.Retry()
+	for _, w := range s.allClusters() {
+		w.Monitor.Retry()
+	}
 	s.checkOwnDatabase()
 	s.warnAbout(cfg)
 	s.log.Info("config reloaded", zap.String("mode", string(cfg.Mode())))
@@ -259,7 +260,9 @@ func (s *Server) release() {
 	s.peers.Close()
 	s.catalogs.Close()
 	s.catalogPool.Close()
-	s.monitorPool.Close()
+	for _, w := range s.allClusters() {
+		w.pool.Close()
+	}
 	s.shared.Plans.Close()
 	s.log.Close()
 }
@@ -284,6 +287,7 @@ func (s *Server) tidy() {
 		c.session.Tidy()
 	}
 	s.tidyDatabases()
+	s.tidyClusters()
 }
 
 var errPanicked = errors.New("a bug stopped the work; see the log")
@@ -317,7 +321,12 @@ func (s *Server) saveIfChanged() (err error) {
 // serverDeadlocks runs on a goroutine of the metrics' own.
 func (s *Server) serverDeadlocks(ctx context.Context) (counts map[string]int64, err error) {
 	err = errPanicked
-	s.container.Contain(contain.Admin, func() { counts, err = s.monitor.Deadlocks(ctx) })
+	s.container.Contain(contain.Admin, func() {
+		err = s.shownClusters()[0].use(ctx, func(ctx context.Context, conn *own.Conn) (err error) {
+			counts, err = monitor.Deadlocks(ctx, conn)
+			return err
+		})
+	})
 	return counts, err
 }
 

@@ -51,7 +51,8 @@ type target struct {
 // A host is one way to reach the server. Under sslmode prefer or allow, an address has two.
 type host struct {
 	*pgconn.FallbackConfig
-	prefersTLS bool // plaintext will do, if the server offers nothing else
+	connected  string // the address that its name led to, once it has been connected to
+	prefersTLS bool   // plaintext will do, if the server offers nothing else
 }
 
 func (h host) address() string {
@@ -129,6 +130,7 @@ func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet
 				}
 				continue
 			}
+			b.host.connected = b.Socket.RemoteAddr().String()
 			latest.close()
 			latest = b
 			if b.refusal != message.NotAuthorized {
@@ -170,7 +172,7 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(dsn.ConnectTimeout, hostTimeout))
 	defer cancel()
 	network, address := pgconn.NetworkAddress(h.Host, h.Port)
-	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+	conn, err := new(net.Dialer).DialContext(ctx, network, cmp.Or(h.connected, address))
 	if err != nil {
 		return leg, err
 	}
@@ -242,16 +244,7 @@ func isOwnRefusal(err error) bool {
 // probe asks the likely host first, so that after a failover nobody waits for the dead one.
 func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely string) (chosen string, err error) {
 	at := max(0, indexOf(groups, likely))
-	ways := slices.Concat(slices.Concat(groups[at:], groups[:at])...)
-	dsn = dsn.Copy()
-	dsn.Host = ways[0].Host
-	dsn.Port = ways[0].Port
-	dsn.TLSConfig = ways[0].TLSConfig
-	dsn.Fallbacks = nil
-	for _, h := range ways[1:] {
-		dsn.Fallbacks = append(dsn.Fallbacks, h.FallbackConfig)
-	}
-	dsn.ConnectTimeout = cmp.Or(dsn.ConnectTimeout, hostTimeout)
+	dsn = byWays(dsn, slices.Concat(slices.Concat(groups[at:], groups[:at])...))
 	dsn.LookupFunc = func(_ context.Context, name string) ([]string, error) { return []string{name}, nil }
 	var mu sync.Mutex
 	var dialled string
@@ -269,4 +262,33 @@ func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely stri
 	mu.Lock()
 	defer mu.Unlock()
 	return dialled, nil
+}
+
+// byWays returns a DSN that tries just these ways, in their order.
+func byWays(dsn *pgconn.Config, ways []host) *pgconn.Config {
+	dsn = dsn.Copy()
+	dsn.Host = ways[0].Host
+	dsn.Port = ways[0].Port
+	dsn.TLSConfig = ways[0].TLSConfig
+	dsn.Fallbacks = nil
+	for _, h := range ways[1:] {
+		dsn.Fallbacks = append(dsn.Fallbacks, h.FallbackConfig)
+	}
+	dsn.ConnectTimeout = cmp.Or(dsn.ConnectTimeout, hostTimeout)
+	return dsn
+}
+
+// pinned returns a DSN that leads only to the server that a host was connected to. It returns nil if the DSN lacks that host.
+func pinned(dsn *pgconn.Config, h host) *pgconn.Config {
+	groups := hostsOf(dsn)
+	at := indexOf(groups, h.address())
+	if at < 0 {
+		return nil
+	}
+	dsn = byWays(dsn, groups[at])
+	dsn.ValidateConnect = nil // it still has clients, even if it has become a standby
+	if ip, _, err := net.SplitHostPort(h.connected); err == nil {
+		dsn.LookupFunc = func(context.Context, string) ([]string, error) { return []string{ip}, nil }
+	}
+	return dsn
 }

@@ -44,6 +44,7 @@ type Proxy interface {
 	Dossier(pid uint32) *deadlock.Dossier
 	Deadlocks() []*event.Deadlock
 	Transactions(ctx context.Context) ([]*event.Transaction, error)
+	Roots(ctx context.Context) ([]event.Root, error)
 }
 
 // A Server is the running HTTP server.
@@ -72,6 +73,7 @@ func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *reco
 	routes.Handle("GET /api/findings", s.answer(jsonType, s.findings))
 	routes.Handle("GET /api/deadlocks", s.answer(jsonType, s.deadlocks))
 	routes.Handle("GET /api/transactions", s.answer(jsonType, s.transactions))
+	routes.Handle("GET /api/waits", s.answer(jsonType, s.waits))
 	routes.Handle("GET "+StatePath, s.answer(jsonType, s.state))
 	s.http = &http.Server{
 		Handler: contained(routes, container), ErrorLog: zap.NewStdLog(log), MaxHeaderBytes: 64 << 10,
@@ -194,6 +196,19 @@ func (s *Server) deadlocks(_ context.Context, w io.Writer) error {
 
 func (s *Server) transactions(ctx context.Context, w io.Writer) error {
 	return json.NewEncoder(w).Encode(s.activity(ctx))
+}
+
+func (s *Server) waits(ctx context.Context, w io.Writer) error {
+	var answer struct {
+		Roots []event.Root `json:"roots"`
+		Error string       `json:"error,omitempty"`
+	}
+	roots, err := s.proxy.Roots(ctx)
+	if err != nil {
+		answer.Error = err.Error()
+	}
+	answer.Roots = append([]event.Root{}, roots...)
+	return json.NewEncoder(w).Encode(answer)
 }
 
 func (s *Server) state(_ context.Context, w io.Writer) (err error) {

@@ -44,6 +44,15 @@ func ForOneStatement(wants, held event.Claim) string {
 	return fmt.Sprintf("Lock %s before %s: split the statement in two, or change the order of its parts.", wants.Table(), held.Table())
 }
 
+// ForQueue gives the hint for a statement that the proxy has cancelled because traffic queued behind it.
+func ForQueue(sql string) string {
+	const why = "Reads or writes were queueing behind it, so pglockorder applied ddl.lock_timeout. "
+	if lower := strings.ToLower(sql); strings.Contains(lower, "detach") && strings.Contains(lower, "concurrently") {
+		return why + "The partition may be left pending: once the blockers have ended, run ALTER TABLE ... DETACH PARTITION ... FINALIZE."
+	}
+	return why + "Try again once the blockers have ended."
+}
+
 // bulk gives a fix that works whatever the statement's condition is.
 func bulk(wants event.Claim) string {
 	switch wants.Origin {
@@ -69,6 +78,9 @@ func ForCrossing(wants, held event.Claim, sameRow bool) string {
 	case wants.Name == "" || held.Name == "":
 		return "A function, a trigger or another client takes one of these locks out of sight. " +
 			"Lock the rows that it touches first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE."
+	case wants.Inferred || held.Inferred:
+		return fmt.Sprintf("A function, a trigger or another client takes one of these locks out of sight. Have every transaction lock %s "+
+			"first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE.", rowsOf(wants, held))
 	case wants.Table() != held.Table() && wants.Origin == lock.Cascade:
 		return cascade(wants, held)
 	case wants.Table() != held.Table():
@@ -79,6 +91,13 @@ func ForCrossing(wants, held event.Claim, sameRow bool) string {
 		return parents(wants, held)
 	}
 	return inKeyOrder(wants, held)
+}
+
+func rowsOf(wants, held event.Claim) string {
+	if wants.Table() == held.Table() {
+		return "its rows of " + wants.Table()
+	}
+	return fmt.Sprintf("its rows of %s and then of %s", wants.Table(), held.Table())
 }
 
 func cascade(wants, held event.Claim) string {

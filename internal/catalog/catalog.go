@@ -193,3 +193,15 @@ func (c *Catalog) look(versions []*Version, patience time.Duration) (progress <-
 	}
 	return c.progress, c.patienceLeft(patience), done
 }
+
+// Lookup returns the definition under a key, or that of nothing if it cannot be read within some time.
+func (c *Catalog) Lookup(key Key, patience time.Duration) Definition {
+	e, status := c.Find(key)
+	if status != Current && c.Await([]*Version{e.Version}, patience) {
+		e, status = c.Find(key)
+	}
+	if status != Current {
+		return Definition{}
+	}
+	return e.Definition
+}

@@ -69,7 +69,8 @@ func (d *Database) Release() {
 	d.left = time.Now()
 	r.mu.Unlock()
 	if last {
-		r.pool.Bar(0, d.Name)()
+		// A login that is under way gets time to fail, or each brief client would start another.
+		r.pool.Bar(100*time.Millisecond, d.Name)()
 	}
 }
 

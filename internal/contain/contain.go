@@ -17,7 +17,7 @@ const (
 )
 
 // All lists the kinds of work.
-var All = []Work{Catalog, Audit, Saving, Tidying, Admin, Login, Closing}
+var All = []Work{Catalog, Monitor, Audit, Saving, Tidying, Admin, Login, Closing}
 
 // A Container runs work.
 type Container interface {

@@ -1,7 +1,6 @@
 package ddl
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -47,7 +46,8 @@ func (m *Migration) newAttempt(st *sqltext.Statement) *attempt {
 	at := &attempt{mark: dialogue.Mark(len(m.attempts) + 1), text: st.Text, ddl: ddl, settings: m.Tracker.Settings()}
 	at.limits, at.lockWait = m.tighten(own)
 	m.attempts = append(m.attempts, at)
-	m.watcher.expect(at.lockWait, ddl.Unbounded && own > 0)
+	m.LockWait = at.lockWait
+	m.Unbounded = m.Unbounded || ddl.Unbounded
 	if indexed != nil {
 		m.suggestConcurrently(indexed)
 	}
@@ -68,12 +68,7 @@ func (m *Migration) suggestConcurrently(table *lock.Table) {
 		return
 	}
 	m.advised = append(m.advised, table.ID)
-	var size int64
-	m.Conn.Unlocked(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
-		size, _ = m.Server.TableSize(ctx, table.ID) // advice can be done without
-	})
+	size := m.tableSize(table.ID)
 	if size < largeTable {
 		return
 	}

@@ -115,7 +115,7 @@ func (m *Migration) executeInTransaction(x *Execution) {
 			return
 		}
 		if saves {
-			d.Inject(dialogue.RollbackTo)
+			d.Inject(m.rollBack()...)
 		} else {
 			d.Sync()
 		}

@@ -6,6 +6,7 @@
 package ddl
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -13,6 +14,7 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/message"
+	"pglockorder/internal/monitor"
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/telemetry"
 	"pglockorder/internal/track"
@@ -31,6 +33,9 @@ type Conn interface {
 	SendExecute(*pgproto3.Execute)
 
 	Encoding() message.Encoding
+	ServerVersion() int
+	// TimedOutAt returns the last look before the latest lock timeout, or nil.
+	TimedOutAt() *monitor.Look
 	// Cancelled reports whether the client has sent a cancel request, and Left whether it will send no more.
 	Cancelled() bool
 	Left() bool
@@ -60,13 +65,16 @@ type Setup struct {
 type Migration struct {
 	Setup
 	Dialogue *dialogue.Dialogue
+	// LockWait is the lock_timeout of the latest attempt, and Unbounded is set if any may lift its own.
+	LockWait  time.Duration
+	Unbounded bool
 
-	deadlockTimeout time.Duration
-	checksClient    bool
-	attempts        []*attempt // by their marks, from 1
-	retries         retries
-	watcher         *watcher
-	advised         []uint32 // tables that a notice has been about
+	deadlockTimeout    time.Duration
+	transactionTimeout time.Duration
+	checksClient       bool
+	attempts           []*attempt // by their marks, from 1
+	retries            retries
+	advised            []uint32 // tables that a notice has been about
 }
 
 // Governs reports whether a connection's DDL needs migrations at all.
@@ -85,11 +93,7 @@ func IsDoomed(ddl sqltext.DDL, in track.Position) bool {
 
 func start(setup Setup, script func(*Migration)) *Migration {
 	m := &Migration{Setup: setup}
-	m.Dialogue = dialogue.Start(setup.Conn, func(*dialogue.Dialogue) {
-		m.watcher = watch(setup.Server)
-		defer m.watcher.stop()
-		script(m)
-	})
+	m.Dialogue = dialogue.Start(setup.Conn, func(*dialogue.Dialogue) { script(m) })
 	return m
 }
 
@@ -99,6 +103,18 @@ func (m *Migration) ServerChecksClient() bool { return m.checksClient }
 // maySave reports whether the open transaction can pause at a savepoint without holding anyone up.
 func (m *Migration) maySave() bool {
 	return m.Behaviour.DDL.RetryFor > 0 && !m.Tracker.Sending().Failed && m.Tracker.HoldsUpNobody()
+}
+
+// rollBack undoes an attempt. Its error has stopped the timer of transaction_timeout, which a SET starts again,
+// unless it is running. So the first SET gives it the time that is left, and the second only puts the value back.
+func (m *Migration) rollBack() []dialogue.Statement {
+	statements := []dialogue.Statement{dialogue.RollbackTo}
+	if m.transactionTimeout > 0 {
+		for _, value := range []time.Duration{max(time.Millisecond, m.transactionTimeout-m.Tracker.Age()), m.transactionTimeout} {
+			statements = append(statements, dialogue.Statement{SQL: fmt.Sprintf(string(setInBlock), transactionTimeout, value.Milliseconds())})
+		}
+	}
+	return statements
 }
 
 // failPastSavepoint extends a failure to what came before the hidden savepoint, whose locks an error would have freed.

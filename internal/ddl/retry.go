@@ -1,10 +1,8 @@
 package ddl
 
 import (
-	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -13,7 +11,6 @@ import (
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/event"
 	"pglockorder/internal/message"
-	"pglockorder/internal/monitor"
 	"pglockorder/policy/lock"
 	"pglockorder/wire"
 )
@@ -28,11 +25,12 @@ const (
 
 // retries follows the attempts at one statement.
 type retries struct {
-	start    int // of the statement, in a script
-	count    int
-	deadline time.Time
-	pauses   *backoff.ExponentialBackOff
-	evict    bool // only autovacuum was in the way
+	start     int // of the statement, in a script
+	count     int
+	deadline  time.Time
+	pauses    *backoff.ExponentialBackOff
+	evict     bool     // only autovacuum was in the way
+	outlasted []uint32 // the workers that an attempt has waited that long for
 }
 
 func (r *retries) note(at *attempt, retryFor time.Duration) {
@@ -51,16 +49,14 @@ func (m *Migration) retry() bool {
 	if !d.Failed() || d.Delivered {
 		return false
 	}
-	if m.watcher.cancelled.Swap(false) && message.CodeOf(d.Failure) == message.QueryCancelled && !m.Conn.Cancelled() {
-		d.Failure.Set(wire.Code, string(message.LockNotAvailable)).Set(wire.Message, "canceling statement due to lock timeout")
-	}
 	at := m.failedAttempt()
-	if at == nil || !isLockTimeout(d.Failure) {
+	if at == nil || !message.IsLockTimeout(d.Failure) {
 		return false
 	}
 	m.retries.note(at, m.Behaviour.DDL.RetryFor)
-	backends := m.watcher.take()
-	detail := m.reportTimeout(at, backends)
+	var blockers []event.Blocker
+	m.Conn.Unlocked(func() { blockers = m.Server.Blockers(m.Conn.TimedOutAt()) })
+	detail := m.reportTimeout(at, blockers)
 	if at.repeatable && at.saved && m.holdsTables() {
 		at.repeatable = false
 	}
@@ -80,20 +76,13 @@ func (m *Migration) retry() bool {
 		return false
 	}
 	m.Reporter.DDLRetries.Inc()
-	m.retries.evict = len(backends) > 0 && !slices.ContainsFunc(backends, stays)
+	m.retries.planEviction(blockers)
 	d.Outcome = dialogue.Outcome{}
 	return true
 }
 
-// isLockTimeout tells a timeout from the same SQLSTATE for NOWAIT.
-func isLockTimeout(failure *wire.Report) bool {
-	return message.CodeOf(failure) == message.LockNotAvailable && failure.Get(wire.Routine) == "ProcessInterrupts"
-}
-
 // reportTimeout logs an attempt, and words its blockers for the client.
-func (m *Migration) reportTimeout(at *attempt, backends []monitor.Backend) string {
-	var blockers []event.Blocker
-	m.Conn.Unlocked(func() { blockers = m.Server.Describe(backends) })
+func (m *Migration) reportTimeout(at *attempt, blockers []event.Blocker) string {
 	m.Reporter.DDLTimeout(&event.DDLTimeout{
 		Client:    m.Tracker.Client,
 		Statement: m.Tracker.View.Statement(&lock.Statement{Text: at.text}, 0),
@@ -103,19 +92,16 @@ func (m *Migration) reportTimeout(at *attempt, backends []monitor.Backend) strin
 	return m.Conn.Encoding().Encodable(deadlock.RenderBlockers(m.Tracker.Client, blockers))
 }
 
-// holdsTables asks the server what the ledger cannot know of tables that the catalog lacks. Without an answer, the ledger stands.
-func (m *Migration) holdsTables() (holds bool) {
-	m.Conn.Unlocked(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), lookTimeout)
-		defer cancel()
-		holds, _ = m.Server.BlocksTraffic(ctx)
-	})
-	return holds
-}
-
-// stays reports whether a blocker is anything but an autovacuum that the server cancels for a waiter.
-func stays(b monitor.Backend) bool {
-	return !b.Autovacuum || strings.Contains(b.Query, "to prevent wraparound")
+// planEviction decides whether the next attempt waits long enough for the server to cancel autovacuum. That stalls traffic,
+// so each worker gets one such attempt: if it stays, it is against wraparound, which not every role can see.
+func (r *retries) planEviction(blockers []event.Blocker) {
+	stays := func(b event.Blocker) bool { return !b.Yields || slices.Contains(r.outlasted, b.PID) }
+	r.evict = len(blockers) > 0 && !slices.ContainsFunc(blockers, stays)
+	for _, b := range blockers {
+		if r.evict {
+			r.outlasted = append(r.outlasted, b.PID)
+		}
+	}
 }
 
 // pause reports false if the client has cancelled or left.

@@ -102,7 +102,7 @@ func (sc *script) surround(text *dialogue.Rewrite, st *sqltext.Statement, repeat
 	saved := true
 	switch {
 	case repeated != nil && repeated.saved:
-		d.Splice(text, st.Start, dialogue.RollbackTo)
+		d.Splice(text, st.Start, sc.rollBack()...)
 	case !in.Exists() || !sc.maySave():
 		saved = false
 	case in.Explicit:

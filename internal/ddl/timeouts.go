@@ -9,6 +9,11 @@ import (
 	"pglockorder/internal/track"
 )
 
+const (
+	transactionTimeout      = "transaction_timeout"
+	transactionTimeoutSince = 17
+)
+
 // A limit is a timeout that the proxy tightens for one statement.
 type limit struct {
 	variable    track.Variable
@@ -24,6 +29,9 @@ func (m *Migration) askTimeouts(send func()) {
 		dialogue.Show("deadlock_timeout"),
 		dialogue.Show("client_connection_check_interval"),
 	}
+	if m.Conn.ServerVersion() >= transactionTimeoutSince {
+		questions = append(questions, dialogue.Show(transactionTimeout))
+	}
 	d.TakeValues()
 	d.Inject(questions...)
 	send()
@@ -35,6 +43,9 @@ func (m *Migration) askTimeouts(send func()) {
 	m.correct(track.StatementTimeout, answers[1])
 	m.deadlockTimeout = track.ParseTimeout(answers[2])
 	m.checksClient = track.ParseTimeout(answers[3]) > 0
+	if len(answers) > 4 {
+		m.transactionTimeout = track.ParseTimeout(answers[4])
+	}
 }
 
 func (m *Migration) correct(v track.Variable, shown string) {

@@ -6,8 +6,10 @@ import (
 	"time"
 
 	"pglockorder/config"
+	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/need"
+	"pglockorder/internal/sqltext"
 	"pglockorder/internal/track"
 	"pglockorder/policy/lock"
 )
@@ -85,6 +87,27 @@ func placeOf(c *lock.Claim, row lock.Value) position {
 	return p
 }
 
+// tables lists those that the dossier has locks in. It may be nil.
+func (d *Dossier) tables() (tables []catalog.Summary) {
+	if d == nil {
+		return nil
+	}
+	seen := map[uint32]bool{0: true}
+	for _, l := range d.Locks {
+		if !seen[l.ID] {
+			seen[l.ID] = true
+			tables = append(tables, catalog.Summary{OID: l.ID, Root: l.Root, Schema: l.Schema, Name: l.Name})
+		}
+	}
+	return tables
+}
+
+// hidesBefore reports whether an earlier statement of the same transaction may have taken locks unseen.
+func (d *Dossier) hidesBefore(statement int) bool {
+	transaction := d.Statements[statement].Transaction
+	return slices.ContainsFunc(d.Statements[:statement], func(s Statement) bool { return s.Hidden && s.Transaction == transaction })
+}
+
 // Dossier copies the party's ledgers. The caller does not hold its mutex.
 func (p *Party) Dossier() *Dossier {
 	p.Lock()
@@ -97,6 +120,11 @@ func (p *Party) Dossier() *Dossier {
 		if t != nil {
 			d.add(&t.Ledger, i+1, t.Ended, now)
 		}
+	}
+	// A statement takes its tables' locks as it is parsed, before the ledger hears of it.
+	if sql := p.Parsing(); sql != nil && d.sent() == 0 {
+		parsed := &lock.Statement{Number: p.Tracker.Statements() + 1, At: now, Text: sqltext.Redact(nil, sql, d.view.Dialect)}
+		d.Statements = append(d.Statements, Statement{Transaction: len(recent) + 1, Sent: 1, Hidden: true, source: parsed})
 	}
 	return d
 }
@@ -151,11 +179,26 @@ func (d *Dossier) statement(i int) event.Statement {
 	return s.Statement
 }
 
+// show describes a lock. The dossier may be nil, and the lock may have no statement.
 func (d *Dossier) show(l Lock) event.Lock {
-	if l.Claim == nil {
-		return event.Lock{Statement: d.statement(l.Statement)}
+	var view event.View
+	var statement event.Statement
+	if d != nil && l.Statement >= 0 {
+		view = d.view
+		statement = d.statement(l.Statement)
 	}
-	return d.view.Lock(l.Claim.Claim, l.Row, d.statement(l.Statement))
+	if l.Claim == nil {
+		return event.Lock{Statement: statement}
+	}
+	return view.Lock(l.Claim.Claim, l.Row, statement)
+}
+
+// Idle is how long the party has sent nothing, in seconds.
+func (d *Dossier) Idle() float64 {
+	if len(d.Statements) == 0 {
+		return 0
+	}
+	return d.Statements[len(d.Statements)-1].Done.Seconds()
 }
 
 // Activity gives the state and the age in seconds of the party's transaction, in the words of pg_stat_activity.

@@ -28,15 +28,19 @@ type Bulk struct {
 	Lock event.Lock
 }
 
-// Explain rebuilds the cycle that PostgreSQL reported, from one witness per edge.
-func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, []Bulk) {
+// noStatement stands for the statement of a party that has no dossier, or none that can have waited.
+const noStatement = -1
+
+// Explain finds the two locks of each party. The edges must have been resolved.
+func (c *Cycle) Explain(at time.Time) (*event.Deadlock, []Bulk) {
+	edges, witnesses := c.Edges, c.Witnesses
 	n := len(edges)
 	dossier := func(i int) *Dossier { return witnesses[i%n].Dossier }
 	// A party's own wait shows which of its transactions is the one in the cycle.
 	waiting := make([]int, n)
 	transaction := slices.Repeat([]int{anyTransaction}, n)
 	for i, e := range edges {
-		waiting[i] = -1
+		waiting[i] = noStatement
 		if dossier(i) == nil {
 			continue
 		}
@@ -64,59 +68,98 @@ func Explain(edges []Edge, witnesses []Witness, at time.Time) (*event.Deadlock, 
 		e, next := edges[i], (i+1)%n
 		waiter := dossier(i)
 		holder := dossier(next)
-		want := Lock{Statement: waiting[i]}
-		if m.quality != unexplained {
-			want = waiter.Locks[m.want]
-			want.Statement = m.waitingFrom
-		} else if waiting[i] >= 0 {
-			want = e.asks(waiter, waiting[i])
-		}
-		members[i].want(witnesses[i], want)
+		want, guess := e.wanted(waiter, m, waiting[i])
+		members[i].want(witnesses[i], want, guess)
 		if want.Claim != nil && want.Bulk && (e.kind == rowWait || e.kind == tupleWait) {
 			bulks = append(bulks, Bulk{waiter.Client, waiter.show(Lock{Claim: want.Claim, Statement: want.Statement})})
 		}
-		if holder != nil {
-			hidden := want.Claim == nil || waiter.Statements[want.Statement].Hidden
-			members[next].hold(e, holder, m, e.suspects(holder, transaction[next], hidden))
-		}
+		members[next].hold(e.holding(waiter, holder, m, want, transaction[next]), holder)
 	}
-	return conclude(event.Postgres, members, at), bulks
+	return conclude(c.Source, members, at), bulks
 }
 
-func (m *member) want(w Witness, l Lock) {
-	if w.Dossier == nil {
-		m.Client = w.Client
-		m.Bypassed = true
-		m.Wants.Statement = w.Query
-		return
+// wanted returns the lock that a waiter asks for, and whether that is only a guess.
+func (e Edge) wanted(waiter *Dossier, m match, waiting int) (want Lock, guess bool) {
+	switch {
+	case m.quality == unexplained && waiting == noStatement:
+		return e.inferred(noStatement), false
+	case m.quality == unexplained:
+		return e.asks(waiter, waiting)
 	}
-	m.Client = w.Dossier.Client
-	if l.Statement >= 0 {
-		m.Wants = w.Dossier.show(l)
+	want = waiter.Locks[m.want]
+	want.Statement = m.waitingFrom
+	hidden := e.mayBeHidden(waiter, m.waitingFrom)
+	if m.quality == sameThing {
+		return want, hidden && !e.confirms(want)
 	}
+	// The match says nothing of the row, so the statement itself must.
+	asked, guess := e.asks(waiter, m.waitingFrom)
+	if asked.Claim == nil || asked.Inferred {
+		return asked, false
+	}
+	if asked.Row == nil {
+		want.Row = nil
+	}
+	return want, guess
+}
+
+// A holding is the locks that may be the one in an edge's way, the likeliest first.
+type holding struct {
+	suspects []Lock
+	certain  bool
+}
+
+// holding finds what a waiter, which wants a lock, waits for in one transaction of a holder. Either dossier may be nil.
+func (e Edge) holding(waiter, holder *Dossier, m match, want Lock, transaction int) (h holding) {
+	if holder != nil {
+		h.suspects = e.suspects(holder, transaction, want.Claim == nil || want.Inferred)
+	}
+	if m.quality != unexplained {
+		held := holder.Locks[m.hold]
+		h.suspects = slices.DeleteFunc(h.suspects, func(l Lock) bool {
+			return l.Statement == held.Statement || l.Claim != nil && l.Root != held.Root
+		})
+		h.suspects = slices.Insert(h.suspects, 0, held)
+	}
+	if len(h.suspects) == 0 {
+		return holding{suspects: []Lock{e.inferred(noStatement)}}
+	}
+	held := h.suspects[0]
+	if held.Claim == nil || held.Inferred {
+		return h
+	}
+	byRow := m.quality == sameThing && (e.confirms(held) || !e.mayBeHidden(waiter, m.waitingFrom))
+	byServer := (e.kind == tableWait || e.kind == advisoryWait) && e.confirms(held)
+	// A statement that hides locks may have taken it first, or in place of one that matched no row.
+	takenUnseen := holder.hidesBefore(held.Statement) || held.Doubtful && slices.ContainsFunc(h.suspects[1:], func(l Lock) bool { return l.Claim == nil || l.Inferred })
+	h.certain = (byRow || byServer) && !takenUnseen
+	return h
+}
+
+func (m *member) want(w Witness, l Lock, guess bool) {
+	m.Wants = w.Dossier.show(l)
+	m.WantsGuess = guess
 	if l.Claim != nil {
 		m.wanted = position{l.Place, l.Row}
 	}
-}
-
-func (m *member) hold(e Edge, d *Dossier, found match, suspects []Lock) {
-	if found.quality != unexplained {
-		held := d.Locks[found.hold]
-		suspects = slices.Insert(slices.DeleteFunc(suspects, func(l Lock) bool {
-			return l.Statement == held.Statement || l.Claim != nil && l.Root != held.Root
-		}), 0, held)
-	}
-	if len(suspects) == 0 {
+	if w.Dossier != nil {
+		m.Client = w.Dossier.Client
 		return
 	}
-	held := suspects[0]
+	m.Client = w.Client
+	m.Bypassed = true
+	m.Wants.Statement = w.Query
+}
+
+func (m *member) hold(h holding, d *Dossier) {
+	held := h.suspects[0]
 	m.Holds = d.show(held)
 	if held.Claim != nil {
 		m.held = position{held.Place, held.Row}
 	}
-	m.Certain = found.quality == sameThing || held.Claim != nil && e.kind == tableWait && e.names(held)
-	if !m.Certain {
-		for _, l := range suspects[1:] {
+	m.Certain = h.certain
+	if !h.certain {
+		for _, l := range h.suspects[1:] {
 			m.Suspects = append(m.Suspects, d.show(l))
 		}
 	}
@@ -138,6 +181,7 @@ func conclude(source event.Source, members []member, at time.Time) *event.Deadlo
 	for i := range members {
 		m := &members[i]
 		m.OutOfOrder = m.falls()
+		m.Certain = m.Certain && !m.WantsGuess
 		m.Suspects = slices.DeleteFunc(m.Suspects, func(l event.Lock) bool {
 			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that
 		})
@@ -151,23 +195,4 @@ func conclude(source event.Source, members []member, at time.Time) *event.Deadlo
 	sameRow := blame.held.row != nil && blame.held.KeyID == blame.wanted.KeyID && slices.Equal(blame.held.row, blame.wanted.row)
 	d.Fix = advice.ForCrossing(blame.Wants.Claim, blame.Holds.Claim, sameRow)
 	return d
-}
-
-// Holds names the lock of holder that waiter is most likely waiting for, or nil. Waiter may be nil.
-func Holds(waiter, holder *Dossier) *event.Lock {
-	running := anyTransaction
-	for _, s := range holder.Statements {
-		if s.Ended == 0 && s.Transaction != session {
-			running = s.Transaction
-		}
-	}
-	m := Edge{}.matches(waiter, holder, running)[0]
-	held := holder.Locks[m.hold:]
-	if m.quality == unexplained {
-		held = Edge{}.suspects(holder, running, false)
-	}
-	if len(held) == 0 {
-		return nil
-	}
-	return new(holder.show(held[0]))
 }

@@ -3,7 +3,6 @@ package deadlock
 import (
 	"cmp"
 	"slices"
-	"strings"
 	"time"
 
 	"pglockorder/policy/lock"
@@ -97,6 +96,7 @@ func (e Edge) conflicts(want, hold Lock) bool {
 
 func (e Edge) judge(want, hold Lock) quality {
 	switch {
+	case e.contradicts(want):
 	case e.kind == rowWait && (want.MayRekey && hold.Mode == lock.ForKeyShare || hold.MayRekey && want.Mode == lock.ForKeyShare):
 		// Only the server knows whether the unique value was new.
 		if want.Digest == 0 || hold.Digest == 0 || want.KeyID != hold.KeyID || want.Digest == hold.Digest {
@@ -106,7 +106,7 @@ func (e Edge) judge(want, hold Lock) quality {
 	case want.Origin == lock.Insert && e.kind == rowWait && (hold.Origin == lock.Select || hold.Mode == lock.ForKeyShare):
 		// A new value waits only for those who write it.
 	case e.kind == tableWait:
-		if slices.Contains(e.numbers, hold.ID) || slices.Contains(e.numbers, want.ID) {
+		if e.confirms(hold) {
 			return sameThing
 		}
 		return sameTable
@@ -248,13 +248,16 @@ func (e Edge) mayHold(l Lock) bool {
 	return true
 }
 
-func (e Edge) names(l Lock) bool {
-	return e.kind != rowWait && slices.Contains(e.numbers, l.ID) || strings.Contains(e.context, l.Name)
-}
-
 // suspects lists what may hold the lock that an edge waits for, the likeliest first, when no request explains it.
-// A Lock without a claim stands for a statement that may hide locks.
+// A Lock that is inferred stands for a statement that may hide locks.
 func (e Edge) suspects(holder *Dossier, transaction int, wantIsHidden bool) []Lock {
+	const (
+		// Other locks of the right kind rank from 0 to 2.
+		hiddenRank     = 3
+		namedRowsRank  = 4
+		waitingPenalty = 10
+		namedTableRank = waitingPenalty + 5 // a statement may well hold one table while it waits for the next
+	)
 	type suspect struct {
 		Lock
 		rank int
@@ -264,21 +267,21 @@ func (e Edge) suspects(holder *Dossier, transaction int, wantIsHidden bool) []Lo
 		s := holder.Statements[l.Statement]
 		if transaction == anyTransaction && s.Ended == 0 || s.Transaction == transaction || s.Transaction == session {
 			// The statement that is itself waiting comes last.
-			found = append(found, suspect{l, rank - 10*score(s.Done == 0)})
+			found = append(found, suspect{l, rank - waitingPenalty*score(s.Done == 0)})
 		}
 	}
 	for i, s := range holder.Statements {
 		if s.Hidden {
-			add(Lock{Statement: i}, 3)
+			add(e.inferred(i), hiddenRank)
 		}
 	}
 	for _, l := range holder.Locks {
 		switch {
-		case !e.mayHold(l):
-		case e.names(l) && e.kind == tableWait:
-			add(l, 15)
-		case e.names(l) && wantIsHidden:
-			add(l, 4)
+		case !e.mayHold(l) || e.contradicts(l):
+		case e.confirms(l) && e.kind == tableWait:
+			add(l, namedTableRank)
+		case e.confirms(l) && wantIsHidden:
+			add(l, namedRowsRank)
 		default:
 			add(l, score(wantIsHidden)+score(l.Origin != lock.Insert && l.Mode.IsExclusive()))
 		}
@@ -294,19 +297,29 @@ func (e Edge) suspects(holder *Dossier, transaction int, wantIsHidden bool) []Lo
 	return locks
 }
 
-// asks guesses the lock that a statement waits for, when no holder explains it.
-func (e Edge) asks(waiter *Dossier, statement int) Lock {
-	guess := Lock{Statement: statement}
+// asks returns the lock that a statement waits for when no holder explains it, and whether that is only a guess.
+func (e Edge) asks(waiter *Dossier, statement int) (want Lock, guess bool) {
+	var candidates []Lock
 	for _, l := range waiter.Locks {
-		if l.Statement != statement || e.kind != tableWait && !e.mayHold(l) {
-			continue
-		}
-		if e.names(l) {
-			return l
-		}
-		if guess.Claim == nil && !waiter.Statements[statement].Hidden {
-			guess = l
+		deferred := l.Deferred && waiter.Statements[statement].Commits && waiter.Statements[l.Statement].Transaction == waiter.Statements[statement].Transaction
+		if (l.Statement == statement || deferred) && (e.kind == tableWait || e.mayHold(l)) && !e.contradicts(l) {
+			candidates = append(candidates, l)
 		}
 	}
-	return guess
+	if len(candidates) == 0 || e.mayBeHidden(waiter, statement) && e.kind != tableWait {
+		return e.inferred(statement), false
+	}
+	want = candidates[0]
+	want.Statement = statement
+	if len(candidates) > 1 {
+		want.Row = nil
+	}
+	several := slices.ContainsFunc(candidates, func(l Lock) bool { return l.Root != want.Root })
+	return want, several || !e.confirms(want) && e.mayBeHidden(waiter, statement)
+}
+
+// mayBeHidden reports whether the wait may be for a lock of a statement that its ledger lacks.
+func (e Edge) mayBeHidden(waiter *Dossier, statement int) bool {
+	s := waiter.Statements[statement]
+	return !e.outermost && (s.Hidden || s.Commits && waiter.hidesBefore(statement))
 }

@@ -32,22 +32,29 @@ func Render(d *event.Deadlock) string {
 		case p.Bypassed:
 			text.WriteString(", not seen by this proxy")
 		}
-		if holds := show(p.Holds); holds.Number == 0 {
+		if holds := show(p.Holds); holds.Number == 0 && holds.Table != "" {
+			text.WriteString("\n  holds  an unseen lock on " + holds.Table)
+		} else if holds.Number == 0 {
 			text.WriteString("\n  holds  an unseen lock")
-		} else if p.Certain {
-			text.WriteString("\n  holds  " + Since(holds))
 		} else {
-			text.WriteString("\n  holds  (a guess) " + Since(holds))
+			text.WriteString("\n  holds  " + guessIf(!p.Certain) + Since(holds))
 		}
 		for _, suspect := range p.Suspects {
 			text.WriteString("\n     or  (a guess) " + Since(show(suspect)))
 		}
-		text.WriteString("\n  wants  " + In(show(p.Wants)))
+		text.WriteString("\n  wants  " + guessIf(p.WantsGuess) + In(show(p.Wants)))
 		if p.OutOfOrder {
 			text.WriteString("   <- out of order")
 		}
 	}
 	return text.String()
+}
+
+func guessIf(guess bool) string {
+	if guess {
+		return "(a guess) "
+	}
+	return ""
 }
 
 // Withhold strips from another session's lock what a client may not see of its statement.
@@ -92,13 +99,19 @@ func RenderBlockers(waiter event.Client, blockers []event.Blocker) string {
 	text.WriteString("Blocked by:")
 	for _, b := range blockers[:min(len(blockers), shownBlockers)] {
 		text.WriteString("\n" + b.Title())
-		if b.State != "" {
+		if b.Queued {
+			text.WriteString(", itself waiting")
+		}
+		if b.State != "" && b.GID == "" {
 			fmt.Fprintf(&text, ", %s, transaction open for %s", b.State, event.Ago(b.TransactionAge))
 		}
 		if b.Holds != nil {
 			held := Withhold(*b.Holds, waiter.Trusts(b.Client))
 			held.Key = nil
-			text.WriteString("\n  holds  " + Since(held))
+			text.WriteString("\n  holds  " + guessIf(!b.Certain) + Since(held))
+		}
+		if b.SameClient {
+			text.WriteString("\n  It comes from the same client host and application: one request may be waiting for its own other connection.")
 		}
 	}
 	if more := len(blockers) - shownBlockers; more > 0 {

@@ -15,6 +15,7 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
 	"pglockorder/internal/own"
 	"pglockorder/internal/report"
 )
@@ -116,7 +117,7 @@ func (e *examination) expectNone(names []string, topic, what, remedy string) {
 
 const serverSQL = `SELECT json_build_object(
 	'Version', current_setting('server_version_num')::int / 10000, 'Database', current_database(), 'PID', pg_backend_pid(),
-	'SeesAll', pg_has_role('pg_read_all_stats', 'usage'),
+	'Signals', pg_has_role('pg_signal_backend', 'usage'), 'SeesAll', pg_has_role('pg_read_all_stats', 'usage'),
 	'Closed', ARRAY(SELECT datname FROM pg_database WHERE datallowconn AND NOT datistemplate AND NOT has_database_privilege(oid, 'connect') ORDER BY 1),
 	'LogsWaits', current_setting('log_lock_waits'), 'Prefix', current_setting('log_line_prefix'),
 	'DeadlockMillis', (SELECT setting::int FROM pg_settings WHERE name = 'deadlock_timeout'),
@@ -126,7 +127,7 @@ type serverFacts struct {
 	Version, DeadlockMillis     int
 	PID                         uint32
 	Database, LogsWaits, Prefix string
-	SeesAll                     bool
+	Signals, SeesAll            bool
 	Closed, Invalid             []string
 }
 
@@ -142,9 +143,11 @@ func (e *examination) server(ctx context.Context, conn *own.Conn) error {
 	if f.PID == conn.PID() {
 		e.say(passed, "pooler", "none between the proxy and PostgreSQL", "")
 	} else {
-		e.say(failed, "pooler", "upstream is a pooler, which hides the process ids that deadlocks are explained by",
+		e.say(failed, "pooler", "upstream is a pooler, or makes up process ids. Deadlocks are still counted and logged, but only their victims are explained; "+
+			"guard leaves every cycle to PostgreSQL, and no wait's blockers are named",
 			"Point upstream at PostgreSQL itself, and put the pooler in front of pglockorder.")
 	}
+	e.lockMonitor(ctx, conn, f)
 	sight := map[bool]string{true: "can", false: "cannot"}[f.SeesAll]
 	e.expect(f.SeesAll, "privileges", "the role "+sight+" see what other roles' sessions are doing",
 		"GRANT pg_read_all_stats TO the role in upstream, so that blockers that bypass the proxy are described in full.")
@@ -160,4 +163,17 @@ func (e *examination) server(ctx context.Context, conn *own.Conn) error {
 	e.expectNone(f.Invalid, "indexes", "invalid indexes",
 		"Unless one is being built now, a CONCURRENTLY command was interrupted. Run REINDEX INDEX CONCURRENTLY on it, or drop it.")
 	return nil
+}
+
+func (e *examination) lockMonitor(ctx context.Context, conn *own.Conn, f serverFacts) {
+	if _, err := monitor.Read(ctx, conn); err != nil {
+		e.say(failed, "monitor", "the lock monitor cannot run, so guard leaves cycles to PostgreSQL: "+err.Error(),
+			"The role in upstream must reach PostgreSQL itself, and be allowed to read pg_locks.")
+		return
+	}
+	finding := "it can read pg_locks, and cancel with pg_cancel_backend"
+	if !f.Signals {
+		finding = "it can read pg_locks, but cancels other roles' statements by the slower cancel request"
+	}
+	e.expect(f.Signals, "monitor", finding, "GRANT pg_signal_backend TO the role in upstream.")
 }

@@ -81,9 +81,10 @@ type Party struct {
 	Client
 	Holds Lock `json:"holds"`
 	Wants Lock `json:"wants"`
-	// Certain is false if Holds is a guess. Suspects are then the other statements that may have taken the lock.
+	// Certain is false if Holds or Wants is a guess. Suspects are then the other statements that may have taken the lock.
 	Certain    bool   `json:"certain"`
 	Suspects   []Lock `json:"suspects,omitempty"`
+	WantsGuess bool   `json:"wants_guess,omitempty"`
 	Bypassed   bool   `json:"bypassed,omitempty"` // it did not come through the proxy
 	OutOfOrder bool   `json:"out_of_order,omitempty"`
 }
@@ -94,14 +95,6 @@ type DDLTimeout struct {
 	Statement Statement
 	Attempt   int
 	Blockers  []Blocker
-}
-
-// A Blocker is a session that another waits for.
-type Blocker struct {
-	Client
-	State          string  `json:"state"`
-	TransactionAge float64 `json:"transaction_age"` // in seconds
-	Holds          *Lock   `json:"holds,omitempty"` // if it came through the proxy
 }
 
 // A Transaction is a session that holds locks, waits for one, or both.

@@ -36,6 +36,8 @@ type Claim struct {
 	Origin lock.Origin `json:"origin"`
 	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
 	Bytewise []string `json:"bytewise,omitempty"`
+	// Inferred is set if only the server has named the table, so that the mode is not known. Whole is then set for a table lock.
+	Inferred, Whole bool `json:"-"`
 }
 
 // A Column is a column of a key.
@@ -86,6 +88,8 @@ func (l Lock) Subject() string {
 	switch {
 	case l.Table == "":
 		return "an unseen lock"
+	case l.Claim.Whole:
+		return l.Table
 	case l.Mode.OnTable():
 		return fmt.Sprintf("%s (%s)", l.Table, l.Mode)
 	case len(l.Key) == 0 && l.Claim.Origin == lock.Advisory:

@@ -32,6 +32,11 @@ const (
 // CodeOf returns the SQLSTATE of an error.
 func CodeOf(failure *wire.Report) Code { return Code(failure.Get(wire.Code)) }
 
+// IsLockTimeout tells a timeout from the same SQLSTATE for NOWAIT.
+func IsLockTimeout(failure *wire.Report) bool {
+	return CodeOf(failure) == LockNotAvailable && failure.Get(wire.Routine) == "ProcessInterrupts"
+}
+
 func compose(severity string, code Code, text string) *pgproto3.ErrorResponse {
 	return &pgproto3.ErrorResponse{
 		Severity:            severity,

@@ -18,7 +18,6 @@ var ErrBarred = errors.New("the connection has made way for a client")
 type Pool struct {
 	upstream func() *pgconn.Config
 	size     int
-	idleFor  time.Duration
 
 	mu      sync.Mutex
 	changed chan struct{} // closed when a slot or a bar does
@@ -38,9 +37,9 @@ type slot struct {
 	used      time.Time
 }
 
-// NewPool returns a pool whose connections Tidy closes once they have been idle for some time.
-func NewPool(upstream func() *pgconn.Config, size int, idleFor time.Duration) *Pool {
-	return &Pool{upstream: upstream, size: size, idleFor: idleFor, changed: make(chan struct{}), barred: map[string]int{}}
+// NewPool returns an empty pool.
+func NewPool(upstream func() *pgconn.Config, size int) *Pool {
+	return &Pool{upstream: upstream, size: size, changed: make(chan struct{}), barred: map[string]int{}}
 }
 
 // DefaultDatabase is the database that a DSN leads to.
@@ -261,13 +260,11 @@ func (p *Pool) vacate(grace context.Context, database string) {
 	}
 }
 
-// Tidy closes the connections that have been idle for too long.
-func (p *Pool) Tidy() { p.closeIdle(p.idleFor) }
-
 // Close closes all connections. None may be in use.
-func (p *Pool) Close() { p.closeIdle(0) }
+func (p *Pool) Close() { p.CloseIdle(0) }
 
-func (p *Pool) closeIdle(longerThan time.Duration) {
+// CloseIdle closes the connections that have not been used for some time.
+func (p *Pool) CloseIdle(longerThan time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for {

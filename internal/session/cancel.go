@@ -7,8 +7,9 @@ import "sync/atomic"
 // The server ignores one for a statement that the session still holds, so the session fails that statement itself.
 // And it would apply one that is late to the next statement, so nothing new is sent while one is on its way.
 type cancelRequests struct {
-	begun    atomic.Uint32
-	inFlight atomic.Int32
+	begun        atomic.Uint32
+	inFlight     atomic.Int32 // the proxy's own too
+	interruption atomic.Pointer[Interruption]
 
 	noticed uint32 // of those begun
 	pending bool   // one is meant for the message that the session holds, or for its migration

@@ -23,8 +23,7 @@ type request struct {
 	portal   *portal
 	edition  uint32
 
-	busy, published bool // see guard
-	rare            *rareRequest
+	rare *rareRequest
 }
 
 // rareRequest holds what few requests need.
@@ -169,7 +168,6 @@ func (s *Session) pushSync(kind byte, hidden bool) *request {
 		return nil
 	}
 	s.tracker.SentSync(&pushed.Note.step)
-	s.reviewWait()
 	return &pushed.Note
 }
 

@@ -6,6 +6,7 @@ import (
 	"pglockorder/internal/ddl"
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/message"
+	"pglockorder/internal/monitor"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 	"pglockorder/wire"
@@ -44,6 +45,7 @@ func (s *Session) resumeDialogue() wait {
 		}
 		s.dialogue = nil
 		s.migration = nil
+		s.timedOutAt = nil
 	}
 	return notWaiting
 }
@@ -69,7 +71,7 @@ func (c conn) ExpectHidden(command sqltext.Command) { c.pushHidden(wire.Statemen
 func (c conn) pushHidden(kind byte, command sqltext.Command) {
 	r := &c.s.queue.Push(kind, true).Note
 	if command.Controls() {
-		c.s.followCommand(command, nil, r)
+		c.s.tracker.SentCommand(command, nil, &r.step)
 	}
 }
 
@@ -111,5 +113,7 @@ func (c conn) Status() wire.Status              { return c.s.status }
 func (c conn) Encoding() message.Encoding       { return c.s.encoding }
 func (c conn) Cancelled() bool                  { return c.s.cancel.pending }
 func (c conn) Left() bool                       { return c.s.clientClosed }
+func (c conn) TimedOutAt() *monitor.Look        { return c.s.timedOutAt }
+func (c conn) ServerVersion() int               { return int(c.s.serverVersion) }
 func (c conn) Wake()                            { c.s.wake() }
 func (c conn) Unlocked(work func())             { c.s.unlocked(work) }

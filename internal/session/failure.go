@@ -6,6 +6,7 @@ import (
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/event"
 	"pglockorder/internal/message"
+	"pglockorder/internal/monitor"
 	"pglockorder/policy"
 	"pglockorder/wire"
 )
@@ -13,11 +14,12 @@ import (
 // failed handles an ErrorResponse. One that is not whole is relayed as it is.
 func (s *Session) failed(body []byte, whole bool) fate {
 	failure := wire.ParseReport(body)
-	if whole && isDeadlock(failure) {
+	why := s.interruptionOf(failure)
+	if whole && (why != nil || isDeadlock(failure) || message.IsLockTimeout(failure)) {
 		if !s.call.mayBlock {
 			return deferred
 		}
-		s.explain(failure)
+		failure = s.explain(failure, why)
 	}
 	if s.dialogue == nil && message.CodeOf(failure) == message.QueryCancelled {
 		s.cancel.pending = false // it was meant for this statement
@@ -48,19 +50,60 @@ func isDeadlock(failure *wire.Report) bool {
 	return message.CodeOf(failure) == message.Deadlock && failure.Get(wire.Routine) == "DeadLockReport"
 }
 
-// explain adds the cycle to PostgreSQL's 40P01. It blocks.
-func (s *Session) explain(failure *wire.Report) {
-	edges := deadlock.ParseDetail(failure.Get(wire.Detail), failure.Get(wire.Where))
-	if edges == nil || edges[0].PID != s.tracker.Client.PID {
-		return
+// explain adds the cycle to a deadlock, and the blockers to a lock timeout. Why is set if the proxy has caused the error. It blocks.
+func (s *Session) explain(failure *wire.Report, why *Interruption) *wire.Report {
+	look := s.watch.TakeSeen()
+	where := failure.Get(wire.Where)
+	if why != nil {
+		s.cancel.interruption.CompareAndSwap(why, nil)
 	}
+	switch {
+	case why != nil && why.Cycle != nil:
+		failure = message.AsReport(message.Error(message.Deadlock, "deadlock detected")).Set(wire.Where, where)
+		why.Cycle.Edges[0].ReadWhere(where)
+		s.addCycle(failure, why.Cycle, nil)
+	case why != nil:
+		failure.Set(wire.Code, string(message.LockNotAvailable)).Set(wire.Message, "canceling statement due to lock timeout")
+		s.addBlockers(failure, look, true)
+	case message.IsLockTimeout(failure):
+		s.addBlockers(failure, look, false)
+	default:
+		if edges := deadlock.ParseDetail(failure.Get(wire.Detail), where); edges != nil {
+			s.addCycle(failure, &deadlock.Cycle{Source: event.Postgres, Edges: edges}, look)
+		}
+	}
+	return failure
+}
+
+func (s *Session) addCycle(failure *wire.Report, cycle *deadlock.Cycle, look *monitor.Look) {
 	var found *event.Deadlock
 	var bulks []deadlock.Bulk
-	s.unlocked(func() { found, bulks = s.host.Explain(edges) })
+	s.unlocked(func() { found, bulks = s.host.Explain(cycle, look) })
 	for _, bulk := range bulks {
 		s.reportBulk(bulk)
 	}
-	s.annotate(failure, found)
+	if s.config.Annotate {
+		failure.Extend(wire.Detail, "\n\n", s.encoding.Encodable(deadlock.Render(found)))
+		failure.Extend(wire.Hint, " ", s.encoding.Encodable(found.Fix))
+	}
+}
+
+// addBlockers names who was in the way at a look, which may be nil. A migration does that itself for its own statements.
+func (s *Session) addBlockers(failure *wire.Report, look *monitor.Look, byProxy bool) {
+	if head := s.queue.Head(); head != nil && head.Note.rare != nil && head.Note.rare.mark != 0 {
+		s.timedOutAt = look
+		return
+	}
+	var blockers []event.Blocker
+	s.unlocked(func() { blockers = s.host.Blockers(look) })
+	if len(blockers) > 0 && (s.config.Annotate || byProxy) {
+		failure.Extend(wire.Detail, "\n", s.encoding.Encodable(deadlock.RenderBlockers(s.tracker.Client, blockers)))
+	}
+	if byProxy {
+		running := s.tracker.RunningStatement()
+		s.shared.Reporter.DDLTimeout(&event.DDLTimeout{Client: s.tracker.Client, Statement: running, Attempt: 1, Blockers: blockers})
+		failure.Extend(wire.Hint, " ", advice.ForQueue(running.Redacted))
+	}
 }
 
 // reportBulk reports a statement of a cycle that locks its rows in no set order.
@@ -75,12 +118,4 @@ func (s *Session) reportBulk(bulk deadlock.Bulk) {
 		Requested: bulk.Lock,
 		Fix:       advice.ForRule(policy.UnorderedBulk, bulk.Lock.Claim, event.Claim{}),
 	})
-}
-
-func (s *Session) annotate(failure *wire.Report, found *event.Deadlock) {
-	s.host.Deadlocked(found)
-	if s.config.Annotate {
-		failure.Extend(wire.Detail, "\n\n", s.encoding.Encodable(deadlock.Render(found)))
-		failure.Extend(wire.Hint, " ", s.encoding.Encodable(found.Fix))
-	}
 }

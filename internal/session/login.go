@@ -17,7 +17,6 @@ import (
 // Login is what matters only until the server is first ready.
 type Login struct {
 	Address              string // the client's
-	Server               string // the server's address
 	Local                bool   // the client is on this host
 	ClientTLS, ServerTLS bool
 	Deadline             time.Time // zero if there is none

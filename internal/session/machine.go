@@ -69,6 +69,7 @@ func (s *Session) FromClient(data []byte, out *relay.Output) {
 func (s *Session) FromServer(data []byte, out *relay.Output) {
 	s.noticeCancel(s.holdsMessage())
 	s.fromServer.Feed(data)
+	s.heard = true
 	s.received(out)
 }
 
@@ -96,12 +97,18 @@ func (s *Session) Resume(mayBlock bool, out *relay.Output) {
 func (s *Session) run(mayBlock bool, out *relay.Output) {
 	if s.enter(mayBlock) {
 		s.call = call{out: out, mayBlock: mayBlock}
-		s.tracker.SetTime(event.Now())
+		now := event.Now()
+		s.tracker.SetTime(now)
+		s.forgetInterruption()
 		if !s.advance() {
 			s.advance() // it only relays now
 		}
 		s.call.end()
 		s.countMemory()
+		if mayBlock {
+			now = event.Now()
+		}
+		s.updateWatch(now)
 		s.party.Unlock()
 	}
 	s.fromClient.Keep()
@@ -241,7 +248,6 @@ func (s *Session) notePanic(cause any) {
 // giveUp falls back on relaying bytes. Messages are read before they are passed on, so none is lost or doubled.
 func (s *Session) giveUp(cause any) {
 	s.notePanic(cause)
-	s.retractWait()
 	s.planner.endMakingWay()
 	*s.tracker = track.New(s.tracker.Client, &s.observer)
 	s.call.scratch = nil

@@ -13,10 +13,10 @@ import (
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/contain"
-	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
 	"pglockorder/internal/offline"
+	"pglockorder/internal/own"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/statement"
 	"pglockorder/internal/telemetry"
@@ -46,19 +46,21 @@ func offlineServer(t testing.TB) *offlineHost {
 	h.shared.Auditor = record.New(store.NewState(), contain.None, func() {})
 	h.shared.Container = contain.None
 	h.shared.Plans = statement.NewCache()
-	h.shared.Parties = deadlock.NewRegistry()
 	t.Cleanup(log.Close)
 	t.Cleanup(h.shared.Plans.Close)
 	return h
 }
 
-func (*offlineHost) Started(*Session)                                    {}
-func (*offlineHost) Admitted(*Session, event.Client, []byte)             {}
-func (*offlineHost) Left(*Session)                                       {}
-func (h *offlineHost) Database(event.Client) Database                    { return h }
-func (h *offlineHost) Schema() *statement.Schema                         { return h.schema }
-func (*offlineHost) MakeWay([]string) func()                             { return func() {} }
-func (*offlineHost) Blockers(context.Context) ([]monitor.Backend, error) { return nil, nil }
+func (*offlineHost) Started(*Session)                        {}
+func (*offlineHost) Admitted(*Session, event.Client, []byte) {}
+func (*offlineHost) Left(*Session)                           {}
+func (h *offlineHost) Database(event.Client) Database        { return h }
+func (h *offlineHost) Schema() *statement.Schema             { return h.schema }
+func (*offlineHost) MakeWay([]string) func()                 { return func() {} }
+func (*offlineHost) Blockers(*monitor.Look) []event.Blocker  { return nil }
+func (*offlineHost) UseDatabase(context.Context, func(context.Context, *own.Conn) error) error {
+	return io.EOF
+}
 
 // A driven session is one that a test is the driver of.
 type driven struct {

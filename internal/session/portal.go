@@ -105,6 +105,7 @@ func (s *Session) bind(m clientMessage) {
 	r.portal = s.portals.open(name, source, values)
 	r.edition = r.portal.edition
 	s.prepared.unexecuted = source
+	s.prepared.latest = source
 }
 
 // read returns a portal's parameters, in borrowed memory, and notes the formats of its result.

@@ -75,6 +75,7 @@ type preparedStatements struct {
 	bytes   int // of the named ones
 	// unexecuted has been parsed or bound since the last Execute.
 	unexecuted *prepared
+	latest     *prepared // that was parsed or bound
 }
 
 // An undo restores named statements if the request that changed them fails.
@@ -182,6 +183,7 @@ func (s *Session) parse(m clientMessage) {
 		r.edition = p.edition
 	}
 	s.prepared.unexecuted = p
+	s.prepared.latest = p
 	if len(name) == 0 {
 		s.prepared.unnamed = p
 	} else {

@@ -14,16 +14,12 @@ import (
 // transaction really ends, and that failure is then reworded.
 type rejection struct {
 	violation *event.Violation
-	deadlock  *event.Deadlock
 	cancelled bool
 }
 
 func (r *rejection) refusal() dialogue.Refusal {
-	switch {
-	case r.cancelled:
+	if r.cancelled {
 		return "cancelled by the client"
-	case r.deadlock != nil:
-		return "deadlock detected"
 	}
 	return dialogue.Refusal("rejected by " + r.violation.Rule.String())
 }
@@ -35,13 +31,8 @@ func (r *request) reject(why *rejection) dialogue.Refusal {
 
 // reword gives the error that the client gets for a rejection, now that the transaction has failed.
 func (s *Session) reword(r *rejection) *wire.Report {
-	switch {
-	case r.cancelled:
+	if r.cancelled {
 		return message.Cancellation()
-	case r.deadlock != nil:
-		failure := message.AsReport(message.Error(message.Deadlock, "deadlock detected"))
-		s.annotate(failure, r.deadlock)
-		return failure
 	}
 	s.observer.Violation(r.violation)
 	return message.AsReport(s.wordViolation(r.violation))

@@ -132,7 +132,6 @@ func (s *Session) completed(r *request, kind byte, body []byte) fate {
 		completion.Rows = wire.RowCount(tag)
 		completion.RolledBack = string(tag) == "ROLLBACK"
 	}
-	s.answered(r)
 	s.tracker.Done(&r.step, completion)
 	s.sendWarnings(r)
 	if r.rare != nil && r.rare.withhold {
@@ -149,7 +148,6 @@ func (s *Session) drop(dropped *wire.Request[request]) {
 	if p := r.portal; p != nil && p.edition == r.edition {
 		p.prepared = nil
 	}
-	s.answered(r)
 	s.tracker.Dropped(&r.step)
 }
 
@@ -168,6 +166,7 @@ func (s *Session) ready(body []byte) fate {
 	if len(body) > 0 {
 		s.status = wire.Status(body[0])
 	}
+	s.watch.TakeSeen()
 	answered := s.queue.Ready(s.drop)
 	if answered != nil {
 		s.tracker.Ready(&answered.Note.step, trackerStatus(s.status))
@@ -176,6 +175,7 @@ func (s *Session) ready(body []byte) fate {
 	if s.queue.Len() == 0 && !s.queue.Unsynced() {
 		s.tracker.Reconcile(trackerStatus(s.status))
 		s.planner.endMakingWay()
+		s.prepared.latest = nil
 		s.memory.inTransit = 0
 		if s.status == wire.Idle {
 			s.portals.closeAll()

@@ -7,6 +7,7 @@ package session
 
 import (
 	"cmp"
+	"net"
 	"time"
 
 	"pglockorder/config"
@@ -17,6 +18,7 @@ import (
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/message"
+	"pglockorder/internal/monitor"
 	"pglockorder/internal/track"
 	"pglockorder/wire"
 )
@@ -89,7 +91,11 @@ type Session struct {
 	prepared  preparedStatements
 	portals   portals
 	memory    memory
-	guard     guard
+
+	watch         monitor.Watch
+	heard         bool          // from the server, since the watch was last updated
+	timedOutAt    *monitor.Look // the last look before a migration's lock timeout
+	serverVersion uint8         // major
 }
 
 // New returns the session of a client whose start-up packet the server has answered with a greeting.
@@ -105,7 +111,8 @@ func New(shared *Shared, host Host, parameters map[string]string, greeting []byt
 	s.prepared.shared = shared
 	s.memory.account.Budget = &shared.Budget
 	s.party.Tracker = track.New(client, &s.observer)
-	s.party.Server = login.Server
+	s.party.Host, _, _ = net.SplitHostPort(login.Address) // it is a TCP address
+	s.party.Parsing = s.parsing
 	s.tracker = &s.party.Tracker
 	s.fromServer.Feed(greeting)
 	s.fromServer.Keep()
@@ -154,7 +161,6 @@ func (s *Session) finish() {
 	if s.dialogue != nil {
 		s.dialogue.Stop()
 	}
-	s.retractWait()
 	s.tracker.SetTime(event.Now())
 	s.tracker.Close()
 }

@@ -12,6 +12,7 @@ import (
 	"pglockorder/internal/ddl"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
 	"pglockorder/internal/statement"
 	"pglockorder/internal/telemetry"
 	"pglockorder/internal/track"
@@ -24,7 +25,6 @@ type Shared struct {
 	Reporter  *telemetry.Reporter
 	Auditor   *record.Auditor
 	Plans     *statement.Cache
-	Parties   *deadlock.Registry
 	Container contain.Container
 	Budget    budget.Budget
 
@@ -42,10 +42,9 @@ type Host interface {
 	Database(event.Client) Database
 	// MakeWay keeps the proxy's own connections out of some databases, which may be about to change, until done. It blocks.
 	MakeWay(databases []string) (done func())
-	// Explain rebuilds a cycle that the server has reported. It blocks.
-	Explain([]deadlock.Edge) (*event.Deadlock, []deadlock.Bulk)
-	// Deadlocked logs and counts a deadlock.
-	Deadlocked(*event.Deadlock)
+	// Explain finds the locks of a cycle whose victim the client is, and logs and counts it. It blocks.
+	// The look is the last in which the client was waiting, or nil.
+	Explain(*deadlock.Cycle, *monitor.Look) (*event.Deadlock, []deadlock.Bulk)
 
 	ddl.Server
 }

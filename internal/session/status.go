@@ -1,6 +1,7 @@
 package session
 
 import (
+	"fmt"
 	"time"
 	_ "time/tzdata" // containers often lack the zone files
 
@@ -23,6 +24,8 @@ func (s *Session) parameterStatus(body []byte) {
 		if s.phase == following && s.queue.Len() <= 1 {
 			s.tracker.CorrectPath(value)
 		}
+	case "server_version":
+		_, _ = fmt.Sscanf(value, "%d", &s.serverVersion) // an odd one counts as old
 	case "TimeZone":
 		s.values.Zone = zoneNamed(value)
 	case "standard_conforming_strings":

@@ -61,8 +61,6 @@ func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
 	if x.ddl.Changes {
 		s.tracker.SentDDL(x.changes())
 	}
-	r.busy = true
-	s.guard.busy++
 	return refusal
 }
 
@@ -72,13 +70,9 @@ func (s *Session) submitLocks(x *execution, r *request) dialogue.Refusal {
 	s.count(bound.Plan, bound.Blind)
 	verdict := &s.call.scratch.verdict
 	s.tracker.Judge(bound, verdict)
-	suspect := verdict.Rejection == nil && s.publishWait(bound, r)
 	s.tracker.Sent(bound, verdict, &r.step)
 	if verdict.Rejection != nil {
 		return r.reject(&rejection{violation: verdict.Rejection})
-	}
-	if suspect {
-		return s.breakCycle(r)
 	}
 	return ""
 }
@@ -107,7 +101,7 @@ func (s *Session) bindPlan(x *execution) *statement.Bound {
 
 func (s *Session) submitCommand(x *execution, r *request) {
 	s.shared.Auditor.Statement(event.Full)
-	s.followCommand(x.command, x.statement, r)
+	s.tracker.SentCommand(x.command, x.statement, &r.step)
 	switch x.command.Verb {
 	case sqltext.Prepare:
 		s.prepareInSQL(x.statement, r)
@@ -120,18 +114,9 @@ func (s *Session) submitCommand(x *execution, r *request) {
 	}
 }
 
-func (s *Session) followCommand(command sqltext.Command, st *sqltext.Statement, r *request) {
-	s.tracker.SentCommand(command, st, &r.step)
-	if command.Verb == sqltext.RollbackTo {
-		s.retractWait()
-	}
-	s.reviewWait()
-}
-
 // submitUnread records SQL that could not be read at all.
 func (s *Session) submitUnread(r *request, why string) {
 	s.tracker.SentUnread(why, &r.step)
-	s.retractWait()
 	s.shared.Auditor.Statement(event.None)
 	s.shared.Auditor.Gap(0, "(not read)", why)
 }

@@ -20,7 +20,6 @@ const (
 	Release
 	RollbackTo
 	Set // also RESET
-	SetTransaction
 	SetConstraints
 	Prepare
 	Deallocate
@@ -28,23 +27,12 @@ const (
 	Inert // takes no lock that matters
 )
 
-// Isolation is what a statement says of the transaction's snapshot.
-type Isolation uint8
-
-// The kinds of Isolation.
-const (
-	Unstated      Isolation = iota
-	PerStatement            // read committed
-	FixedSnapshot           // repeatable read or serializable
-)
-
 // A Command is what the keywords of a statement say.
 type Command struct {
 	Verb      Verb
-	Chain     bool // AND CHAIN
-	All       bool // SET CONSTRAINTS ALL
-	Deferred  bool // SET CONSTRAINTS ... DEFERRED
-	Isolation Isolation
+	Chain     bool   // AND CHAIN
+	All       bool   // SET CONSTRAINTS ALL
+	Deferred  bool   // SET CONSTRAINTS ... DEFERRED
 	Savepoint uint64 // a hash of its name
 }
 
@@ -52,16 +40,6 @@ type Command struct {
 func (c Command) Controls() bool { return c.Verb >= Begin && c.Verb <= RollbackTo }
 
 var nameSeed = maphash.MakeSeed()
-
-func (w words) isolation() Isolation {
-	switch {
-	case w.has("repeatable read", "serializable"):
-		return FixedSnapshot
-	case w.has("isolation level"):
-		return PerStatement
-	}
-	return Unstated
-}
 
 func (w words) savepoint(verb Verb) Command {
 	if rest := w; rest.take("savepoint") && len(rest) > 0 {
@@ -75,7 +53,7 @@ func (s *Statement) Command() Command {
 	w := words(s.Shape)
 	switch first := w.next(); string(first) {
 	case "begin", "start":
-		return Command{Verb: Begin, Isolation: w.isolation()}
+		return Command{Verb: Begin}
 	case "commit", "end", "rollback", "abort":
 		w.take("work", "transaction")
 		switch {
@@ -102,7 +80,7 @@ func (s *Statement) Command() Command {
 		}
 		w.take("local", "session")
 		if w.take("transaction") {
-			return Command{Verb: SetTransaction, Isolation: w.isolation()}
+			return Command{Verb: Inert}
 		}
 		return Command{Verb: Set}
 	case "reset":
@@ -136,13 +114,6 @@ func (s *Statement) Setting() Setting {
 	}
 	switch {
 	case w.take("characteristics"):
-		set.Name = "default_transaction_isolation"
-		set.Value = "read committed"
-		if isolation := w.isolation(); isolation == FixedSnapshot {
-			set.Value = "repeatable read"
-		} else if isolation == Unstated {
-			set.Name = ""
-		}
 		return set
 	case w.take("session authorization"):
 		set.Name = "session_authorization"

@@ -2,6 +2,7 @@ package sqltext
 
 import (
 	"bytes"
+	"slices"
 	"strconv"
 )
 
@@ -56,3 +57,18 @@ func isWord(token []byte, a, b string) bool {
 
 // Redacted is Redact for text that is about to be shown.
 func Redacted(sql []byte, d Dialect) string { return string(Redact(nil, sql, d)) }
+
+// Unambiguous cuts SQL of an unknown dialect at the first quote whose end depends on the dialect. What is left can be redacted.
+func Unambiguous(sql []byte) []byte {
+	standard, escaping := Dialect{}, Dialect{BackslashEscapes: true}
+	for at := 0; ; {
+		kind, start, stop := standard.next(sql, at)
+		if kind == end {
+			return sql
+		}
+		if _, _, otherStop := escaping.next(sql, at); otherStop != stop {
+			return slices.Concat(sql[:start], []byte("..."))
+		}
+		at = stop
+	}
+}

@@ -35,6 +35,7 @@ type Sources struct {
 	Parses          func() uint64
 	Connections     func() int
 	Memory          func() int64
+	MonitorsAreUp   func() bool
 	ServerDeadlocks func(context.Context) (map[string]int64, error)
 }
 
@@ -42,10 +43,10 @@ type Sources struct {
 type Metrics struct {
 	Registry *prometheus.Registry
 
-	Panics, VictimRetries, DDLRetries, CatalogFailures, ReloadFailures, SaveFailures, AuditDrops prometheus.Counter
+	Panics, VictimRetries, DDLRetries, CatalogFailures, ReloadFailures, SaveFailures, AuditDrops, Looks prometheus.Counter
 
 	violations, deadlocks, refusals, panics *prometheus.CounterVec
-	ddlTimeouts                             prometheus.Counter
+	ddlTimeouts, lockWaits                  prometheus.Counter
 }
 
 func newMetrics(sources Sources, log *Log) *Metrics {
@@ -65,6 +66,8 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 	m.refusals = auto.NewCounterVec(named("refused_connections_total", "Connections that the proxy turned away."), []string{"reason"})
 	m.panics = auto.NewCounterVec(named("panics_total", "Pieces of work that a bug cut short, other than analysis."), []string{"work"})
 	m.ddlTimeouts = auto.NewCounter(named("ddl_lock_timeouts_total", "Attempts at DDL that gave up waiting for a lock."))
+	m.lockWaits = auto.NewCounter(named("lock_waits_total", "Statements that waited for a lock for over a second."))
+	m.Looks = auto.NewCounter(named("monitor_looks_total", "Times that the lock monitor asked who waits for whom."))
 	m.DDLRetries = auto.NewCounter(named("ddl_retries_total", "Attempts at DDL after the first."))
 	m.VictimRetries = auto.NewCounter(named("deadlock_victim_retries_total", "Victims whose transaction had been a victim shortly before."))
 	m.Panics = auto.NewCounter(named("analysis_panics_total", "Connections whose analysis was turned off by a bug."))
@@ -84,6 +87,8 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 	auto.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + "memory_budget_used_bytes", Help: "Memory in buffered messages and remembered statements."},
 		func() float64 { return float64(sources.Memory()) })
 	auto.NewGauge(prometheus.GaugeOpts{Name: prefix + "memory_budget_bytes", Help: "The most of that, past which traffic is relayed unanalysed."}).Set(budget.Total)
+	auto.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + "monitor_up", Help: "0 while the lock monitor cannot run, and guard leaves cycles to PostgreSQL."},
+		func() float64 { return oneIf(sources.MonitorsAreUp()) })
 
 	// Series that exist from the start let increase() see their first event.
 	for _, source := range []event.Source{event.Postgres, event.Proxy} {
@@ -96,6 +101,13 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 		m.panics.WithLabelValues(string(work))
 	}
 	return m
+}
+
+func oneIf(holds bool) float64 {
+	if holds {
+		return 1
+	}
+	return 0
 }
 
 // serverDeadlocks asks the server at each scrape. Its answer also shows whether the server can be reached.
@@ -116,11 +128,7 @@ func (s serverDeadlocks) Collect(out chan<- prometheus.Metric) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
 	counts, err := s(ctx)
-	up := 1.0
-	if err != nil {
-		up = 0
-	}
-	out <- prometheus.MustNewConstMetric(upstreamDesc, prometheus.GaugeValue, up)
+	out <- prometheus.MustNewConstMetric(upstreamDesc, prometheus.GaugeValue, oneIf(err == nil))
 	for database, count := range counts {
 		out <- prometheus.MustNewConstMetric(serverDeadlocksDesc, prometheus.CounterValue, float64(count), database)
 	}

@@ -114,6 +114,12 @@ func (r *Reporter) DDLTimeout(t *event.DDLTimeout) {
 		zap.Reflect("blockers", append([]event.Blocker{}, t.Blockers...)))...)
 }
 
+// LockWait counts and logs a long wait.
+func (r *Reporter) LockWait(w event.Waiter, root event.Root) {
+	r.lockWaits.Inc()
+	r.Log.Warn("lock wait", Who(w.Client, zap.Reflect("wants", w.Wants), zap.Float64("waited", w.Waited), zap.Reflect("root", root))...)
+}
+
 // UnboundedDDL logs DDL that runs with no lock_timeout, unless the same was logged lately.
 func (r *Reporter) UnboundedDDL(c event.Client, s event.Statement) {
 	if skipped, ok := r.admit(kind{requested: s.Fingerprint}); ok {

@@ -16,16 +16,13 @@ func (t *Tracker) SentCommand(command sqltext.Command, st *sqltext.Statement, st
 	switch command.Verb {
 	case sqltext.Begin:
 		txn.explicit = true
-		txn.setIsolation(command.Isolation)
-	case sqltext.SetTransaction:
-		txn.setIsolation(command.Isolation)
 	case sqltext.Commit, sqltext.PrepareTransaction:
 		t.sentDeferredChecks(st, step)
 		t.sentEnd(true)
-		t.chain(command, txn)
+		t.chain(command)
 	case sqltext.Rollback:
 		t.sentEnd(false)
-		t.chain(command, txn)
+		t.chain(command)
 	case sqltext.SetConstraints:
 		txn.deferring = command.Deferred || txn.deferring && !command.All
 		if !command.Deferred {
@@ -38,24 +35,16 @@ func (t *Tracker) SentCommand(command sqltext.Command, st *sqltext.Statement, st
 	case sqltext.RollbackTo:
 		t.sentRollbackTo(command.Savepoint, txn)
 	case sqltext.Set:
-		t.sentSet(st.Setting(), txn)
+		t.Set(st.Setting())
 	case sqltext.Discard:
 		t.sentDiscard(st)
 	}
 }
 
-func (txn *transaction) setIsolation(level sqltext.Isolation) {
-	if level != sqltext.Unstated {
-		txn.fixedSnapshot = level == sqltext.FixedSnapshot
-	}
-}
-
 // chain starts the next transaction of COMMIT AND CHAIN.
-func (t *Tracker) chain(command sqltext.Command, ended *transaction) {
+func (t *Tracker) chain(command sqltext.Command) {
 	if command.Chain {
-		next := t.transaction()
-		next.explicit = true
-		next.fixedSnapshot = ended.fixedSnapshot
+		t.transaction().explicit = true
 	}
 }
 
@@ -72,13 +61,6 @@ func (t *Tracker) sentDeferredChecks(st *sqltext.Statement, step *Step) {
 		Text:        st.Text,
 		Commits:     true,
 	})
-}
-
-func (t *Tracker) sentSet(to sqltext.Setting, txn *transaction) {
-	t.Set(to)
-	if to.Name == "transaction_isolation" {
-		txn.fixedSnapshot = isFixedSnapshot(to.Value)
-	}
 }
 
 func (t *Tracker) sentDiscard(st *sqltext.Statement) {

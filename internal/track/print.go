@@ -57,10 +57,9 @@ func (txn *transaction) traits() []string {
 		traits = append(traits, fmt.Sprintf("%d savepoints", txn.savepoint.depth))
 	}
 	for name, has := range map[string]bool{
-		"failed":         txn.failed,
-		"not judged":     txn.unjudged,
-		"fixed snapshot": txn.fixedSnapshot,
-		"hides locks":    txn.scope.hides,
+		"failed":      txn.failed,
+		"not judged":  txn.unjudged,
+		"hides locks": txn.scope.hides,
 	} {
 		if has {
 			traits = append(traits, name)

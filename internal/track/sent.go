@@ -121,7 +121,6 @@ func (t *Tracker) applyEffects(b *statement.Bound, in *scope) {
 	}
 	if b.Plan.Hidden {
 		in.hides = true
-		t.sessionLocks.Doubt()
 	}
 	if b.Plan.Unseen {
 		t.sending.unjudged = true // later statements would seem to take its locks anew
@@ -171,7 +170,6 @@ func (t *Tracker) SentUnread(why string, step *Step) {
 	if txn.unread <= maxUnread {
 		step.ref = txn.scope.Open(lock.Statement{Number: txn.scope.statements, At: t.now, Shape: "(" + why + ")", Hidden: true})
 	}
-	t.sessionLocks.Doubt()
 }
 
 // SentAgain records an Execute of a suspended portal, which goes on locking rows as it returns them.

@@ -20,7 +20,6 @@ const (
 	SessionUser
 	LockTimeout
 	StatementTimeout
-	DefaultIsolation
 	ReplicationRole
 	VariableCount
 )
@@ -31,7 +30,6 @@ var variableNames = [VariableCount]string{
 	SessionUser:      "session_authorization",
 	LockTimeout:      "lock_timeout",
 	StatementTimeout: "statement_timeout",
-	DefaultIsolation: "default_transaction_isolation",
 	ReplicationRole:  "session_replication_role",
 }
 
@@ -70,6 +68,9 @@ type variables struct {
 
 	path    *statement.Path
 	pathFor *overrides // that path was made under
+
+	lockTimeout     time.Duration
+	lockTimeoutText string // that it was read from
 }
 
 // change applies a change as SET LOCAL or as SET does.
@@ -112,6 +113,16 @@ func (t *Tracker) Value(v Variable) string {
 
 // Timeout returns the value of LockTimeout or StatementTimeout.
 func (t *Tracker) Timeout(v Variable) time.Duration { return ParseTimeout(t.Value(v)) }
+
+// LockTimeout is Timeout(LockTimeout), cheap enough for every statement.
+func (t *Tracker) LockTimeout() time.Duration {
+	v := &t.variables
+	if text := t.Value(LockTimeout); text != v.lockTimeoutText {
+		v.lockTimeoutText = text
+		v.lockTimeout = ParseTimeout(text)
+	}
+	return v.lockTimeout
+}
 
 // Set follows a SET, a RESET or a call of set_config.
 func (t *Tracker) Set(to sqltext.Setting) {
@@ -192,10 +203,6 @@ func (t *Tracker) followTemporary(plan *statement.Plan) {
 			o.temporary = append(o.temporary[oldest:], plan.CreatesTemporary)
 		}
 	})
-}
-
-func isFixedSnapshot(level string) bool {
-	return strings.EqualFold(level, "repeatable read") || strings.EqualFold(level, "serializable")
 }
 
 // ParseTimeout reads a timeout as SET takes it. What it cannot read counts as none.

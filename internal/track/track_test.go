@@ -24,7 +24,7 @@ import (
 // TestLedger plays the files in testdata, on the tables of package offline in the order t, u, parents, children.
 // Each command prints what the tracker reported, and then its state. `go test -rewrite` writes the output anew.
 //
-//	rules [enforce] [savepoint-depth=N] [isolation=LEVEL]
+//	rules [enforce] [savepoint-depth=N]
 //	send    each line is SQL or "sync", and none is answered
 //	reply   each line answers the oldest request: "row A B", "done [COUNT]", "error", or "ready idle|block|failed"
 //	run     each line is SQL, answered at once inside a block; " -> COUNT" gives its count of rows if that is not 1
@@ -88,9 +88,6 @@ func (c *connection) setRules(t *testing.T, d *datadriven.TestData) {
 		d.ScanArgs(t, "savepoint-depth", &c.tracker.Rules.SavepointDepth)
 	}
 	defaults := track.Defaults{track.SearchPath: "public"}
-	if d.HasArg("isolation") {
-		d.ScanArgs(t, "isolation", &defaults[track.DefaultIsolation])
-	}
 	c.tracker.SetDefaults(defaults)
 }
 

@@ -126,7 +126,6 @@ type Position struct {
 	Explicit       bool // it is a transaction block
 	Failed         bool
 	Unjudged       bool // something unread may have taken or released locks
-	FixedSnapshot  bool // REPEATABLE READ or SERIALIZABLE
 	ChangesCatalog bool // it has run DDL
 }
 

@@ -41,7 +41,6 @@ type progress struct {
 	unjudged       bool // something unread may have taken or released locks
 	referenced     bool // after an error or unread SQL, steps may outlive it, so its memory is not reused
 	deferring      bool // SET CONSTRAINTS ... DEFERRED is in force
-	fixedSnapshot  bool
 	wasIdle        bool // that has been reported
 	usedSavepoints bool
 
@@ -63,7 +62,6 @@ func (txn *transaction) position() Position {
 		Explicit:       txn.explicit,
 		Failed:         txn.failed,
 		Unjudged:       txn.unjudged,
-		FixedSnapshot:  txn.fixedSnapshot,
 		ChangesCatalog: len(txn.changes) > 0,
 	}
 }
@@ -102,7 +100,6 @@ func (t *Tracker) transaction() *transaction {
 	txn.own.Began = t.now
 	txn.settingsBefore = t.variables.lasting
 	txn.settingsAfter = t.variables.lasting
-	txn.fixedSnapshot = isFixedSnapshot(t.Value(DefaultIsolation))
 	if t.running == nil {
 		t.running = txn
 	} else {

@@ -184,6 +184,8 @@ func (l *Ledger) MayHoldByAnotherName(r *Request) bool {
 
 // SurelyBlocks returns the first confirmed lock, on a row that others can see, for which a request
 // in mode must wait.
+//
+// Deprecated: guard asks the server instead.
 func (l *Ledger) SurelyBlocks(t *Table, k *Key, row Value, mode Mode) Lock {
 	found := int32(none)
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
@@ -216,6 +218,8 @@ func (l *Ledger) HoldsUpOthers() Lock {
 
 // Advances reports whether a row comes after every named row that is held, in one order over all
 // tables and keys. A cycle needs a party whose request does not advance.
+//
+// Deprecated: guard asks the server instead.
 func (l *Ledger) Advances(t *Table, k *Key, row Value) bool {
 	for i := range l.groups {
 		g := &l.groups[i]

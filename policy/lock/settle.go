@@ -202,6 +202,8 @@ func (l *Ledger) DropReleased() {
 }
 
 // Doubt withdraws the confirmation of every lock, for when hidden code may have released some.
+//
+// Deprecated: guard asks the server instead.
 func (l *Ledger) Doubt() {
 	for i := range l.entries {
 		if l.entries[i].state == Held {

@@ -50,15 +50,15 @@ func TestDDLCostsOnlyWhatItChanged(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, seats+manyTables)
 	var gate testbed.Gate
-	p := db.Proxy(t, enforce, gate.Hook)
+	p := db.Proxy(t, "mode: enforce\norder: [seats, chairs]", gate.Hook)
 	c := p.Connect(t)
 	c.Fails("LK001", crossed)
 	before := gate.Writes.Load()
 	const rounds = 40
 	for range rounds {
 		c.Must("CREATE SCHEMA s")
-		c.Must("CREATE TABLE s.seats (id int PRIMARY KEY, n int)")
-		c.Fails("LK001", strings.ReplaceAll(crossed, "seats", "s.seats"))
+		c.Must("CREATE TABLE s.chairs (id int PRIMARY KEY, n int)")
+		c.Fails("LK001", strings.ReplaceAll(crossed, "seats", "s.chairs"))
 		c.Must("DROP SCHEMA s CASCADE")
 	}
 	if queries := gate.Writes.Load() - before; queries > 8*rounds {

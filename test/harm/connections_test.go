@@ -120,15 +120,15 @@ func TestARefusedLoginBacksOff(t *testing.T) {
 	var gate testbed.Gate
 	p := db.Proxy(t, fmt.Sprintf("upstream: postgres://%s:%[1]s@%s/%s?sslmode=disable", role, db.Addr, db.Name), gate.Hook)
 	began := time.Now()
-	const failures = 6
+	const failures = 10
 	testbed.Eventually(t, "logins have failed", func() bool {
 		c := p.Connect(t)
 		defer c.Close()
 		c.Must(crossed)
 		return len(gate.Dials()) >= failures
 	})
-	// Pauses of 0.1, 0.2, 0.4, 0.8 and 1.6 s, each give or take a fifth, however many clients come.
-	if took := time.Since(began); took < 2*time.Second {
+	// The catalog and the monitor each pause for 0.1, 0.2, 0.4 and 0.8 s, give or take a fifth, however many clients come.
+	if took := time.Since(began); took < time.Second {
 		t.Errorf("%d logins came within %s", failures, took)
 	}
 	if logged := len(p.Events("cannot read the catalog")); logged != 1 {

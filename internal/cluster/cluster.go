@@ -1,0 +1,156 @@
+// Package cluster is the proxy's view of one PostgreSQL server. It joins what the lock monitor sees there to this
+// replica's connections, and acts on that: it breaks cycles (guard.go), ends DDL that queues traffic (timeout.go),
+// reports long waits (waits.go), and gathers what explains a deadlock (explain.go).
+package cluster
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"pglockorder/config"
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/contain"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
+	"pglockorder/internal/own"
+	"pglockorder/internal/session"
+	"pglockorder/internal/telemetry"
+	"pglockorder/internal/track"
+)
+
+// Setup is what all the clusters of a proxy share.
+type Setup struct {
+	Config    func() *config.Config
+	Reporter  *telemetry.Reporter
+	Container contain.Container
+	// AskPeers returns what other replicas know of some processes.
+	AskPeers func(context.Context, *config.Config, []uint32) map[uint32]*deadlock.Dossier
+	// Catalog returns that of a database, or nil if no client uses it.
+	Catalog func(database string) *catalog.Catalog
+}
+
+// A Member is a connection of this replica.
+type Member struct {
+	*session.Session
+	Client event.Client // as it logged in
+	// SendCancel sends a cancel request, and returns when the server has acted on it.
+	SendCancel func(context.Context)
+}
+
+// A Cluster is one server.
+type Cluster struct {
+	Setup
+	Address string
+	Monitor *monitor.Monitor
+
+	use     func(context.Context, func(context.Context, *own.Conn) error) error
+	failing atomic.Bool
+
+	mu      sync.Mutex
+	members map[uint32]*Member
+
+	// Only the monitor's goroutine uses these.
+	cancelled  map[uint32]monitor.Microseconds // the start of each process's wait that has been cancelled and has not yet ended
+	reported   map[uint32]time.Duration        // when each statement whose wait has been logged was sent
+	deniedTill map[string]time.Time            // for the roles whose backends the proxy's role may not signal
+}
+
+// New returns a cluster whose monitor is yet to be run. Use lends the proxy's own connection to it.
+func New(setup Setup, address string, use func(context.Context, func(context.Context, *own.Conn) error) error) *Cluster {
+	c := &Cluster{
+		Setup:      setup,
+		Address:    address,
+		use:        use,
+		members:    map[uint32]*Member{},
+		cancelled:  map[uint32]monitor.Microseconds{},
+		reported:   map[uint32]time.Duration{},
+		deniedTill: map[string]time.Time{},
+	}
+	c.Monitor = monitor.New(monitor.Setup{Use: use, Act: c.act, Report: c.report, Container: setup.Container})
+	return c
+}
+
+// Join lists a connection, in place of any that had its process id before.
+func (c *Cluster) Join(m *Member) {
+	c.Monitor.Add(m.Client.PID, m.Watch())
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.members[m.Client.PID] = m
+}
+
+// Leave undoes Join a little later, since a deadlock's survivor may leave before the victim's error is read.
+func (c *Cluster) Leave(m *Member) {
+	c.Monitor.Remove(m.Watch())
+	time.AfterFunc(track.KeepFinished, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.members[m.Client.PID] == m {
+			delete(c.members, m.Client.PID)
+		}
+	})
+}
+
+// Member returns the connection with a process id, or nil.
+func (c *Cluster) Member(pid uint32) *Member {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.members[pid]
+}
+
+// Members returns all the connections.
+func (c *Cluster) Members() []*Member {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Values(c.members))
+}
+
+// Dossier returns nil for a process that is not this replica's.
+func (c *Cluster) Dossier(pid uint32) *deadlock.Dossier {
+	if m := c.Member(pid); m != nil {
+		return m.Party().Dossier()
+	}
+	return nil
+}
+
+// IsFailing reports whether the monitor's last attempt at a look failed.
+func (c *Cluster) IsFailing() bool { return c.failing.Load() }
+
+func (c *Cluster) report(err error) {
+	wasFailing := c.failing.Swap(err != nil)
+	switch {
+	case err == nil && wasFailing:
+		c.Reporter.Log.Info("watching locks again", zap.String("server", c.Address))
+	case err != nil && !wasFailing:
+		c.Reporter.Log.Warn("cannot watch locks", zap.String("server", c.Address), zap.Error(err))
+	}
+	if err == nil {
+		c.Reporter.Looks.Inc()
+	}
+}
+
+// act does what one look calls for, the most urgent first.
+func (c *Cluster) act(ctx context.Context, conn *own.Conn, look *monitor.Look) ([]monitor.Cycle, error) {
+	maps.DeleteFunc(c.cancelled, func(pid uint32, start monitor.Microseconds) bool {
+		return look.Waits[pid] == nil || look.Waits[pid].Start != start
+	})
+	cycles := look.Cycles(c.isEnding)
+	var errs []error
+	for _, cycle := range cycles {
+		errs = append(errs, c.breakCycle(ctx, conn, look, cycle))
+	}
+	if look.Backends != nil {
+		errs = append(errs, c.endQueues(ctx, conn, look))
+		c.reportWaits(look)
+	}
+	return cycles, errors.Join(errs...)
+}
+
+func (c *Cluster) isEnding(w *monitor.Wait) bool { return c.cancelled[w.PID] == w.Start }

@@ -1,0 +1,47 @@
+package ddl
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/monitor"
+	"pglockorder/internal/own"
+)
+
+// askFor bounds a question to the server. A migration does without an answer that fails.
+const askFor = time.Second
+
+// A Server answers questions about one client's backend. Its methods may block.
+type Server interface {
+	// Blockers describes those that the client was waiting for at a look, which may be nil.
+	Blockers(*monitor.Look) []event.Blocker
+	// UseDatabase lends the proxy's own connection to the client's database.
+	UseDatabase(context.Context, func(context.Context, *own.Conn) error) error
+}
+
+func ask[T any](m *Migration, sql string, id uint32) (answer T) {
+	m.Conn.Unlocked(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), askFor)
+		defer cancel()
+		_ = m.Server.UseDatabase(ctx, func(ctx context.Context, conn *own.Conn) (err error) {
+			answer, err = own.Query[T](ctx, conn, sql, fmt.Sprint(id))
+			return err
+		})
+	})
+	return answer
+}
+
+// holdsTables asks the server what the ledger cannot know of tables that the catalog lacks.
+func (m *Migration) holdsTables() bool {
+	return ask[bool](m, `SELECT to_json(count(*) > 0) FROM pg_locks l WHERE pid = $1 AND locktype = 'relation' AND granted
+		AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
+		AND (SELECT relpersistence <> 't' FROM pg_class WHERE oid = l.relation)`, m.Tracker.Client.PID)
+}
+
+// tableSize is in bytes; as of the last ANALYZE if a lock is in the way, which may be the migration's own.
+func (m *Migration) tableSize(table uint32) int64 {
+	return ask[int64](m, `SELECT CASE WHEN EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'AccessExclusiveLock')
+		THEN relpages * current_setting('block_size')::bigint ELSE pg_relation_size(oid) END FROM pg_class c WHERE oid = $1`, table)
+}

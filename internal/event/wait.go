@@ -1,0 +1,40 @@
+package event
+
+// A Blocker is a session, or a prepared transaction, that another waits for.
+type Blocker struct {
+	Client
+	GID            string  `json:"gid,omitempty"`    // of a prepared transaction
+	State          string  `json:"state"`            // empty if the server does not say, as the age then is 0
+	TransactionAge float64 `json:"transaction_age"`  // in seconds
+	Idle           float64 `json:"idle,omitempty"`   // seconds since its last statement ended
+	Holds          *Lock   `json:"holds,omitempty"`  // if it came through the proxy
+	Certain        bool    `json:"certain"`          // Holds is no guess
+	Query          string  `json:"query,omitempty"`  // its latest statement, if it did not come through the proxy
+	Queued         bool    `json:"queued,omitempty"` // it waits too
+	// SameClient is set if it is idle, and has the waiter's client host and application.
+	SameClient bool `json:"same_client,omitempty"`
+	// Yields is set for an autovacuum that is not known to be against wraparound, which the server cancels for a waiter.
+	Yields bool `json:"-"`
+}
+
+// Title names the process or the prepared transaction.
+func (b Blocker) Title() string {
+	if b.PID == 0 {
+		return "Prepared transaction '" + OneLine(b.GID) + "'"
+	}
+	return b.Client.Title()
+}
+
+// A Root is a blocker that waits for nobody.
+type Root struct {
+	Blocker
+	Waiting int      `json:"waiting"`           // behind it, directly or not
+	Waiters []Waiter `json:"waiters,omitempty"` // the nearest of those
+}
+
+// A Waiter is a session that waits for a lock.
+type Waiter struct {
+	Client
+	Wants  Lock    `json:"wants"`
+	Waited float64 `json:"waited"` // in seconds
+}

@@ -1,0 +1,228 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"pglockorder/internal/contain"
+	"pglockorder/internal/event"
+	"pglockorder/internal/own"
+)
+
+const (
+	// lookTimeout bounds one look, with what is done about it.
+	lookTimeout = 5 * time.Second
+	// describeAfter is how long a wait lasts before its blockers are described, unless its timeout calls for that sooner.
+	describeAfter = 100 * time.Millisecond
+	// The pause after a failure starts at the first of these, and grows to the second.
+	firstPause   = 100 * time.Millisecond
+	longestPause = time.Minute
+)
+
+var errPanicked = errors.New("a bug stopped the look")
+
+// Setup is what a monitor works with.
+type Setup struct {
+	// Use lends the connection to the server.
+	Use func(context.Context, func(context.Context, *own.Conn) error) error
+	// Act is called with each look, on the monitor's goroutine. It returns the cycles that it has found.
+	Act func(context.Context, *own.Conn, *Look) ([]Cycle, error)
+	// Report is called after each attempt at a look.
+	Report    func(error)
+	Container contain.Container
+}
+
+// A Monitor looks at one server while statements of this proxy are unanswered.
+type Monitor struct {
+	Setup
+	wake     chan struct{}
+	retry    chan struct{}
+	sleepsTo atomic.Int64 // a statement that is due before then must wake it
+	pause    atomic.Int64 // see longestPause
+	inOutage atomic.Bool
+
+	mu      sync.Mutex
+	watches map[*Watch]bool
+
+	schedule schedule
+	size     int // of the lock table, when it was last read
+}
+
+// New returns a monitor, for Run.
+func New(setup Setup) *Monitor {
+	m := &Monitor{Setup: setup, wake: make(chan struct{}, 1), retry: make(chan struct{}, 1), watches: map[*Watch]bool{}}
+	m.pause.Store(int64(slowest))
+	return m
+}
+
+// Add starts watching the connection of a backend.
+func (m *Monitor) Add(pid uint32, w *Watch) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	w.pid = pid
+	w.monitor.Store(m)
+	m.watches[w] = true
+	if m.inOutage.Swap(false) {
+		m.Retry() // a client has got in, so the server is up again
+	}
+}
+
+// Remove undoes Add.
+func (m *Monitor) Remove(w *Watch) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.watches, w)
+}
+
+// Retry ends the pause after a failure.
+func (m *Monitor) Retry() { signal(m.retry) }
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func (m *Monitor) longestPause() time.Duration { return time.Duration(m.pause.Load()) }
+
+func (m *Monitor) wakeBy(due time.Duration) {
+	if int64(due) < m.sleepsTo.Load() {
+		m.sleepsTo.Store(0)
+		signal(m.wake)
+	}
+}
+
+// Run looks until ctx ends. Its first look is at once, which tells deadlock_timeout and whether the monitor can run at all.
+func (m *Monitor) Run(ctx context.Context) {
+	pauses := &backoff.ExponentialBackOff{InitialInterval: firstPause, MaxInterval: longestPause, Multiplier: 2, RandomizationFactor: 0.2}
+	var unanswered []*Watch
+	for ctx.Err() == nil {
+		err := errPanicked
+		m.Container.Contain(contain.Monitor, func() { err = m.look(ctx, unanswered) })
+		if ctx.Err() != nil {
+			return
+		}
+		if !errors.Is(err, own.ErrBarred) {
+			m.Report(err)
+		}
+		if err == nil || errors.Is(err, own.ErrBarred) {
+			pauses.Reset()
+			unanswered = m.awaitDue(ctx)
+			continue
+		}
+		// It tries again even if nothing waits, so that it is known when it can run again.
+		m.inOutage.Store(own.IsOutage(err))
+		unanswered = nil
+		m.size = 0
+		sleep(ctx, pauses.NextBackOff(), m.retry)
+	}
+}
+
+func sleep(ctx context.Context, length time.Duration, wake <-chan struct{}) {
+	timer := time.NewTimer(length)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-wake:
+	case <-ctx.Done():
+	}
+}
+
+// awaitDue returns the connections that are unanswered, once one of them is due.
+func (m *Monitor) awaitDue(ctx context.Context) []*Watch {
+	for ctx.Err() == nil {
+		// This comes before the scan, so that no statement can slip between the two.
+		m.sleepsTo.Store(int64(never))
+		now := event.Now()
+		unanswered, due := m.scan(now)
+		if due <= now {
+			m.sleepsTo.Store(0)
+			return unanswered
+		}
+		// Nothing wakes it during a tick, so that busy connections cost one wake-up a tick between them.
+		tick := m.schedule.tick(now)
+		m.sleepsTo.CompareAndSwap(int64(never), int64(due))
+		sleep(ctx, tick, nil)
+		if due > now+tick {
+			sleep(ctx, due-now-tick, m.wake)
+		}
+	}
+	return nil
+}
+
+// scan lists the connections that are unanswered, and says when the first is due.
+func (m *Monitor) scan(now time.Duration) (unanswered []*Watch, due time.Duration) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	due = never
+	longest, hot := m.longestPause(), m.schedule.isHot(now)
+	for w := range m.watches {
+		if since := w.Since(); since != 0 {
+			unanswered = append(unanswered, w)
+			due = min(due, max(w.due(since, longest, hot), m.schedule.affordable(w.patience(longest))))
+		}
+	}
+	return unanswered, due
+}
+
+func (m *Monitor) look(ctx context.Context, unanswered []*Watch) error {
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
+	return m.Use(ctx, func(ctx context.Context, conn *own.Conn) error {
+		began := event.Now()
+		for _, w := range unanswered {
+			w.lookedAt = began
+		}
+		look, err := m.read(ctx, conn, unanswered)
+		m.schedule.spend(began, event.Now())
+		if look == nil || err != nil {
+			return err
+		}
+		for _, w := range unanswered {
+			if look.Waits[w.pid] != nil {
+				w.seen.Store(look)
+			}
+		}
+		cycles, err := m.Act(ctx, conn, look)
+		for _, cycle := range cycles {
+			m.schedule.found(cycle)
+		}
+		return err
+	})
+}
+
+// read returns nil if a cheaper question shows that there is nothing to see.
+func (m *Monitor) read(ctx context.Context, conn *own.Conn, unanswered []*Watch) (*Look, error) {
+	if isCheaperByProcess(m.size, len(unanswered)) {
+		if worth, err := m.isWorthReading(ctx, conn, unanswered); !worth {
+			return nil, err
+		}
+	}
+	look, err := Read(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	m.size = look.size
+	m.pause.Store(int64(max(soonest, min(slowest, look.DeadlockTimeout/looksPerTimeout))))
+	isLasting := func(w *Watch) bool {
+		wait := look.Waits[w.pid]
+		return wait != nil && (look.Waited(wait) >= describeAfter || w.timeout.Load() > 0 && m.hasLasted(w))
+	}
+	if slices.ContainsFunc(unanswered, isLasting) {
+		err = look.Describe(ctx, conn)
+	}
+	return look, err
+}
+
+// hasLasted reports whether a statement may time out, or be reported, within a few more looks.
+func (m *Monitor) hasLasted(w *Watch) bool {
+	since := w.Since()
+	return since != 0 && w.lookedAt-since >= w.patience(m.longestPause())/2
+}

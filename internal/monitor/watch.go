@@ -1,0 +1,81 @@
+package monitor
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// soonest is how long a guarded statement is unanswered before the first look, and the least time between two.
+	soonest = 2 * time.Millisecond
+	// looksPerTimeout makes sure of a look before a timeout fires, after which the server no longer knows who was in the way.
+	looksPerTimeout = 4
+)
+
+// A Watch is what a monitor knows of one connection. The connection sets it without taking any lock.
+type Watch struct {
+	since   atomic.Int64 // on the clock of event.Now; 0 if the server owes nothing
+	timeout atomic.Int64
+	guarded atomic.Bool
+	seen    atomic.Pointer[Look]
+	monitor atomic.Pointer[Monitor]
+
+	// Only the monitor uses these.
+	pid      uint32
+	lookedAt time.Duration
+}
+
+// Configure says whether the connection's deadlocks are to be found at once, and after what time its waits may be ended; 0 for never.
+func (w *Watch) Configure(guarded bool, timeout time.Duration) {
+	if w.guarded.Load() != guarded || w.timeout.Load() != int64(timeout) {
+		w.guarded.Store(guarded)
+		w.timeout.Store(int64(timeout))
+	}
+}
+
+// Since returns the time from which the server has owed a reply and sent nothing, or 0.
+func (w *Watch) Since() time.Duration { return time.Duration(w.since.Load()) }
+
+// Unanswered notes that the server owes a reply from now on.
+func (w *Watch) Unanswered(now time.Duration) {
+	w.since.Store(int64(now))
+	if m := w.monitor.Load(); m != nil {
+		m.wakeBy(now + w.firstLook(m.longestPause()))
+	}
+}
+
+// Answered notes that the server owes nothing.
+func (w *Watch) Answered() { w.since.Store(0) }
+
+// TakeSeen returns the last look in which the connection was waiting, or nil, and forgets it.
+func (w *Watch) TakeSeen() *Look {
+	if w.seen.Load() == nil {
+		return nil
+	}
+	return w.seen.Swap(nil)
+}
+
+// patience is the longest time between two looks that suits the connection.
+func (w *Watch) patience(longest time.Duration) time.Duration {
+	if timeout := time.Duration(w.timeout.Load()); timeout > 0 {
+		return min(longest, max(soonest, timeout/looksPerTimeout))
+	}
+	return longest
+}
+
+func (w *Watch) firstLook(longest time.Duration) time.Duration {
+	if w.guarded.Load() {
+		return soonest
+	}
+	return w.patience(longest)
+}
+
+// due says when a statement that has been unanswered since some time should next be looked at. The pauses grow with
+// its age: they double, or while cycles are being found, grow by an eighth.
+func (w *Watch) due(since, longest time.Duration, hot bool) time.Duration {
+	age := w.lookedAt - since
+	if hot {
+		age /= 8
+	}
+	return max(since, w.lookedAt) + min(max(w.firstLook(longest), age), w.patience(longest))
+}

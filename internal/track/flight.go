@@ -1,0 +1,70 @@
+package track
+
+import (
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
+)
+
+// inFlight yields the statements that have been sent and not answered, with their transactions. A pipeline's replies
+// come in bursts, so the server may be in any of them.
+func (t *Tracker) inFlight(yield func(*transaction, *lock.Statement) bool) {
+	for txn := t.running; txn != nil; txn = txn.next {
+		first := txn.scope.Statements()
+		for first > 0 && txn.scope.Statement(first-1).Running {
+			first--
+		}
+		for i := first; i < txn.scope.Statements(); i++ {
+			if !yield(txn, txn.scope.Statement(i)) {
+				return
+			}
+		}
+	}
+}
+
+// MayCatch reports whether the server may be running a body with an exception handler, or one that was not read.
+func (t *Tracker) MayCatch() bool {
+	known := false
+	for txn, s := range t.inFlight {
+		if s.Hidden || txn.unread > 0 || s.Commits && txn.scope.hides {
+			return true
+		}
+		known = true
+	}
+	// Without a statement, it is in a FETCH, or in the deferred triggers of an implicit transaction.
+	return !known && t.running != nil && t.running.scope.hides
+}
+
+// HasMoreInFlight reports whether more than one statement is in flight, or one whose transaction then ends by itself.
+func (t *Tracker) HasMoreInFlight() bool {
+	count := 0
+	for range t.inFlight {
+		count++
+	}
+	return count > 1 || t.running != t.sending
+}
+
+// RunningStatement describes the first statement in flight.
+func (t *Tracker) RunningStatement() event.Statement {
+	for _, s := range t.inFlight {
+		return t.View.Statement(s, t.now)
+	}
+	return event.Statement{}
+}
+
+// Statements is the number of statements that the running transaction has sent.
+func (t *Tracker) Statements() int {
+	if t.running == nil {
+		return 0
+	}
+	return t.running.scope.statements
+}
+
+// Age is how long the running transaction has been open.
+func (t *Tracker) Age() time.Duration {
+	if t.running == nil {
+		return 0
+	}
+	return t.now - t.running.own.Began
+}

@@ -1,0 +1,194 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"pglockorder/config"
+	"pglockorder/internal/cluster"
+	"pglockorder/internal/own"
+)
+
+const (
+	// keepCluster is how long a server without clients is remembered.
+	keepCluster = 5 * time.Minute
+	// The monitor's connection closes when it has been idle for monitorIdle. In a database that has no clients it is
+	// unusedIdle, well under the five seconds that DROP and CREATE DATABASE wait for others to leave.
+	monitorIdle = time.Minute
+	unusedIdle  = time.Second
+)
+
+// A watched is a server, known by the address that was connected to, since a name can move to another.
+type watched struct {
+	*cluster.Cluster
+	server *Server
+	host   host
+	pool   *own.Pool
+	stop   context.CancelFunc
+
+	clients int // guarded by the server's mutex, as is used
+	used    time.Time
+
+	mu       sync.Mutex
+	under    *epoch // that dsn was made from
+	dsn      *pgconn.Config
+	database string // in place of the DSN's, while that does not exist
+}
+
+// newWatched returns the server at a host that has been connected to; for the zero host, whichever the DSN leads to.
+func (s *Server) newWatched(h host) *watched {
+	w := &watched{server: s, host: h}
+	w.pool = own.NewPool(w.config, 1)
+	setup := cluster.Setup{
+		Config:    func() *config.Config { return s.epoch.Load().Config },
+		Reporter:  s.reporter,
+		Container: s.container,
+		AskPeers:  s.peers.Ask,
+		Catalog:   s.catalogOf,
+	}
+	w.Cluster = cluster.New(setup, h.connected, w.use)
+	return w
+}
+
+// config gives the present credentials, for this server alone. If upstream has ceased to name it, they stay what they were.
+func (w *watched) config() *pgconn.Config {
+	e := w.server.epoch.Load()
+	if w.host.connected == "" {
+		return e.Upstream
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.under != e {
+		w.under = e
+		w.dsn = cmp.Or(pinned(e.Upstream, w.host), w.dsn, e.Upstream)
+	}
+	return w.dsn
+}
+
+func (w *watched) ownDatabase() string {
+	dsn := w.config()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return cmp.Or(w.database, own.DefaultDatabase(dsn))
+}
+
+// use lends the monitor's connection. Locks can be seen from any database, so a client's will do if the DSN's has been dropped.
+func (w *watched) use(ctx context.Context, work func(context.Context, *own.Conn) error) error {
+	const noSuchDatabase = "3D000"
+	useIn := func(name string) error {
+		return w.pool.Use(ctx, name, func() bool { return !w.server.catalogs.IsCrowded(name) }, work)
+	}
+	name := w.ownDatabase()
+	err := useIn(name)
+	if refusal, refused := errors.AsType[*pgconn.PgError](err); !refused || refusal.Code != noSuchDatabase {
+		return err
+	}
+	other := ""
+	for _, m := range w.Members() {
+		if m.Client.Database != name {
+			other = m.Client.Database
+		}
+	}
+	w.mu.Lock()
+	w.database = other
+	w.mu.Unlock()
+	if other == "" {
+		return err
+	}
+	return useIn(other)
+}
+
+// join lists a connection with its server, whose monitor starts with the first.
+func (s *Server) join(h host, m *cluster.Member) *watched {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w := s.clusters[h.connected]
+	isNew := w == nil
+	if isNew {
+		w = s.newWatched(h)
+		s.clusters[h.connected] = w
+	}
+	w.Join(m)
+	w.clients++
+	if isNew {
+		var ctx context.Context
+		ctx, w.stop = context.WithCancel(s.ctx)
+		s.workers.Go(func() {
+			defer w.pool.Close()
+			w.Monitor.Run(ctx)
+		})
+	}
+	return w
+}
+
+func (s *Server) part(w *watched, m *cluster.Member) {
+	w.Leave(m)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w.clients--
+	w.used = time.Now()
+}
+
+// allClusters includes the one that stands for the DSN.
+func (s *Server) allClusters() []*watched {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return append(slices.Collect(maps.Values(s.clusters)), s.anyCluster)
+}
+
+// shownClusters lists the servers that have clients, or else whichever the DSN leads to.
+func (s *Server) shownClusters() (shown []*watched) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, address := range slices.Sorted(maps.Keys(s.clusters)) {
+		if s.clusters[address].clients > 0 {
+			shown = append(shown, s.clusters[address])
+		}
+	}
+	if len(shown) == 0 {
+		return []*watched{s.anyCluster}
+	}
+	return shown
+}
+
+func (s *Server) monitorsAreUp() bool {
+	return !slices.ContainsFunc(s.shownClusters(), func(w *watched) bool { return w.IsFailing() })
+}
+
+// barMonitors keeps the monitors out of some databases until lift is called.
+func (s *Server) barMonitors(databases ...string) (lift func()) {
+	var lifts []func()
+	for _, w := range s.allClusters() {
+		lifts = append(lifts, w.pool.Bar(readGrace, databases...))
+	}
+	return func() {
+		for _, lift := range lifts {
+			lift()
+		}
+	}
+}
+
+func (s *Server) tidyClusters() {
+	for _, w := range s.allClusters() {
+		if s.catalogOf(w.ownDatabase()) == nil || w == s.anyCluster {
+			w.pool.CloseIdle(unusedIdle)
+		} else {
+			w.pool.CloseIdle(monitorIdle)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for address, w := range s.clusters {
+		if w.clients == 0 && time.Since(w.used) > keepCluster {
+			w.stop()
+			delete(s.clusters, address)
+		}
+	}
+}
