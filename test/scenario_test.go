@@ -24,7 +24,8 @@ import (
 type scenario struct {
 	About, Needs, Schema string
 	Order                yaml.Node
-	Deadlocks, Provable  bool
+	Deadlocks bool
+	Predicted string
 	SimpleOnly           bool `yaml:"simple_only"`
 	Tolerates            []string
 	Steps                []scenarioStep
@@ -98,6 +99,9 @@ func (s *scenario) config(t *testing.T, mode string) string {
 
 func (s *scenario) run(t *testing.T, mode string, how style) {
 	db := testbed.NewDatabase(t, s.Schema)
+	if s.Deadlocks && mode == "guard" {
+		db.Admin.Must("ALTER DATABASE " + db.Name + " SET deadlock_timeout = '20s'")
+	}
 	p := db.Proxy(t, s.config(t, mode))
 	moves := make([]move, len(s.Steps))
 	for i, step := range s.Steps {
@@ -150,7 +154,7 @@ func (s *scenario) expectViolations(t *testing.T, logged []testbed.Event) {
 }
 
 func (s *scenario) expectCycle(t *testing.T, mode string, failure *pgconn.PgError, logged testbed.Event) {
-	if byProxy := failure.Routine == "pglockorder"; byProxy && mode == "shadow" || !byProxy && mode == "guard" && s.Provable {
+	if byProxy := failure.Routine == "pglockorder"; byProxy && mode == "shadow" || !byProxy && mode == "guard" {
 		t.Errorf("the cycle was broken by %s", failure.Routine)
 	}
 	var holders string

@@ -97,7 +97,8 @@ func (e Edge) wanted(waiter *Dossier, m match, waiting int) (want Lock, guess bo
 	if asked.Claim == nil || asked.Inferred {
 		return asked, false
 	}
-	if asked.Row == nil {
+	isOtherRow := func(l Lock) bool { return l.Statement == want.Statement && l.Part == want.Part && l.KeyID == want.KeyID && l.Digest != want.Digest }
+	if slices.ContainsFunc(waiter.Locks, isOtherRow) {
 		want.Row = nil
 	}
 	return want, guess

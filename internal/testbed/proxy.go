@@ -170,6 +170,9 @@ type Event struct {
 	Victim                               uint32
 	Cycle                                []event.Party
 	Attempt                              int
+	Wants                                event.Lock
+	Waited                               float64
+	Root                                 event.Root
 	Blockers                             []event.Blocker
 }
 

@@ -57,7 +57,7 @@ func TestDeadlockAcrossReplicasIsExplainedInFull(t *testing.T) {
 					keys = append(keys, party.Holds.Key["id"]+">"+party.Wants.Key["id"])
 				}
 				slices.Sort(keys)
-				return e.Source == "postgres" && slices.Equal(keys, []string{"1>2", "2>3", "3>1"})
+				return e.Source == "proxy" && slices.Equal(keys, []string{"1>2", "2>3", "3>1"})
 			})
 		})
 	})
