@@ -34,7 +34,21 @@ func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledge
 		mayBeHeld := in != nil && need.MayBeHeld(c.Transaction, r, r.Mode)
 		logOnly = mayBeHeld || r.Key.Order == lock.Linguistic
 	}
-	c.add(c.verdict, found, logOnly)
+	c.add(c.verdict, found, logOnly || c.restsOnBody(&found))
+}
+
+// restsOnBody reports whether a violation would not be one but for a function or a trigger, which may not do what its text suggests.
+func (c *check) restsOnBody(found *Violation) bool {
+	r, held := c.request, found.Held
+	if r.Via.InBody() || held.Exists() && held.Via.InBody() {
+		return true
+	}
+	if r.Via == nil && (!held.Exists() || held.Via == nil) {
+		return false
+	}
+	// A trigger has made one of the two FOR UPDATE.
+	return found.Rule == ForeignKeyOrder || found.Rule == LockUpgrade && held.Mode == lock.ForKeyShare ||
+		found.Strengthens || r.Via != nil && need.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate)
 }
 
 // Check judges a request before it is sent and adds what it finds to v. It reports whether the
@@ -155,7 +169,7 @@ func (c *check) checkRows() (watch bool) {
 			return false
 		}
 	}
-	return !prelocked || !r.Named
+	return (!prelocked || !r.Named) && !r.Via.InBody() // a result says nothing of a body's rows
 }
 
 func (c *check) checkKeyOrder(rows *need.Rows) {
@@ -167,8 +181,10 @@ func (c *check) checkKeyOrder(rows *need.Rows) {
 			c.report(rule, rows.Lowest, top, c.Session)
 		}
 	}
-	if top := tx.Highest(r.Table, r.Key, lock.InOrder); top.Exists() && rows.Lowest.Before(top.Value) {
-		c.report(rule, rows.Lowest, top, tx)
+	for _, class := range [...]lock.Class{lock.InOrder, lock.InBodies} {
+		if top := tx.Highest(r.Table, r.Key, class); top.Exists() && rows.Lowest.Before(top.Value) {
+			c.report(rule, rows.Lowest, top, tx)
+		}
 	}
 	if rows.Fell != nil && !r.Single {
 		c.report(rule, rows.Fell, lock.Lock{Claim: &r.Claim, Value: rows.After}, nil)

@@ -48,6 +48,9 @@ func (c *Catalog) doubt(changes *Changes) {
 		}
 		for _, schema := range changes.In {
 			c.doubtName(Key{Kind: Named, Schema: schema, Name: name})
+			if changes.Routines {
+				c.doubtKey(Key{Kind: Routines, Schema: schema, Name: name})
+			}
 		}
 	}
 	for _, schema := range changes.Schemas {
@@ -85,6 +88,9 @@ func (c *Catalog) doubtSchema(schema string) {
 	c.doubtKey(Key{Kind: Schema, Name: schema})
 	var names []Key
 	for key := range c.entries {
+		if key.Kind == Routines && key.Schema == schema {
+			c.forget(key)
+		}
 		if key.Kind == Named && key.Schema == schema {
 			names = append(names, key)
 			c.doubtName(key)

@@ -10,7 +10,9 @@ const (
 	ViewQuery             // the SQL of the view with an OID
 	Namesakes             // some relations with a name, in any schema
 	Schema                // whether there is a schema with a name
-	Function              // the functions with a name, in any schema
+	Function              // whether a user has written a function with a name, in any schema
+	Routines              // the functions and procedures with a schema and a name
+	BodyQuery             // the SQL of the function with an OID that was written in the standard's form; Name is its revision
 	UserType              // the enums and domains with a name, in any schema
 	kindCount
 )
@@ -28,10 +30,10 @@ type Key struct {
 type Definition struct {
 	Named     *Summary
 	Relation  *Relation
-	ViewQuery string
+	ViewQuery string // or the body of a function
 	Namesakes []Summary
-	Exists    bool // of a schema
-	Volatile  bool // a user has written a volatile function of that name, which may take locks
+	Exists    bool // of a schema or a function
+	Routines  []Routine
 	Types     []Type
 }
 
@@ -71,7 +73,9 @@ type Relation struct {
 	Keys        []UniqueKey  // the primary key first
 	ForeignKeys []ForeignKey // its own
 	Referrers   []ForeignKey // those that lead to it, or to one of its partitions
-	Triggers    []Trigger    // its own, and its partitions'
+	Triggers    []Trigger    // its own and its partitions', in the order in which they fire
+	Policies    []Policy
+	Defaults    []Default
 
 	// Owners lists the tables that its foreign keys lead to. SharedBy lists those of which several rows can lead
 	// to one of its own, directly or through a link table.
@@ -129,8 +133,10 @@ type ForeignKey struct {
 // Events is a set of bits of pg_trigger.tgtype.
 type Events uint16
 
-// The events.
+// The events, and when a trigger fires on them.
 const (
+	ForEachRow Events = 1 << 0
+	Before     Events = 1 << 1
 	OnInsert   Events = 1 << 2
 	OnDelete   Events = 1 << 3
 	OnUpdate   Events = 1 << 4
@@ -140,8 +146,54 @@ const (
 
 // A Trigger is an enabled trigger written by a user.
 type Trigger struct {
-	Name   string
-	Events Events
+	Name                 string
+	Events               Events
+	Columns              []string // of UPDATE OF
+	Function             RoutineName
+	Conditional          bool // it has a WHEN, or is on only some partitions
+	Always               bool // it fires under session_replication_role = replica too
+	Deferrable, Deferred bool
+	Transitions          []string // the names that it gives the old and the new rows
+}
+
+// A Policy is a row security policy, known by what it depends on. Spelling its expressions out would wait behind DDL.
+type Policy struct {
+	Name      string
+	Command   string // as in pg_policy.polcmd
+	Reads     []uint32
+	Functions []RoutineName
+}
+
+// A Default is a call of a user's function that gives a column its default value.
+type Default struct {
+	Column   string
+	Function RoutineName
+}
+
+// A RoutineName says where to find a routine.
+type RoutineName struct {
+	OID          uint32
+	Schema, Name string
+}
+
+// A Routine is a function or a procedure in any language but C.
+type Routine struct {
+	RoutineName
+	Language   string
+	Source     string // empty if it is in the standard's form, or too long
+	Revision   string // set if it is in the standard's form
+	Parameters []Parameter
+	Optional   int // how many of the last have a default
+	Variadic   bool
+	Strict     bool
+	ReturnsSet bool
+	SearchPath *string // of its SET clause
+}
+
+// A Parameter is one that a call gives a value.
+type Parameter struct {
+	Name string
+	Type uint32
 }
 
 // A Type is a domain, an enum or an array of those, reduced to what its values are made of.
@@ -152,3 +204,9 @@ type Type struct {
 	Labels        []string // of an enum
 	Array         bool
 }
+
+// Key finds the routine, with the others of its name in its schema.
+func (n RoutineName) Key() Key { return Key{Kind: Routines, Schema: n.Schema, Name: n.Name} }
+
+// BodyKey finds the body of a routine that has a Revision.
+func (r *Routine) BodyKey() Key { return Key{Kind: BodyQuery, OID: r.OID, Name: r.Revision} }

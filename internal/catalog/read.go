@@ -91,6 +91,16 @@ func (a *answer) leadsTo(parents bool) (keys []Key) {
 			keys = append(keys, Key{Kind: ViewQuery, OID: named.OID})
 		}
 	}
+	if a.Relation != nil {
+		for _, trigger := range a.Relation.Triggers {
+			keys = append(keys, trigger.Function.Key())
+		}
+	}
+	for _, routine := range a.Routines {
+		if routine.Revision != "" {
+			keys = append(keys, routine.BodyKey())
+		}
+	}
 	if a.Relation != nil && parents {
 		for _, oid := range a.Relation.Owners {
 			keys = append(keys, Key{Kind: Defined, OID: oid})
@@ -220,7 +230,7 @@ func meansNotFound(err error, kind Kind) bool {
 		return false
 	}
 	const untranslatable, notInRepertoire, unsupported = "22P05", "22021", "0A000"
-	return kind == ViewQuery || slices.Contains([]string{untranslatable, notInRepertoire, unsupported}, failure.Code)
+	return kind == ViewQuery || kind == BodyQuery || slices.Contains([]string{untranslatable, notInRepertoire, unsupported}, failure.Code)
 }
 
 // readAll reads keys in batches, and lets those that statements wait for go first.
@@ -247,7 +257,11 @@ func (c *Catalog) readAhead(ctx context.Context, conn *own.Conn) error {
 	if err != nil {
 		return err
 	}
-	for kind, keys := range map[Kind][]Key{Named: found.Relations, Function: found.Functions, UserType: found.Types} {
+	var names []Key
+	for _, key := range found.Functions {
+		names = append(names, Key{Name: key.Name})
+	}
+	for kind, keys := range map[Kind][]Key{Named: found.Relations, Function: names, Routines: found.Functions, UserType: found.Types} {
 		if len(keys) > smallDatabase || kind == UserType && found.ManyTypes {
 			continue
 		}
@@ -258,7 +272,7 @@ func (c *Catalog) readAhead(ctx context.Context, conn *own.Conn) error {
 			return err
 		}
 		// Any statement may call count() or cast to jsonb. A relation that is not known is always worth a look.
-		if kind != Named {
+		if kind == Function || kind == UserType {
 			c.markComplete(kind, before)
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strings"
 	"text/template"
+
+	"pglockorder/internal/plpgsql"
 )
 
 const (
@@ -31,6 +33,7 @@ var (
 var fragments = template.FuncMap{
 	"maxNamesakes":  func() int { return maxNamesakes },
 	"smallDatabase": func() int { return smallDatabase },
+	"maxSource":     func() int { return plpgsql.MaxSize },
 	"columns":       columnsSQL,
 	"parent":        parentSQL,
 
@@ -40,7 +43,13 @@ var fragments = template.FuncMap{
 		AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'pg_toast')`),
 
 	// A function's language is C or internal if its OID is 13 or 12.
-	"mayLock": fragment(`%[1]s.oid >= 16384 AND %[1]s.provolatile = 'v' AND %[1]s.prolang NOT IN (12, 13)`),
+	"mayLock": fragment(`%[1]s.oid >= 16384 AND %[1]s.prolang NOT IN (12, 13)`),
+
+	"routine": fragment(`(SELECT json_build_object('OID', oid::int8, 'Name', proname, 'Schema', (SELECT nspname FROM pg_namespace WHERE oid = pronamespace))
+		FROM pg_proc WHERE oid = %s)`),
+
+	// It lists what an object of one catalog depends on in another.
+	"dependencies": fragment(`pg_depend WHERE classid = '%s'::regclass AND objid = %s AND refclassid = '%s'::regclass`),
 
 	// A partitioned table's triggers are on its partitions. conenforced is new in PostgreSQL 18.
 	"inForce": fragment(`%[1]s.contype = 'f' AND %[1]s.conparentid = 0 AND to_jsonb(%[1]s) ->> 'conenforced' IS DISTINCT FROM 'false'
@@ -98,6 +107,8 @@ var (
 		Namesakes: perKey("namesakes.sql"),
 		Schema:    perKey("schema.sql"),
 		Function:  perKey("function.sql"),
+		Routines:  perKey("routines.sql"),
+		BodyQuery: perKey("body.sql"),
 		UserType:  perKey("type.sql"),
 	}
 	inventorySQL = expand("inventory.sql")

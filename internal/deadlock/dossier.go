@@ -108,6 +108,15 @@ func (d *Dossier) hidesBefore(statement int) bool {
 	return slices.ContainsFunc(d.Statements[:statement], func(s Statement) bool { return s.Hidden && s.Transaction == transaction })
 }
 
+// mayHaveTakenEarlier reports whether an earlier statement locked rows that were not seen, among which that of a lock may be.
+func (d *Dossier) mayHaveTakenEarlier(held Lock) bool {
+	return slices.ContainsFunc(d.Locks, func(l Lock) bool {
+		sameTransaction := d.Statements[l.Statement].Transaction == d.Statements[held.Statement].Transaction
+		unseen := l.Row == nil && !l.Mode.OnTable() && !l.Doubtful && l.Origin != lock.Insert && l.Mode.Covers(held.Mode)
+		return l.Statement < held.Statement && sameTransaction && l.Root == held.Root && unseen
+	})
+}
+
 // Dossier copies the party's ledgers. The caller does not hold its mutex.
 func (p *Party) Dossier() *Dossier {
 	p.Lock()

@@ -90,19 +90,23 @@ func (e Edge) wanted(waiter *Dossier, m match, waiting int) (want Lock, guess bo
 	want.Statement = m.waitingFrom
 	hidden := e.mayBeHidden(waiter, m.waitingFrom)
 	if m.quality == sameThing {
-		return want, hidden && !e.confirms(want)
+		return want, (hidden || isUnsure(want)) && !e.confirms(want)
 	}
 	// The match says nothing of the row, so the statement itself must.
 	asked, guess := e.asks(waiter, m.waitingFrom)
 	if asked.Claim == nil || asked.Inferred {
 		return asked, false
 	}
-	isOtherRow := func(l Lock) bool { return l.Statement == want.Statement && l.Part == want.Part && l.KeyID == want.KeyID && l.Digest != want.Digest }
+	isOtherRow := func(l Lock) bool {
+		return l.Statement == want.Statement && l.Part == want.Part && l.KeyID == want.KeyID && l.Digest != want.Digest
+	}
 	if slices.ContainsFunc(waiter.Locks, isOtherRow) {
 		want.Row = nil
 	}
 	return want, guess
 }
+
+func isUnsure(l Lock) bool { return l.Via != nil && l.Via.May }
 
 // A holding is the locks that may be the one in an edge's way, the likeliest first.
 type holding struct {
@@ -133,7 +137,7 @@ func (e Edge) holding(waiter, holder *Dossier, m match, want Lock, transaction i
 	byServer := (e.kind == tableWait || e.kind == advisoryWait) && e.confirms(held)
 	// A statement that hides locks may have taken it first, or in place of one that matched no row.
 	takenUnseen := holder.hidesBefore(held.Statement) || held.Doubtful && slices.ContainsFunc(h.suspects[1:], func(l Lock) bool { return l.Claim == nil || l.Inferred })
-	h.certain = (byRow || byServer) && !takenUnseen
+	h.certain = (byRow || byServer) && !takenUnseen && !isUnsure(held) && !holder.mayHaveTakenEarlier(held)
 	return h
 }
 

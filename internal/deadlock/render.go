@@ -62,24 +62,32 @@ func Withhold(l event.Lock, trusted bool) event.Lock {
 	l.Text = l.Redacted
 	if !trusted && l.Text != "" {
 		l.Text = "(another role's statement: see pglockorder's log)"
+		l.Via = nil
 	}
 	return l
 }
 
 // Since words a lock that is held.
 func Since(l event.Lock) string {
-	return fmt.Sprintf("%s  since statement %d, %s ago: %s", l.Subject(), l.Number, event.Ago(l.Age), indent(l.Text))
+	return fmt.Sprintf("%s  since statement %d, %s ago: %s", l.Subject(), l.Number, event.Ago(l.Age), indent(l.Text)) + via(l)
 }
 
 // In words a lock that is asked for.
 func In(l event.Lock) string {
 	switch {
 	case l.Number > 0:
-		return fmt.Sprintf("%s  in statement %d: %s", l.Subject(), l.Number, indent(l.Text))
+		return fmt.Sprintf("%s  in statement %d: %s", l.Subject(), l.Number, indent(l.Text)) + via(l)
 	case l.Text != "":
 		return l.Subject() + "  in its latest statement: " + indent(l.Text)
 	}
 	return l.Subject()
+}
+
+func via(l event.Lock) string {
+	if l.Via == nil {
+		return ""
+	}
+	return "\n         by way of " + event.OneLine(l.Via.String())
 }
 
 // indent keeps a line of SQL from passing for a line of the report.

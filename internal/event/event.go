@@ -137,3 +137,6 @@ func (a Analysis) String() string { return [...]string{"full", "partial", "none"
 
 // NoCatalog is the reason given for a statement that ran before its tables' definitions could be read.
 const NoCatalog = "catalog not loaded"
+
+// UnreadBody begins the reason given for a statement that runs a body which could not be read. The body's name and the cause follow.
+const UnreadBody = "unread body of "

@@ -8,6 +8,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -35,7 +36,8 @@ type Claim struct {
 	Mode   lock.Mode   `json:"mode"`
 	Origin lock.Origin `json:"origin"`
 	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
-	Bytewise []string `json:"bytewise,omitempty"`
+	Bytewise []string   `json:"bytewise,omitempty"`
+	Via      *site.Site `json:"via,omitempty"`
 	// Inferred is set if only the server has named the table, so that the mode is not known. Whole is then set for a table lock.
 	Inferred, Whole bool `json:"-"`
 }
@@ -48,7 +50,7 @@ type Column struct {
 
 // ClaimOf describes a claim. One that names no rows gets its table's key, which is the one to sort by.
 func ClaimOf(c *lock.Claim) Claim {
-	claim := Claim{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin}
+	claim := Claim{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin, Via: c.Via}
 	key := c.Key
 	if key == nil {
 		key = c.Table.Key
@@ -79,6 +81,7 @@ type Lock struct {
 	Table string            `json:"table,omitempty"`
 	Key   map[string]string `json:"key,omitempty"`
 	Mode  lock.Mode         `json:"mode,omitempty"`
+	Via   *site.Site        `json:"via,omitempty"`
 	Statement
 	Claim Claim `json:"-"`
 }
@@ -115,7 +118,7 @@ type View struct {
 
 // Lock describes a lock on a row, which may be nil.
 func (v View) Lock(c Claim, row lock.Value, s Statement) Lock {
-	l := Lock{Table: c.Table(), Mode: c.Mode, Statement: s, Claim: c}
+	l := Lock{Table: c.Table(), Mode: c.Mode, Via: c.Via, Statement: s, Claim: c}
 	if values := keyvalue.Format(row); v.Values != config.NoValues && len(values) > 0 && len(values) == len(c.Key) {
 		l.Key = map[string]string{}
 		for i, value := range values {

@@ -60,6 +60,23 @@ func (b *Binder) datum(v sqltext.Value, s source, kind keyvalue.Kind) (d keyvalu
 			d.As = keyvalue.Boolean
 		}
 	}
+	return s.rounded(d, kind, ok)
+}
+
+// constant reads a source that is a literal of a body.
+func (b *Binder) constant(s source, kind keyvalue.Kind) (keyvalue.Datum, bool) {
+	d := b.constants[firstConstant-s.slot].Datum
+	if d.As == keyvalue.Unreadable {
+		d.As = kind
+		if s.casts != 0 {
+			d.As = s.first
+		}
+	}
+	return s.rounded(d, kind, true)
+}
+
+// rounded follows a cast to an integer, on the way to a numeric column.
+func (s source) rounded(d keyvalue.Datum, kind keyvalue.Kind, ok bool) (keyvalue.Datum, bool) {
 	if s.casts&(1<<keyvalue.Integer) != 0 && d.As == keyvalue.Numeric && kind == keyvalue.Numeric {
 		d.As = keyvalue.Integer
 		ok = ok && !d.Binary // the cast may round
@@ -78,6 +95,9 @@ func (s source) keeps(kind keyvalue.Kind) bool {
 
 // scalar reads a source that has one value.
 func (b *Binder) scalar(s source, kind keyvalue.Kind) (keyvalue.Datum, bool) {
+	if s.slot <= firstConstant {
+		return b.constant(s, kind)
+	}
 	if s.slot == noSlot || b.args.Statement.Slots[s.slot].Count != 1 {
 		return keyvalue.Datum{}, false
 	}

@@ -2,6 +2,7 @@ package statement
 
 import (
 	"bytes"
+	"cmp"
 	"hash/maphash"
 	"slices"
 	"strings"
@@ -35,6 +36,7 @@ type Binder struct {
 	learned []Learned
 
 	args      *Args
+	constants []constant
 	cells     []byte // encoded columns
 	spans     []span // into cells; empty for NULL
 	keys      []byte
@@ -50,8 +52,9 @@ type span struct{ start, end int32 }
 // Shrink drops what the binder has borrowed, and memory that an unusually large statement left behind.
 func (b *Binder) Shrink() {
 	b.args = nil
+	b.constants = nil
 	b.bound.Text = nil
-	if cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.bound.Requests) > 64 {
+	if cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.bound.Requests) > maxTargets*2 {
 		*b = Binder{}
 	}
 }
@@ -59,6 +62,7 @@ func (b *Binder) Shrink() {
 // Bind computes one execution of a plan.
 func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 	b.args = args
+	b.constants = p.constants
 	b.keys = b.keys[:0]
 	b.rows = b.rows[:0]
 	b.filters = b.filters[:0]
@@ -72,11 +76,11 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 		last := len(bound.Requests)
 		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
 		r := &bound.Requests[last]
-		if !t.Mode.OnTable() && !b.bind(t, r) {
+		if !b.bind(t, r) {
 			bound.Requests = bound.Requests[:last]
 			continue
 		}
-		if !r.Named && need.TraitsOf(r.Origin).Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
+		if !r.Named && !r.Mode.OnTable() && need.TraitsOf(r.Origin).Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
 			bound.Blind = true
 		}
 	}
@@ -92,14 +96,22 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 
 // bind fills in a request, and reports whether it is made at all.
 func (b *Binder) bind(t *target, r *lock.Request) bool {
-	if b.args.NoForeignKeys && need.TraitsOf(t.Origin).ByForeignKey || b.underNewParent(t) {
+	if b.args.NoForeignKeys && (need.TraitsOf(t.Origin).ByForeignKey || t.byOrigin) || b.underNewParent(t) {
 		return false
+	}
+	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
+	if t.Mode.OnTable() {
+		return true
 	}
 	b.cells = b.cells[:0]
 	b.spans = b.spans[:0]
-	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
 	if !b.applyChanges(t, r) {
 		return false
+	}
+	if t.strengthenedBy != nil && r.Mode < lock.ForUpdate && !b.args.NoForeignKeys {
+		r.Mode = lock.ForUpdate
+		r.MayRekey = false
+		r.Via = cmp.Or(r.Via, t.strengthenedBy)
 	}
 	if t.sortedBy != nil && !b.rises(t.sortedBy) {
 		r.Sequence = lock.Unordered
@@ -154,6 +166,9 @@ func (b *Binder) nameRows(t *target, r *lock.Request) {
 		b.rows = b.rows[:first]
 	}
 	r.Rows = b.rows[first:]
+	if r.Sequence == lock.Listed && t.Via.InBody() {
+		r.Rows = firstOfEach(r.Rows)
+	}
 	if r.Sequence == lock.Listed || len(r.Rows) < 2 {
 		return
 	}
@@ -162,6 +177,28 @@ func (b *Binder) nameRows(t *target, r *lock.Request) {
 	if r.Sequence == lock.Reversed {
 		slices.Reverse(r.Rows)
 	}
+}
+
+// firstOfEach drops the repeats from a list of rows, as when several new rows lead a trigger to one parent.
+func firstOfEach(rows []lock.Value) []lock.Value {
+	const fewRows = 32
+	kept := rows[:0]
+	if len(rows) <= fewRows {
+		for _, row := range rows {
+			if !slices.ContainsFunc(kept, func(earlier lock.Value) bool { return bytes.Equal(earlier, row) }) {
+				kept = append(kept, row)
+			}
+		}
+		return kept
+	}
+	seen := make(map[uint64]bool, len(rows))
+	for _, row := range rows {
+		if hash := maphash.Bytes(seed, row); !seen[hash] {
+			seen[hash] = true
+			kept = append(kept, row)
+		}
+	}
+	return kept
 }
 
 // underNewParent reports whether a target's rows all refer to rows that the transaction inserted. Nobody else can have such children.
@@ -204,15 +241,27 @@ func (b *Binder) read(c column) bool {
 		if !s.keeps(c.typ.Kind) {
 			return false
 		}
+		if s.slot <= firstConstant {
+			if d, ok := b.constant(s, c.typ.Kind); !ok || !b.cellsOf(s, c.typ, d) {
+				return false
+			}
+			continue
+		}
 		for v, more := st.First(s.slot), true; more; v, more = st.Next(v) {
 			b.unescaped = b.unescaped[:0]
-			d, ok := b.datum(v, s, c.typ.Kind)
-			if !ok || !s.spread && !b.cell(c.typ, d) || s.spread && !b.spread(c.typ, d) {
+			if d, ok := b.datum(v, s, c.typ.Kind); !ok || !b.cellsOf(s, c.typ, d) {
 				return false
 			}
 		}
 	}
 	return true
+}
+
+func (b *Binder) cellsOf(s source, typ keyvalue.Type, d keyvalue.Datum) bool {
+	if s.spread {
+		return b.spread(typ, d)
+	}
+	return b.cell(typ, d)
 }
 
 func (b *Binder) spread(typ keyvalue.Type, array keyvalue.Datum) bool {

@@ -37,8 +37,16 @@ func NewCache() *Cache {
 // Parses counts the calls of the parser.
 func (c *Cache) Parses() uint64 { return c.parses.Load() }
 
+// identityOf returns what decides a statement's plan.
+func identityOf(st *sqltext.Statement) []byte {
+	if st.IsBlock() {
+		return st.Text
+	}
+	return st.Shape
+}
+
 func cacheKey(st *sqltext.Statement, s *Schema, path *Path) uint64 {
-	return maphash.Bytes(seed, st.Shape) ^ path.hash ^ s.id*0x9e3779b97f4a7c15
+	return maphash.Bytes(seed, identityOf(st)) ^ path.hash ^ s.id*0x9e3779b97f4a7c15
 }
 
 // Find returns the plan for a statement if that needs no parser, else nil.
@@ -47,7 +55,7 @@ func (c *Cache) Find(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 		return newPlan(st, s, path, Gap(st.Flaw))
 	}
 	key := cacheKey(st, s, path)
-	fits := func(p *Plan) bool { return p != nil && p.shape == string(st.Shape) && p.Fits(s, path) }
+	fits := func(p *Plan) bool { return p != nil && p.shape == string(identityOf(st)) && p.Fits(s, path) }
 	hot := &c.hot[key%uint64(len(c.hot))]
 	if p := hot.Load(); fits(p) {
 		return p
@@ -69,7 +77,7 @@ func (c *Cache) Make(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 		return p
 	}
 	p := newPlan(st, s, path, NotParsed)
-	p.shape = string(st.Shape)
+	p.shape = string(identityOf(st))
 	c.parses.Add(1)
 	build(p, st, s, path)
 	c.plans.Set(cacheKey(st, s, path), p)
@@ -85,7 +93,7 @@ func newPlan(st *sqltext.Statement, s *Schema, path *Path, gap Gap) *Plan {
 		Shape:       sqltext.ShapeText(st.Shape),
 		Gap:         gap,
 		Hidden:      true,
-		DDL:         st.DDL(),
+		effects:     effects{DDL: st.DDL()},
 		origin:      origin{schema: s.id, path: path.hash},
 	}
 	if p.DDL.Changes {

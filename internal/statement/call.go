@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
+	"google.golang.org/protobuf/proto"
 
 	"pglockorder/internal/keyvalue"
 	"pglockorder/policy/lock"
@@ -47,8 +48,8 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 		rest, special = strings.CutPrefix(name, "pg_advisory_")
 	}
 	if !tries && !special || len(call.Args) >= len(advisoryKeys) {
-		if p.mayLock(name) {
-			p.miss(HiddenLocks)
+		if routines := p.routinesNamed(call); len(routines) > 0 {
+			return p.callRoutines(routines, call, sc), true
 		}
 		return term{}, false
 	}
@@ -100,7 +101,8 @@ func (p *planner) advisoryKey(t *target, args []*pg.Node, sc *scope) {
 		return
 	}
 	e := &expression{pieces: []string{""}}
-	if e.list(p, args) {
+	mentionsColumn := slices.ContainsFunc(args, func(arg *pg.Node) bool { return hasColumnRef(arg, sc) })
+	if !mentionsColumn && e.list(p, args) {
 		t.Key = computedKey
 		t.expression = e
 		t.Exact = t.Exact && !e.personal
@@ -127,8 +129,12 @@ var impersonal = []string{"hashtext", "hashtextextended", "md5", "abs", "lower",
 // add spells out calls and operators on constants. Casts are left out, since drivers differ in them.
 func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 	switch n := node.GetNode().(type) {
-	case *pg.Node_AConst, *pg.Node_ParamRef:
-		s := p.term(node, nil).source
+	case *pg.Node_AConst, *pg.Node_ParamRef, *pg.Node_ColumnRef:
+		value := p.term(node, nil)
+		if value.kind != constantTerm {
+			return false
+		}
+		s := value.source
 		e.pieces = append(e.pieces, "")
 		e.sources = append(e.sources, s)
 		return s.slot != noSlot
@@ -153,4 +159,13 @@ func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 		e.write(")")
 	}
 	return ok
+}
+
+func hasColumnRef(node *pg.Node, sc *scope) (found bool) {
+	walk(node, func(m proto.Message) bool {
+		ref, isRef := m.(*pg.ColumnRef)
+		found = found || isRef && sc.hasColumn(names(ref.Fields))
+		return true
+	})
+	return found
 }

@@ -64,12 +64,12 @@ func (p *planner) ddl(node *pg.Node) {
 		}
 		p.referenced(node)
 	case *pg.Node_ViewStmt:
+		before, locksRows := *p.plan, p.locksRows
+		p.onlyNames = true
 		p.query(n.ViewStmt.Query, &scope{})
-		p.plan.targets = nil
-		p.plan.Hidden = false
-		p.plan.absent = nil
-		p.locksRows = false
-		p.plan.Gap = ""
+		p.onlyNames = false
+		*p.plan = before
+		p.locksRows = locksRows
 		p.creates(n.ViewStmt.View, pg.OnCommitAction_ONCOMMIT_NOOP)
 		if n.ViewStmt.Replace {
 			p.lockNamed(n.ViewStmt.View, lock.AccessExclusive)
@@ -99,7 +99,7 @@ func (p *planner) ddl(node *pg.Node) {
 			return !isQuery
 		})
 	default:
-		p.plan.Hidden = p.plan.DDL.Blocks
+		p.plan.Hidden = p.plan.Hidden || p.plan.DDL.Blocks
 	}
 }
 
@@ -221,7 +221,7 @@ func (p *planner) truncate(t *pg.TruncateStmt) {
 	}
 	for i := 0; i < len(tables) && i <= maxTargets; i++ {
 		p.lockRelation(tables[i], lock.AccessExclusive)
-		p.fires(tables[i], catalog.OnTruncate)
+		p.fire(write{table: tables[i], event: catalog.OnTruncate}, beforeStatement, afterStatement)
 		cascades := func(*catalog.ForeignKey) bool { return t.Behavior == pg.DropBehavior_DROP_CASCADE }
 		for _, ref := range p.children(tables[i], cascades) {
 			if !slices.Contains(tables, ref.child) {

@@ -138,7 +138,7 @@ func (p *planner) condition(node *pg.Node, sc *scope, f *facts) {
 			f.fix(columnRef{s, rowID}, computed)
 		}
 	case *pg.Node_AConst:
-		f.truths = append(f.truths, [2]source{p.slot(n.AConst.Location).source, computed})
+		f.truths = append(f.truths, [2]source{p.literal(n.AConst).source, computed})
 		return
 	}
 	p.explore(node, inner)

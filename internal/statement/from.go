@@ -110,7 +110,7 @@ func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 	c := sc.findCTE(name)
 	if c == nil {
 		t, _ := p.relation(name)
-		return p.relationItem(t, name, q)
+		return p.relationItem(t, 0, name, q)
 	}
 	it := &item{open: true}
 	if !c.planned {
@@ -145,9 +145,10 @@ func readAgain(first []output) []output {
 }
 
 // relationItem makes the item of a table or view, or with nil of one that is unknown. A partition's columns become its root's.
-func (p *planner) relationItem(t *table, name *pg.RangeVar, q *query) *item {
+func (p *planner) relationItem(t *table, event catalog.Events, name *pg.RangeVar, q *query) *item {
 	if t != nil {
 		p.read(t, lock.AccessShare)
+		p.applyPolicies(t, event)
 	}
 	if t != nil && t.Kind == catalog.View {
 		if sub := p.view(t); sub != nil {
@@ -202,10 +203,15 @@ func (p *planner) view(t *table) *query {
 		return nil
 	}
 	// Definitions are read with an empty search_path, so their names are qualified.
-	slotAt := p.slotAt
+	slotAt, frame := p.slotAt, p.frame
 	p.slotAt = nil
+	if frame != nil {
+		p.frame = new(*frame)
+		p.frame.body = nil // a view sees no variables
+	}
 	sub := p.query(node, &scope{conditional: true})
 	p.slotAt = slotAt
+	p.frame = frame
 	filtered := node.GetSelectStmt().WhereClause != nil
 	for _, s := range sub.scans {
 		s.plain = s.plain && !filtered

@@ -58,6 +58,9 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 	into, it := p.written(in.Relation, events, sc, q)
 	if into != nil {
 		s := newRow(into, it, in.Cols, rows.outputs, &rows.facts)
+		w := write{table: into.table, event: catalog.OnInsert, new: rowValues{s, &rows.facts}, listed: rows.listed()}
+		p.fire(w, beforeStatement, beforeRow)
+		p.applyDefaults(into.table, givenBy(in.Cols))
 		var claimed *lock.Key
 		if conflict != nil && !generatesArbiter(in, it) {
 			into.locked = p.upsert(conflict, it, s, rows)
@@ -67,7 +70,7 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		}
 		added := p.newRows(s, &rows.facts, claimed)
 		for _, t := range added {
-			t.Doubtful = conflict != nil || !rows.listed()
+			t.Doubtful = conflict != nil || !rows.listed() || w.first(beforeRow) != nil // a trigger may drop the row
 			if !t.Doubtful {
 				t.Proof = lock.Granted
 			}
@@ -75,13 +78,24 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		if into.locked == nil && len(added) > 0 && added[0].Origin == lock.Insert {
 			into.locked = added[0]
 		}
+		w.unsure = conflict != nil
+		p.fire(w, afterRow, afterStatement)
 		if events&catalog.OnUpdate != 0 {
-			p.onConflict(conflict, into, it, sc)
+			update := updateOf(into, p.onConflict(conflict, into, it, sc))
+			update.unsure = true
+			p.fire(update, beforeStatement, beforeRow, afterRow, afterStatement)
 		}
 		q.own = []*target{into.locked}
 	}
 	p.returning(in.ReturningList, sc, q)
 	return q
+}
+
+// givenBy returns a function that says whether an INSERT with a list of columns gives one a value.
+func givenBy(columns []*pg.Node) func(string) bool {
+	return func(name string) bool {
+		return len(columns) == 0 || slices.ContainsFunc(columns, func(c *pg.Node) bool { return c.GetResTarget().Name == name })
+	}
 }
 
 // listed reports whether a query gives exactly the rows of its one list of values, in their order.
@@ -187,10 +201,11 @@ func (t *table) configuredKey() *key {
 	return t.keys[0]
 }
 
-func (p *planner) onConflict(conflict *pg.OnConflictClause, into *scan, it *item, sc *scope) {
+func (p *planner) onConflict(conflict *pg.OnConflictClause, into *scan, it *item, sc *scope) []assignment {
 	inner := &scope{parent: sc, items: []*item{{alias: "excluded", open: true}}}
 	p.explore(conflict.WhereClause, inner)
-	for _, a := range p.assignments(conflict.TargetList, it, inner) {
+	set := p.assignments(conflict.TargetList, it, inner)
+	for _, a := range set {
 		// Unlike UPDATE, an upsert picks its mode before it knows whether the value changes.
 		if into.locked != nil && slices.ContainsFunc(into.table.keys, func(k *key) bool {
 			return k.lock.Unique && slices.Contains(k.columns, a.column)
@@ -198,4 +213,5 @@ func (p *planner) onConflict(conflict *pg.OnConflictClause, into *scan, it *item
 			into.locked.Mode = lock.ForUpdate
 		}
 	}
+	return set
 }

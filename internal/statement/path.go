@@ -41,3 +41,13 @@ func NewPath(searchPath, role string, temporary []string) *Path {
 	p.hash = h.Sum64()
 	return p
 }
+
+// withTemporary returns the path with more names in front of it. Its hash is not kept up, since only planning uses it.
+func (p *Path) withTemporary(names ...string) *Path {
+	if len(names) == 0 {
+		return p
+	}
+	more := *p
+	more.temporary = slices.Concat(p.temporary, names)
+	return &more
+}

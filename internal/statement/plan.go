@@ -1,9 +1,12 @@
 package statement
 
 import (
+	"slices"
+
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -17,7 +20,7 @@ const (
 	NoCatalog    Gap = event.NoCatalog
 	UnknownTable Gap = "unknown table"
 	UnknownKeys  Gap = "unknown keys"
-	HiddenLocks  Gap = "a function, trigger or rule may hide locks"
+	HiddenLocks  Gap = "a rule, a cursor or a view may hide locks"
 	TooComplex   Gap = "too many tables"
 )
 
@@ -33,15 +36,13 @@ type Plan struct {
 	// Learns is set if its result rows say which rows it has locked.
 	Learns bool
 
-	DDL          sqltext.DDL
-	Changes      *catalog.Changes // what it may change in the catalog, if DDL.Changes
-	IndexedTable *lock.Table      // of a plain CREATE INDEX
+	// Catches is set if it runs a body with an exception handler, and CatchesAtCommit if a trigger that can be deferred does.
+	Catches, CatchesAtCommit bool
 
-	Executes         string   // the statement that EXECUTE runs
-	CreatesTemporary string   // a temporary table
-	UntilCommit      bool     // that is dropped when the transaction ends
-	DropsTemporary   []string // likewise
+	effects
+	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
 
+	constants []constant
 	targets   []*target
 	unlocks   []*target
 	settings  [][3]source // the arguments of each set_config
@@ -51,6 +52,20 @@ type Plan struct {
 
 	origin
 }
+
+// effects is what a statement does besides taking locks. Those of a body's statements are not the plan's.
+type effects struct {
+	DDL          sqltext.DDL
+	IndexedTable *lock.Table // of a plain CREATE INDEX
+
+	Executes         string   // the statement that EXECUTE runs
+	CreatesTemporary string   // a temporary table
+	UntilCommit      bool     // that is dropped when the transaction ends
+	DropsTemporary   []string // likewise
+}
+
+// A constant is a literal of a body. If As is Unreadable, its place decides its type.
+type constant struct{ keyvalue.Datum }
 
 // origin is what a plan was made from.
 type origin struct {
@@ -63,13 +78,17 @@ type origin struct {
 
 // A source says where in a statement a value comes from.
 type source struct {
-	slot   int // noSlot if the value is computed
+	slot   int // noSlot if the value is computed; from firstConstant down, one of the plan's constants
 	spread bool
+	perRow bool          // it is a field of NEW or OLD, with a value for each row
 	first  keyvalue.Kind // the innermost cast
 	casts  uint16        // one bit per kind that it is cast to
 }
 
-const noSlot = -1
+const (
+	noSlot        = -1
+	firstConstant = -2
+)
 
 var computed = source{slot: noSlot}
 
@@ -108,19 +127,27 @@ type change struct {
 // A target is one claim of a plan, with where its values come from.
 type target struct {
 	lock.Claim
-	parts      []keyPart // empty if the rows are not named
-	lists      int
-	filter     []equality
-	parents    []*target // rows that all of its own refer to
-	limit      source
-	sortedBy   []source    // the rows come as listed only if these integers rise
-	truths     [][2]source // constant conditions: the two are equal, or the first is true
-	changes    []change
-	onChange   bool // it is taken only if a change is visible
-	unlessSame bool // it is not taken if no change is possible
-	deferrable bool
-	expression *expression // of a computed advisory key
-	all        bool        // pg_advisory_unlock_all
+	parts          []keyPart // empty if the rows are not named
+	lists          int
+	filter         []equality
+	parents        []*target // rows that all of its own refer to
+	limit          source
+	sortedBy       []source    // the rows come as listed only if these integers rise
+	truths         [][2]source // constant conditions: the two are equal, or the first is true
+	changes        []change
+	onChange       bool // it is taken only if a change is visible
+	unlessSame     bool // it is not taken if no change is possible
+	deferrable     bool
+	shared         bool        // a cascade reaches its rows by several foreign keys, so two can meet there
+	byOrigin       bool        // a trigger takes it that does not fire under session_replication_role = replica
+	strengthenedBy *site.Site  // a trigger makes it FOR UPDATE
+	expression     *expression // of a computed advisory key
+	all            bool        // pg_advisory_unlock_all
+}
+
+// isPerRow reports whether a trigger takes the lock once for each row, with a key from that row.
+func (t *target) isPerRow() bool {
+	return slices.ContainsFunc(t.parts, func(part keyPart) bool { return part.sources[0].perRow })
 }
 
 // A learner reads a target's key, or a try-lock's answer, from result rows.

@@ -7,7 +7,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"pglockorder/internal/catalog"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -24,22 +23,38 @@ const (
 // A planner builds one plan from one syntax tree.
 type planner struct {
 	resolver
-	plan   *Plan
-	path   *Path
+	plan *Plan
+	nesting
 	slotAt map[int32]int // nil inside a view, whose literals are not the statement's
-	reads  []*target
+	reads  []*target     // that have not been added yet
 	views  int
 	scans  int
 
 	locksRows bool // even if of tables that are not known
 	// Whether it names relations that are temporary, and ones that others can see.
 	namesTemporary, namesLasting bool
+
+	bodyStatements int
+	choices        int
+	policies       []policyName // that have been applied
+	onlyNames      bool         // a query is looked at for the tables that it names, and does not run
+	commits        bool         // a body ends the transaction
+}
+
+// nesting is the part of a planner that is put back when a body ends.
+type nesting struct {
+	frame  *frame // nil in the client's own statement
+	path   *Path
+	leaves bool // a RETURN or an EXIT has been passed
 }
 
 // parse returns the tree of a statement's shape, and which slot stands at each offset in it. The tree is nil if the parser refuses.
 func parse(st *sqltext.Statement) (*pg.Node, map[int32]int) {
 	if st.Flaw != "" {
 		return nil, nil
+	}
+	if st.IsBlock() {
+		return parseWhole(string(st.Text)), nil
 	}
 	sql, slotAt := st.Sample()
 	tree, err := pg.Parse(sql)
@@ -57,7 +72,7 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	plan.Gap = ""
 	plan.Analysed = true
 	plan.Hidden = false
-	p := &planner{resolver: newResolver(s), plan: plan, path: path, slotAt: slotAt}
+	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt}
 	p.statement(node)
 	p.addReads()
 	plan.basis = p.basis
@@ -98,9 +113,11 @@ func (p *planner) statement(node *pg.Node) {
 
 // indirect plans a statement whose tag and rows are not the client's, as under EXPLAIN ANALYZE.
 func (p *planner) indirect(node *pg.Node) {
-	p.statement(node)
-	p.plan.learners = nil
-	for _, t := range p.plan.targets {
+	first := len(p.plan.targets)
+	if p.query(node, &scope{}) == nil {
+		p.utility(node)
+	}
+	for _, t := range p.plan.targets[first:] {
 		if t.Proof != lock.Granted {
 			t.Proof = lock.Unknown
 		}
@@ -151,11 +168,14 @@ func (p *planner) addReads() {
 	plan := p.plan
 	// A claim on rows implies its table lock, so a read of the same table adds nothing.
 	for _, read := range p.reads {
-		if !slices.ContainsFunc(plan.targets, func(t *target) bool { return t.Table == read.Table && t.TableMode().Covers(read.Mode) }) {
+		if !slices.ContainsFunc(plan.targets, func(t *target) bool { return t.Table == read.Table && t.TableMode().Covers(read.Mode) && !isUnsure(t) }) {
 			p.add(read)
 		}
 	}
+	p.reads = nil
 }
+
+func isUnsure(t *target) bool { return t.Via != nil && t.Via.May }
 
 func (p *planner) add(t *target) *target {
 	t.Part = uint16(len(p.plan.targets))
@@ -189,12 +209,6 @@ func (p *planner) miss(gap Gap) {
 	p.plan.Hidden = true
 	if p.plan.Gap == "" {
 		p.plan.Gap = gap
-	}
-}
-
-func (p *planner) fires(t *table, events catalog.Events) {
-	if t.events&events != 0 {
-		p.miss(HiddenLocks)
 	}
 }
 

@@ -129,11 +129,6 @@ func (r *resolver) schemasOn(path *Path) []string {
 	return path.schemas
 }
 
-// mayLock reports whether a function of this name is one that a user wrote, and that can take locks.
-func (r *resolver) mayLock(function string) bool {
-	return r.definition(catalog.Key{Kind: catalog.Function, Name: function}).Volatile
-}
-
 // kindNamed returns the kind of a type, or Unreadable if types of that name differ.
 func (r *resolver) kindNamed(name string) keyvalue.Kind {
 	if t, builtin := builtinByName[name]; builtin {

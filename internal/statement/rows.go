@@ -79,19 +79,26 @@ func (q *query) name(t *target, s *scan) *key {
 	return nil
 }
 
+// rowsOfTrigger stands for the list that the fields of NEW and OLD take their values from together.
+var rowsOfTrigger = &factor{}
+
 // nameBy gives t the values of key k, taken from these columns of a scan, if all are known.
 func (f *facts) nameBy(t *target, k *key, s *scan, columns []int) bool {
 	var parts []keyPart
 	var lists []*factor
 	for i, c := range columns {
 		found, at := f.valuesOf(columnRef{s, c})
-		if found == nil {
+		if found == nil || len(found.values[at]) == 0 {
 			return false
+		}
+		values := found.values[at]
+		if values[0].perRow {
+			found = rowsOfTrigger
 		}
 		if !slices.Contains(lists, found) {
 			lists = append(lists, found)
 		}
-		parts = append(parts, keyPart{column{found.values[at], k.types[i]}, slices.Index(lists, found), k.lock.Columns[i].Descending})
+		parts = append(parts, keyPart{column{values, k.types[i]}, slices.Index(lists, found), k.lock.Columns[i].Descending})
 	}
 	t.Key = k.lock
 	t.parts = parts

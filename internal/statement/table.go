@@ -15,9 +15,8 @@ type table struct {
 	lock     *lock.Table
 	root     *table // of its partition tree; else itself
 	types    []keyvalue.Type
-	keys     []*key         // in order of preference
-	events   catalog.Events // that fire a trigger or rule, here or in a partition
-	keyIsSet bool           // the config names its key
+	keys     []*key // in order of preference
+	keyIsSet bool   // the config names its key
 }
 
 type key struct {
@@ -86,12 +85,6 @@ func (r *resolver) newTable(relation *catalog.Relation) *table {
 			typ = keyvalue.Type{}
 		}
 		t.types = append(t.types, typ)
-	}
-	for _, trigger := range relation.Triggers {
-		t.events |= trigger.Events
-	}
-	if relation.Rules {
-		t.events |= catalog.OnInsert | catalog.OnUpdate | catalog.OnDelete | catalog.InsteadOf
 	}
 	return t
 }

@@ -132,10 +132,13 @@ func (p *planner) term(node *pg.Node, sc *scope) term {
 	case nil:
 		return term{}
 	case *pg.Node_AConst:
-		return p.slot(n.AConst.Location)
+		return p.literal(n.AConst)
 	case *pg.Node_ParamRef:
-		return p.slot(n.ParamRef.Location)
+		return p.parameter(n.ParamRef)
 	case *pg.Node_ColumnRef:
+		if value, isVariable := p.frame.variable(names(n.ColumnRef.Fields), sc); isVariable {
+			return value
+		}
 		return sc.lookup(names(n.ColumnRef.Fields))
 	case *pg.Node_TypeCast:
 		return p.term(n.TypeCast.Arg, sc).cast(p.castKind(n.TypeCast.TypeName))
@@ -180,14 +183,15 @@ func (p *planner) explore(node proto.Message, sc *scope) (varies bool) {
 	walk(node, func(m proto.Message) bool {
 		switch n := m.(type) {
 		case *pg.ColumnRef:
-			varies = true
+			_, isVariable := p.frame.variable(names(n.Fields), sc)
+			varies = varies || !isVariable
 		case *pg.SubLink:
 			varies = p.explore(n.Testexpr, sc) || varies
 			p.query(n.Subselect, inner).unproven()
 			return false
 		case *pg.FuncCall:
-			_, special := p.call(n, inner)
-			varies = varies || special || returnsSet(n)
+			result, special := p.call(n, inner)
+			varies = varies || special && result.kind != constantTerm || returnsSet(n)
 			return !special
 		}
 		return true

@@ -16,25 +16,24 @@ func (p *planner) utility(node *pg.Node) {
 		p.plan.Executes = n.ExecuteStmt.Name
 		p.plan.arguments = p.sources(n.ExecuteStmt.Params, &scope{})
 	case *pg.Node_ExplainStmt:
-		p.indirect(n.ExplainStmt.Query)
-		if !analyses(n.ExplainStmt) {
-			*p.plan = Plan{Fingerprint: p.plan.Fingerprint, Shape: p.plan.Shape, Analysed: true, origin: p.plan.origin}
-			p.locksRows = false
-		}
+		p.explain(n.ExplainStmt)
 	case *pg.Node_CreateTableAsStmt:
 		p.indirect(n.CreateTableAsStmt.Query)
 		p.creates(n.CreateTableAsStmt.Into.Rel, n.CreateTableAsStmt.Into.OnCommit)
 	case *pg.Node_DeclareCursorStmt:
 		// Its rows are locked as they are fetched, which may be never.
+		first := len(p.plan.targets)
 		p.indirect(n.DeclareCursorStmt.Query)
-		if len(p.plan.targets) > 0 {
-			p.plan.targets = nil
+		if slices.ContainsFunc(p.plan.targets[first:], func(t *target) bool { return t.Origin != lock.Read }) {
+			p.plan.targets = p.plan.targets[:first]
 			p.miss(HiddenLocks)
 		}
 	case *pg.Node_CopyStmt:
 		p.copy(n.CopyStmt)
-	case *pg.Node_DoStmt, *pg.Node_CallStmt:
-		p.miss(HiddenLocks)
+	case *pg.Node_DoStmt:
+		p.doBlock(n.DoStmt)
+	case *pg.Node_CallStmt:
+		p.call(n.CallStmt.Funccall, &scope{})
 	case *pg.Node_LockStmt:
 		p.lockTables(n.LockStmt)
 	default:
@@ -47,12 +46,23 @@ func (p *planner) utility(node *pg.Node) {
 	}
 }
 
+func (p *planner) explain(e *pg.ExplainStmt) {
+	before, locksRows := *p.plan, p.locksRows
+	p.indirect(e.Query)
+	if !analyses(e) {
+		*p.plan = before
+		p.locksRows = locksRows
+	}
+}
+
 func (p *planner) lockTables(l *pg.LockStmt) {
 	p.locksRows = true
 	for _, name := range l.Relations {
 		// A view is locked with every table that it reads.
 		p.reads = nil
+		p.onlyNames = true
 		p.named(name.GetRangeVar(), nil, &query{})
+		p.onlyNames = false
 		for _, read := range p.reads {
 			p.add(p.tableLock(p.table(read.Table.ID), lock.AccessShare+lock.Mode(l.Mode-1), lock.LockTable)).NoWait = l.Nowait
 		}
@@ -77,7 +87,11 @@ func (p *planner) copy(c *pg.CopyStmt) {
 		p.named(c.Relation, sc, q)
 	default:
 		if s, _ := p.written(c.Relation, catalog.OnInsert, sc, q); s != nil {
+			w := write{table: s.table, event: catalog.OnInsert}
+			p.fire(w, beforeStatement, beforeRow)
+			p.applyDefaults(s.table, func(column string) bool { return len(c.Attlist) == 0 || slices.Contains(names(c.Attlist), column) })
 			p.newRows(s, &q.facts, nil)
+			p.fire(w, afterRow, afterStatement)
 		}
 	}
 }

@@ -13,19 +13,25 @@ import (
 func (p *planner) written(name *pg.RangeVar, events catalog.Events, sc *scope, q *query) (*scan, *item) {
 	p.locksRows = true
 	t, unknown := p.relation(name)
-	it := p.relationItem(t, name, q)
+	it := p.relationItem(t, events, name, q)
 	sc.add(it, name.Alias)
 	if t == nil {
 		p.plan.Hidden = p.plan.Hidden || unknown
 		return nil, it
 	}
 	p.read(t, lock.RowExclusive)
-	p.fires(t, events)
-	if len(q.all) != 1 || len(it.scans) != 1 || t.events&catalog.InsteadOf != 0 && t.Kind == catalog.View {
+	// The columns that are set are not known yet, and an INSTEAD OF trigger cannot name any.
+	if onView := (write{table: t, event: events}); t.Kind == catalog.View && onView.first(insteadOfRow) != nil {
+		p.fire(onView, beforeStatement, insteadOfRow, afterStatement)
+		return nil, it
+	}
+	if len(q.all) != 1 || len(it.scans) != 1 || t.Rules && t.Kind == catalog.View {
 		p.miss(HiddenLocks)
 		return nil, it
 	}
-	p.fires(it.scans[0].table, events)
+	if t.Rules || it.scans[0].table.Rules {
+		p.miss(HiddenLocks)
+	}
 	return it.scans[0], it
 }
 
@@ -79,10 +85,22 @@ func (p *planner) update(u *pg.UpdateStmt, sc *scope) *query {
 	set := p.assignments(u.TargetList, it, sc)
 	q.sort = nil
 	if s != nil {
-		p.assign(p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update), s, set, &q.facts)
+		w := updateOf(s, set)
+		p.fire(w, beforeStatement)
+		p.assign(p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update), s, set, &q.facts, w)
 	}
 	p.returning(u.ReturningList, sc, q)
 	return q
+}
+
+func updateOf(s *scan, set []assignment) write {
+	w := write{table: s.table, event: catalog.OnUpdate}
+	for _, a := range set {
+		if a.column != rowID {
+			w.columns = append(w.columns, s.table.Columns[a.column].Name)
+		}
+	}
+	return w
 }
 
 func (p *planner) returning(list []*pg.Node, sc *scope, q *query) {
@@ -92,7 +110,7 @@ func (p *planner) returning(list []*pg.Node, sc *scope, q *query) {
 }
 
 // assign adds what setting columns of the rows of target t leads to.
-func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
+func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w write) {
 	// The new row is the old one, but for the assigned columns.
 	after := &facts{}
 	next := &scan{table: s.table}
@@ -109,6 +127,10 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 			after.unite(columnRef{next, c}, columnRef{s, c})
 		}
 	}
+	w.old = rowValues{s, before}
+	w.new = rowValues{next, after}
+	w.strengthen(t)
+	p.fire(w, beforeRow)
 	changes := func(columns []int) (found []change) {
 		for _, a := range set {
 			if !slices.Contains(columns, a.column) {
@@ -155,7 +177,9 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts) {
 		cascade.changes = changes(ref.key.columns)
 		cascade.onChange = true
 		cascade.Doubtful = true
+		p.fire(write{table: ref.child, event: catalog.OnUpdate, columns: ref.Columns, unsure: true}, beforeRow, afterRow, afterStatement)
 	}
+	p.fire(w, afterRow, afterStatement)
 }
 
 // newKeys adds the target for the values that new rows give a unique key.
@@ -193,29 +217,46 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	p.condition(d.WhereClause, sc, &q.facts)
 	q.sort = nil
 	if s != nil {
+		w := write{table: s.table, event: catalog.OnDelete, old: rowValues{s, &q.facts}}
+		p.fire(w, beforeStatement)
 		p.lockScan(s, q, lock.ForUpdate, lock.Delete)
-		p.cascade(s.table, map[*table]bool{})
+		p.deleted(w)
 	}
 	p.returning(d.ReturningList, sc, q)
 	return q
 }
 
+// deleted adds what follows from deleting rows that have been locked.
+func (p *planner) deleted(w write) {
+	p.fire(w, beforeRow)
+	p.cascade(w.table, map[*table]*target{})
+	p.fire(w, afterRow, afterStatement)
+}
+
 // cascade adds the locks that deleting rows of parent takes in its children, and in theirs.
-func (p *planner) cascade(parent *table, reached map[*table]bool) {
+func (p *planner) cascade(parent *table, reached map[*table]*target) {
 	for _, ref := range p.children(parent, func(fk *catalog.ForeignKey) bool { return locksChildren(fk.OnDelete) }) {
-		if reached[ref.child] || p.plan.Gap == TooComplex {
+		if first := reached[ref.child]; first != nil {
+			first.shared = first.shared || ref.child != parent
 			continue
 		}
+		if p.plan.Gap == TooComplex {
+			continue
+		}
+		w := write{table: ref.child, event: catalog.OnDelete, unsure: true}
 		t := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
 		t.Doubtful = true
 		if ref.OnDelete != catalog.Cascade {
-			p.fires(ref.child, catalog.OnUpdate)
+			w.event = catalog.OnUpdate
+			w.columns = ref.Columns
+			p.fire(w, beforeStatement, beforeRow, afterRow, afterStatement)
 			continue
 		}
 		t.Mode = lock.ForUpdate
-		reached[ref.child] = true
-		p.fires(ref.child, catalog.OnDelete)
+		reached[ref.child] = t
+		p.fire(w, beforeStatement, beforeRow)
 		p.cascade(ref.child, reached)
+		p.fire(w, afterRow, afterStatement)
 	}
 }
 
@@ -252,10 +293,16 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 			t.Origin = lock.Upsert
 		}
 		for _, when := range updates {
-			p.assign(t, s, p.assignments(when.TargetList, it, sc), &q.facts)
+			set := p.assignments(when.TargetList, it, sc)
+			w := updateOf(s, set)
+			w.unsure = true
+			p.fire(w, beforeStatement)
+			p.assign(t, s, set, &q.facts, w)
 		}
 		if len(deletes) > 0 {
-			p.cascade(s.table, map[*table]bool{})
+			w := write{table: s.table, event: catalog.OnDelete, old: rowValues{s, &q.facts}, unsure: true}
+			p.fire(w, beforeStatement)
+			p.deleted(w)
 		}
 	}
 	for _, when := range inserts {
@@ -269,9 +316,14 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 		if s.locked != nil {
 			matched = s.locked.Key
 		}
-		for _, t := range p.newRows(newRow(s, it, when.TargetList, values, &f), &f, matched) {
+		made := newRow(s, it, when.TargetList, values, &f)
+		w := write{table: s.table, event: catalog.OnInsert, new: rowValues{made, &f}, unsure: true}
+		p.fire(w, beforeStatement, beforeRow)
+		p.applyDefaults(s.table, givenBy(when.TargetList))
+		for _, t := range p.newRows(made, &f, matched) {
 			t.Doubtful = true
 		}
+		p.fire(w, afterRow, afterStatement)
 	}
 	return q
 }

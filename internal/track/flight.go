@@ -27,14 +27,16 @@ func (t *Tracker) inFlight(yield func(*transaction, *lock.Statement) bool) {
 func (t *Tracker) MayCatch() bool {
 	known := false
 	for txn, s := range t.inFlight {
-		if s.Hidden || txn.unread > 0 || s.Commits && txn.scope.hides {
+		if s.Hidden || txn.unread > 0 || txn.catching > 0 || txn.mayCatchAtCommit() && (s.Commits || !txn.explicit) {
 			return true
 		}
 		known = true
 	}
 	// Without a statement, it is in a FETCH, or in the deferred triggers of an implicit transaction.
-	return !known && t.running != nil && t.running.scope.hides
+	return !known && t.running != nil && (t.running.catching > 0 || t.running.mayCatchAtCommit())
 }
+
+func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 
 // HasMoreInFlight reports whether more than one statement is in flight, or one whose transaction then ends by itself.
 func (t *Tracker) HasMoreInFlight() bool {

@@ -65,13 +65,12 @@ func (t *Tracker) Judge(b *statement.Bound, v *Verdict) {
 			held.Session.Open(asking)
 		}
 	}
+	earlier := newReplay(held, requests)
 	for i := range requests {
+		earlier.upTo(i)
 		r := &requests[i]
 		if t.Rules.Policy.Check(held, r, &v.found) {
 			v.watched |= 1 << r.Part
-		}
-		if i < len(requests)-1 {
-			ledgerFor(held, r).Add(r)
 		}
 	}
 	if len(v.found.Violations) > 0 {

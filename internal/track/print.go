@@ -7,6 +7,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/event"
+	"pglockorder/internal/site"
 	"pglockorder/policy/lock"
 )
 
@@ -92,8 +93,18 @@ func printLedger(out *strings.Builder, l *lock.Ledger) {
 			if !held.Mode.OnTable() {
 				subject += " " + held.Mode.String()
 			}
-			fmt.Fprintf(out, "%s     %s %s\n", heading, subject, stateNames[held.State])
+			fmt.Fprintf(out, "%s     %s %s%s\n", heading, subject, stateNames[held.State], printSite(held.Via))
 			heading = ""
 		}
 	}
+}
+
+func printSite(via *site.Site) string {
+	switch {
+	case via == nil:
+		return ""
+	case via.May:
+		return " (perhaps, in " + via.String() + ")"
+	}
+	return " (in " + via.String() + ")"
 }

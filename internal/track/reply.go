@@ -103,6 +103,7 @@ func (t *Tracker) Done(step *Step, c Completion) {
 		return
 	}
 	t.reach(step.txn)
+	step.leave()
 	if step.verb != sqltext.Other {
 		t.settle(step, lock.Outcome{Rows: NoCount})
 		t.commandDone(step, c.RolledBack)
@@ -111,6 +112,13 @@ func (t *Tracker) Done(step *Step, c Completion) {
 	t.settle(step, lock.Outcome{Rows: c.Rows, Learned: !c.Suspended && step.Learns()})
 	if step.result.counted != 0 {
 		t.judgeCount(step, c.Rows)
+	}
+}
+
+// leave notes that the server is no longer in the statement.
+func (s *Step) leave() {
+	if s.plan != nil && s.plan.Catches {
+		s.txn.catching--
 	}
 }
 
@@ -140,6 +148,7 @@ func (t *Tracker) Dropped(step *Step) {
 		return
 	}
 	step.txn.referenced = true
+	step.leave()
 	if step.ref != (lock.Ref{}) {
 		step.scope.Abandon(step.ref, t.now)
 	}

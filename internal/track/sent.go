@@ -88,9 +88,19 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 	step.ref = in.Open(source)
 	in.textBytes += len(source.Text)
 
+	if slices.ContainsFunc(b.Requests, isSessionLock) {
+		step.inSession = t.sessionLocks.Open(source)
+	}
+	if b.Plan.Catches {
+		txn.catching++
+	}
+	txn.catchesAtCommit = txn.catchesAtCommit || b.Plan.CatchesAtCommit
+
 	held := t.held(in)
 	audited := t.judges(txn, b.Plan)
+	earlier := newReplay(held, b.Requests)
 	for i := range b.Requests {
+		earlier.upTo(i)
 		r := &b.Requests[i]
 		if v.watched.has(r.Part) {
 			step.watch(r)
@@ -98,11 +108,8 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 		if audited {
 			in.recorder.Note(held, r, step.ref)
 		}
-		if r.Session && step.inSession == (lock.Ref{}) {
-			step.inSession = t.sessionLocks.Open(source)
-		}
-		ledgerFor(held, r).Add(r)
 	}
+	earlier.upTo(len(b.Requests))
 	if len(v.found.Violations) > 0 {
 		t.carryOut(v, step)
 	}
@@ -176,6 +183,9 @@ func (t *Tracker) SentUnread(why string, step *Step) {
 func (t *Tracker) SentAgain(p Portal, step *Step) {
 	if p.plan != nil && p.txn == t.sending && p.id == t.sending.id {
 		step.Portal = p
+		if p.plan.Catches {
+			p.txn.catching++
+		}
 	}
 }
 
@@ -188,7 +198,7 @@ func (t *Tracker) SentUnexecuted(plan *statement.Plan, text []byte, step *Step) 
 	in := t.join(step).scope
 	step.ref = in.Open(t.source(&statement.Bound{Plan: plan, Text: text}, in.statements+1))
 	for part := 0; plan.Claim(part) != nil; part++ {
-		if c := plan.Claim(part); need.TraitsOf(c.Origin).AtParse {
+		if c := plan.Claim(part); need.TraitsOf(c.Origin).AtParse && !c.Via.InBody() {
 			in.Add(&lock.Request{Claim: lock.Claim{Table: c.Table, Mode: c.TableMode(), Origin: lock.Read, Proof: lock.Granted}})
 		}
 	}

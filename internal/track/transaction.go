@@ -47,6 +47,9 @@ type progress struct {
 	changes []*catalog.Changes // what its DDL may change
 	unread  int                // statements that could not be read
 
+	catching        int  // statements in flight that run a body with an exception handler
+	catchesAtCommit bool // a deferred trigger has one
+
 	settingsBefore *overrides // the lasting settings at its start
 	settingsAfter  *overrides // and when its end was sent
 	// ifCommitted holds violations that count only if the transaction is not a test's wrapper.

@@ -77,7 +77,7 @@ func (l *Ledger) areTwins(i, j int32) bool {
 	}
 	x, y := &l.claims[a.claim], &l.claims[b.claim]
 	return x.Table.ID == y.Table.ID && x.Key.id() == y.Key.id() && x.Mode == y.Mode && x.Origin == y.Origin &&
-		x.Session == y.Session && x.Doubtful == y.Doubtful && x.Rewritten == y.Rewritten
+		x.Session == y.Session && x.Doubtful == y.Doubtful && x.Rewritten == y.Rewritten && x.Via.InBody() == y.Via.InBody()
 }
 
 // thinOut makes room in the index for a new entry.

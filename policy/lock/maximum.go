@@ -13,11 +13,14 @@ const (
 	InOrder       Class = iota // named rows that take part in row order
 	Pinned                     // rows under a foreign key's KEY SHARE
 	KeyUpdate                  // named rows held at UPDATE strength
+	InBodies                   // like InOrder, for the rows that functions and triggers lock
 	strongest                  // any ordered lock, by mode
+	direct                     // the same, of those that statements take themselves
 	asNamed                    // the same, of rows under the key that their statement gave
 	deleted                    // any DELETE
 	createdUnseen              // new rows whose key is not known
 	createdLocked              // locks on rows that the transaction inserted
+	inserted                   // any INSERT
 	classes
 )
 
@@ -27,6 +30,13 @@ type group struct {
 	key   uint32
 	top   [classes]int32
 }
+
+var noTops = func() (tops [classes]int32) {
+	for class := range tops {
+		tops[class] = none
+	}
+	return tops
+}()
 
 // A maximum is an entry that was the greatest of its class when it was added.
 // Stacking them makes a miss or a rollback cost no more than the locks it undoes.
@@ -64,13 +74,16 @@ func (l *Ledger) raise(i int32) {
 	ordered := c.Ordered()
 	creates := !named && c.Key != nil && (c.Origin == Insert || c.Origin == Upsert)
 	pins := named && c.Origin == ForeignKey
-	if !ordered && !creates && !pins {
+	if !ordered && !pins && c.Origin != Insert {
 		return
 	}
 	g := l.findGroup(c.Table, c.Key.id())
 	if g == none {
 		g = len(l.groups)
-		l.groups = append(l.groups, group{c.Table, c.Key.id(), [classes]int32{none, none, none, none, none, none, none, none}})
+		l.groups = append(l.groups, group{c.Table, c.Key.id(), noTops})
+	}
+	if c.Origin == Insert {
+		l.offer(g, inserted, i)
 	}
 	if creates {
 		l.offer(g, createdUnseen, i)
@@ -89,11 +102,16 @@ func (l *Ledger) raise(i int32) {
 		return
 	}
 	l.offer(g, strongest, i)
+	inOrder := InBodies
+	if !c.Via.InBody() {
+		inOrder = InOrder
+		l.offer(g, direct, i)
+	}
 	if c.named && !c.alias {
 		l.offer(g, asNamed, i)
 	}
 	if named && c.Key.Order != Computed {
-		l.offer(g, InOrder, i)
+		l.offer(g, inOrder, i)
 		if c.Mode == ForUpdate {
 			l.offer(g, KeyUpdate, i)
 		}

@@ -34,7 +34,7 @@ func (l *Ledger) Holding(t *Table, k *Key, row Value, mode Mode) (h Holding) {
 		h.Written = h.Written || c.Origin == Insert || c.Origin == Update || c.Origin == Upsert
 		if c.Mode.IsExclusive() {
 			h.Exclusive = true
-		} else if c.Mode.Conflicts(mode) && c.Origin != Read && c.Origin != DDL {
+		} else if c.Mode.Conflicts(mode) && c.Origin != Read && c.Origin != DDL && (c.Via == nil || !h.Shared.Exists()) {
 			h.Shared = l.At(int(i))
 		}
 	}
@@ -69,14 +69,25 @@ func (l *Ledger) Highest(t *Table, k *Key, class Class) Lock {
 }
 
 // ListedAfter returns a lock in the last-listed table that comes after t, of those that the first so many statements took.
+// One that a statement took itself is preferred to one that a function or a trigger did.
 func (l *Ledger) ListedAfter(t *Table, statements int) Lock {
+	found := l.listedAfter(t, statements, strongest)
+	if found.Exists() && found.Via.InBody() {
+		if own := l.listedAfter(t, statements, direct); own.Exists() {
+			return own
+		}
+	}
+	return found
+}
+
+func (l *Ledger) listedAfter(t *Table, statements int, class Class) Lock {
 	found := int32(none)
 	for i := range l.groups {
 		g := &l.groups[i]
-		if !t.Before(g.table) || l.top(g, strongest) == none {
+		if !t.Before(g.table) || l.top(g, class) == none {
 			continue
 		}
-		for at := g.top[strongest]; at != none; at = l.maxima[at].below {
+		for at := g.top[class]; at != none; at = l.maxima[at].below {
 			if e := &l.entries[l.maxima[at].entry]; e.state.Counts() && int(l.claims[e.claim].statement) < statements {
 				found = l.maxima[at].entry
 				t = g.table
@@ -137,9 +148,15 @@ func (l *Ledger) DeletedFrom(t *Table) bool {
 
 // RowsBlocking returns a row lock in t whose table lock conflicts with mode.
 func (l *Ledger) RowsBlocking(t *Table, mode Mode) Lock {
-	return l.findTop(strongest, func(g *group, c *claimRecord) bool {
+	blocks := func(g *group, c *claimRecord) bool {
 		return g.table.ID == t.ID && !c.Mode.OnTable() && c.TableMode().Conflicts(mode)
-	})
+	}
+	for _, class := range [...]Class{direct, inserted, strongest} {
+		if found := l.findTop(class, blocks); found.Exists() {
+			return found
+		}
+	}
+	return Lock{}
 }
 
 // Searched compares r with the locks taken by search conditions instead of keys. They surely cover

@@ -3,6 +3,8 @@ package lock
 import (
 	"fmt"
 	"slices"
+
+	"pglockorder/internal/site"
 )
 
 // Origin says what makes a statement take a lock.
@@ -84,6 +86,9 @@ type Claim struct {
 	MayRekey  bool   // an UPDATE that sets a unique column: if the value is new, its lock is FOR UPDATE
 	Rewritten bool   // a foreign key that an UPDATE sets. ORMs write every column, so most often it is unchanged and takes no lock
 	Doubtful  bool   // it may not be taken at all
+
+	// Via is set if a function, a trigger or a policy has a part in it.
+	Via *site.Site
 }
 
 // A Request is a claim with one execution's values.

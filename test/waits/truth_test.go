@@ -1,13 +1,14 @@
 package waits
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"strings"
 	"testing"
 
 	"pglockorder/internal/testbed"
+	"pglockorder/policy/lock"
 )
 
 // The tables x, y and z have one row each, which can be locked openly, or out of sight.
@@ -37,8 +38,9 @@ func TestNothingCertainIsFalse(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, hideouts)
 	proxies := []*testbed.Proxy{db.Proxy(t, ""), db.Proxy(t, "mode: guard\nddl: {lock_timeout: 0}")}
-	tablesOf := func(c *testbed.Conn) []string {
-		return strings.Split(db.Admin.Value("SELECT DISTINCT relation::regclass FROM pg_locks WHERE pid = $1 AND granted AND relation IN ('x'::regclass, 'y'::regclass, 'z'::regclass)", c.Process()), ",")
+	modesOn := func(c *testbed.Conn, table string) []string {
+		modes := db.Admin.Value("SELECT mode FROM pg_locks WHERE pid = $1 AND granted AND relation = $2::regclass", c.Process(), table)
+		return strings.FieldsFunc(modes, func(r rune) bool { return r == ',' })
 	}
 	certain, guessed := 0, 0
 	for seed := range uint64(60) {
@@ -51,22 +53,24 @@ func TestNothingCertainIsFalse(t *testing.T) {
 		}
 		type truth struct {
 			holds, wants string
-			since        int
+			since        map[string]int // the statement after which pg_locks first showed each mode on its table, and under "" any
 		}
 		truths := map[uint32]*truth{}
 		var ring []*testbed.Conn
 		for i, name := range names {
 			c := p.Connect(t, map[bool]string{true: "deadlock_timeout=50", false: patient}[i == len(names)-1])
 			c.Must("BEGIN")
-			truths[c.PID()] = &truth{holds: name, wants: names[(i+1)%len(names)]}
+			truths[c.PID()] = &truth{holds: name, wants: names[(i+1)%len(names)], since: map[string]int{}}
 			for n := 1; n <= 3; n++ {
 				if n == 2 || random.IntN(3) == 0 {
 					c.Must(take(name))
 				} else {
 					c.Must("SELECT 1")
 				}
-				if known := truths[c.PID()]; known.since == 0 && slices.Contains(tablesOf(c), name) {
-					known.since = n
+				for _, mode := range modesOn(c, name) {
+					since := truths[c.PID()].since
+					since[mode] = cmp.Or(since[mode], n)
+					since[""] = cmp.Or(since[""], n)
 				}
 			}
 			ring = append(ring, c)
@@ -96,8 +100,14 @@ func TestNothingCertainIsFalse(t *testing.T) {
 				continue
 			}
 			certain++
-			if party.Holds.Table != known.holds || party.Holds.Number != known.since {
-				t.Errorf("seed %d: process %d holds %s since statement %d:\n%s", seed, party.PID, known.holds, known.since, detail)
+			since := known.since[""]
+			if party.Holds.Mode == lock.AccessExclusive {
+				since = known.since["AccessExclusiveLock"]
+			}
+			// A row cannot be told from pg_locks, but a statement that follows a LOCK is the first to take it.
+			followsLock := since == known.since["AccessExclusiveLock"] && party.Holds.Number > since
+			if party.Holds.Table != known.holds || party.Holds.Number != since && !followsLock {
+				t.Errorf("seed %d: process %d holds %s since statement %d:\n%s", seed, party.PID, known.holds, since, detail)
 			}
 		}
 		for _, c := range ring {

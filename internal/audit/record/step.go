@@ -58,7 +58,7 @@ func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, f
 		return
 	}
 	for _, in := range [...]*lock.Ledger{held.Transaction, held.Session} {
-		for _, class := range [...]lock.Class{lock.InOrder, lock.Pinned} {
+		for _, class := range [...]lock.Class{lock.InOrder, lock.InBodies, lock.Pinned} {
 			if top := in.Highest(r.Table, r.Key, class); top.Exists() {
 				s.compare(r.Key, top.Value, first, rec.stepOf(in, top))
 			}

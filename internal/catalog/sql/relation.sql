@@ -46,8 +46,23 @@ SELECT json_build_object('Relation', json_build_object(
       SELECT {{parent "f"}} FROM pg_constraint f WHERE f.conrelid = referrers.conrelid AND {{inForce "f"}} OFFSET 0) owners (owner)
     ORDER BY 1),
   'Triggers', (
-    SELECT json_agg(json_build_object('Name', tgname, 'Events', tgtype) ORDER BY tgname, tgtype) FROM (
-      SELECT DISTINCT t.* FROM tree, LATERAL (
-        SELECT tgname, tgtype FROM pg_trigger WHERE tgrelid = tree.oid AND NOT tgisinternal AND tgenabled <> 'D' OFFSET 0) t) triggers)))
+    SELECT json_agg(json_build_object(
+      'Name', tgname, 'Events', tgtype, 'Function', {{routine "tgfoid"}}, 'Conditional', tgqual IS NOT NULL OR tgrelid <> r.oid,
+      'Columns', {{columns "tgrelid" "tgattr::int2[]"}}, 'Always', tgenabled = 'A', 'Deferrable', tgdeferrable, 'Deferred', tginitdeferred,
+      'Transitions', array_remove(ARRAY[tgoldtable, tgnewtable], NULL)) ORDER BY tgname)
+    FROM (
+      SELECT DISTINCT ON (t.tgname, t.tgtype, t.tgfoid) t.* FROM tree, LATERAL (
+        SELECT * FROM pg_trigger WHERE tgrelid = tree.oid AND NOT tgisinternal AND tgenabled IN ('O', 'A') OFFSET 0) t
+      ORDER BY t.tgname, t.tgtype, t.tgfoid, t.tgrelid <> r.oid) triggers),
+  'Policies', (
+    SELECT json_agg(json_build_object('Name', polname, 'Command', polcmd,
+      'Reads', ARRAY(SELECT DISTINCT refobjid::int8 FROM {{dependencies "pg_policy" "o.oid" "pg_class"}} AND refobjid <> r.oid ORDER BY 1),
+      'Functions', ARRAY(SELECT {{routine "refobjid"}} FROM {{dependencies "pg_policy" "o.oid" "pg_proc"}} ORDER BY refobjid)) ORDER BY polname)
+    FROM pg_policy o WHERE polrelid = r.oid AND r.relrowsecurity),
+  'Defaults', (
+    SELECT json_agg(json_build_object('Function', {{routine "f.oid"}},
+      'Column', (SELECT attname FROM pg_attribute WHERE attrelid = r.oid AND attnum = o.adnum)) ORDER BY o.adnum, f.oid)
+    FROM pg_attrdef o, LATERAL (SELECT refobjid FROM {{dependencies "pg_attrdef" "o.oid" "pg_proc"}} OFFSET 0) f (oid)
+    WHERE o.adrelid = r.oid)))
 FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace
 WHERE r.oid = wanted.oid AND {{usable "r"}}

@@ -1,0 +1,62 @@
+// Package site says where a lock is taken when the client's own statement does not take it: in a function, a trigger or a policy.
+package site
+
+import (
+	"fmt"
+	"strings"
+)
+
+// A Site is a statement of a body, as one plan reaches it. It is shared and never changed.
+type Site struct {
+	Trigger  string `json:"trigger,omitempty"`
+	Policy   string `json:"policy,omitempty"`
+	Function string `json:"function,omitempty"`
+	Line     int    `json:"line,omitempty"`
+	// May is set unless the lock is sure to be taken, given that the client's statement succeeds and the row exists.
+	May bool `json:"may,omitempty"`
+
+	// Strengthens is set if the lock is the statement's own, and the trigger only makes it stronger.
+	Strengthens bool     `json:"-"`
+	Branches    []Branch `json:"-"`
+}
+
+// A Branch says that a site is reached only by some arms of one IF or CASE.
+type Branch struct {
+	Choice int    // numbers the IFs and CASEs of a plan
+	Arms   uint64 // one bit for each
+}
+
+// InBody reports whether a lock is not the statement's own. The site may be nil, as in all methods.
+func (s *Site) InBody() bool { return s != nil && !s.Strengthens }
+
+// Excludes reports whether two sites of one plan are in different arms of one choice, so that only one is reached.
+func (s *Site) Excludes(other *Site) bool {
+	if s == nil || other == nil {
+		return false
+	}
+	for _, own := range s.Branches {
+		for _, others := range other.Branches {
+			if own.Choice == others.Choice && own.Arms&others.Arms == 0 {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// String gives, for example, "trigger touch, function touch_parent, line 3".
+func (s *Site) String() string {
+	if s == nil {
+		return ""
+	}
+	var parts []string
+	for _, part := range [][2]string{{"trigger", s.Trigger}, {"policy", s.Policy}, {"function", s.Function}} {
+		if part[1] != "" {
+			parts = append(parts, part[0]+" "+part[1])
+		}
+	}
+	if s.Line > 0 {
+		parts = append(parts, fmt.Sprint("line ", s.Line))
+	}
+	return strings.Join(parts, ", ")
+}

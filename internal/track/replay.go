@@ -1,0 +1,42 @@
+package track
+
+import (
+	"pglockorder/internal/site"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// A replay puts a statement's requests on the ledgers one by one, so that each can be compared with those before it.
+// It leaves out those in another arm of the same IF, which cannot have run.
+type replay struct {
+	held     policy.Held
+	requests []lock.Request
+	marks    [2]lock.Mark // just after the statement was opened
+	added    int          // requests before this one are on the ledgers, but for those that context excludes
+	context  *site.Site
+}
+
+func newReplay(held policy.Held, requests []lock.Request) replay {
+	return replay{held: held, requests: requests, marks: [2]lock.Mark{held.Transaction.Mark(), held.Session.Mark()}}
+}
+
+// upTo leaves on the ledgers what can precede request i, or with their count, all of them.
+func (p *replay) upTo(i int) {
+	var context *site.Site
+	if i < len(p.requests) {
+		context = p.requests[i].Via
+	}
+	for j := 0; j < p.added && context != p.context; j++ {
+		if via := p.requests[j].Via; via.Excludes(context) != via.Excludes(p.context) {
+			p.held.Transaction.Rewind(p.marks[0])
+			p.held.Session.Rewind(p.marks[1])
+			p.added = 0
+		}
+	}
+	p.context = context
+	for ; p.added < i; p.added++ {
+		if r := &p.requests[p.added]; !r.Via.Excludes(context) {
+			ledgerFor(p.held, r).Add(r)
+		}
+	}
+}
