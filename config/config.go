@@ -50,20 +50,22 @@ const defaultLockTimeout = 2 * time.Second
 
 // Config is a validated configuration. It is not changed once loaded.
 type Config struct {
-	Upstream   *pgconn.Config
-	Listen     string
-	Admin      string
-	AdminToken string
-	State      string
-	Driver     Driver
-	Order      []OrderEntry
-	Values     Values
-	Annotate   bool
-	Ignore     map[uint64]bool // statement fingerprints
-	TLS        TLS
-	AllowTrust bool
-	Peers      []string
-	Limits     Limits
+	Upstream    *pgconn.Config
+	Listen      string
+	Admin       string
+	AdminToken  string
+	State       string
+	Baseline    string        // a file of the steps that enforce spares
+	ForgetAfter time.Duration // for what the audit no longer sees; 0 for never
+	Driver      Driver
+	Order       []OrderEntry
+	Values      Values
+	Annotate    bool
+	Ignore      map[uint64]bool // statement fingerprints
+	TLS         TLS
+	AllowTrust  bool
+	Peers       []string
+	Limits      Limits
 
 	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
 	SavepointDepth int

@@ -52,6 +52,7 @@ func (s *Server) newWatched(h host) *watched {
 		Container: s.container,
 		AskPeers:  s.peers.Ask,
 		Catalog:   s.catalogOf,
+		Order:     s.currentOrder,
 	}
 	w.Cluster = cluster.New(setup, h.connected, w.use)
 	return w

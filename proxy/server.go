@@ -62,6 +62,7 @@ type Server struct {
 	open     sync.WaitGroup // connections, from accept to close
 	arriving atomic.Int32   // those that have not sent their start-up packet
 
+	learned      learnedOrder
 	statePath    string
 	savedEdition uint64
 	saveFailing  bool
@@ -88,11 +89,16 @@ func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
 
 // start lets tests put something around the container of panics.
 func start(cfg *config.Config, logTo io.Writer, around func(contain.Container) contain.Container) (*Server, error) {
+	accepted, err := acceptedSteps(cfg)
+	if err != nil {
+		return nil, err
+	}
 	state, err := store.Open(cfg.State)
 	if err != nil {
 		return nil, &config.Error{Where: "state", Problem: err.Error()}
 	}
 	s := newServer(cfg, state, logTo, around)
+	s.shared.Accepted.Store(accepted)
 	if err := s.listen(cfg); err != nil {
 		s.release()
 		return nil, err
@@ -137,6 +143,9 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 	s.catalogs = catalog.NewRegistry(s.catalogPool, s.container, s.catalogRead)
 	s.anyCluster = s.newWatched(host{})
 	s.auditor = record.New(state, s.container, func() { s.reporter.AuditDrops.Inc() })
+	if cfg.Checking {
+		s.auditor.Widen()
+	}
 	s.shared.Container = s.container
 	s.shared.Auditor = s.auditor
 	s.shared.Reporter = s.reporter
@@ -187,6 +196,10 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	if err == nil && cfg.AdminToken == "" && old.Admin != config.AdminOff && !config.OnLoopback(old.Admin) {
 		err = errors.New("admin_token_file cannot be removed while the old admin address is in use; restart instead")
 	}
+	var accepted *map[event.Step]string
+	if err == nil {
+		accepted, err = acceptedSteps(cfg)
+	}
 	if err != nil {
 		s.reporter.ReloadFailures.Inc()
 		s.log.Error("reload failed, keeping the old config", zap.Error(err))
@@ -202,6 +215,7 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	next.Driver = old.Driver
 	e := &epoch{&next, old.edition + 1}
 	s.epoch.Store(e)
+	s.shared.Accepted.Store(accepted)
 	s.shared.Config.Store(&next)
 	s.reorder(e)
 	s.catalogs.Retry()
@@ -288,34 +302,6 @@ func (s *Server) tidy() {
 	}
 	s.tidyDatabases()
 	s.tidyClusters()
-}
-
-var errPanicked = errors.New("a bug stopped the work; see the log")
-
-func (s *Server) save() error {
-	err := errPanicked
-	s.container.Contain(contain.Saving, func() { err = s.saveIfChanged() })
-	if err != nil {
-		s.reporter.SaveFailures.Inc()
-	}
-	if err != nil && !s.saveFailing {
-		s.log.Error("cannot save the state", zap.Error(err))
-	}
-	s.saveFailing = err != nil
-	return err
-}
-
-func (s *Server) saveIfChanged() (err error) {
-	s.auditor.With(func(state *store.State, edition uint64) {
-		if s.statePath == "" || edition == s.savedEdition {
-			return
-		}
-		err = state.Save(s.statePath)
-		if err == nil {
-			s.savedEdition = edition
-		}
-	})
-	return err
 }
 
 // serverDeadlocks runs on a goroutine of the metrics' own.

@@ -3,6 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
+	"io"
+	"os"
 
 	"pglockorder/config"
 	"pglockorder/internal/check"
@@ -10,8 +12,10 @@ import (
 
 type checkCommand struct {
 	config.Flags
-	Baseline                 string   `placeholder:"FILE" help:"Errors that are accepted."`
-	UpdateBaseline           bool     `help:"Accept the present errors, by writing them to the baseline."`
+	check.Gate
+	SARIF                    string   `name:"sarif" placeholder:"FILE" help:"Also write the findings as SARIF."`
+	JUnit                    string   `name:"junit" placeholder:"FILE" help:"Also write them as JUnit XML."`
+	Log                      bool     `help:"Show the proxy's log among the suite's output."`
 	SavepointsAsTransactions bool     `help:"For suites that wrap each test in a transaction: treat outermost savepoints as transactions."`
 	SavepointDepth           uint8    `placeholder:"N" help:"The same for savepoints N deep. Django's TestCase needs 2."`
 	Command                  []string `arg:"" help:"The suite, after --."`
@@ -24,9 +28,6 @@ func (checkCommand) Help() string {
 }
 
 func (c *checkCommand) Run(ctx context.Context) error {
-	if c.UpdateBaseline && c.Baseline == "" {
-		return &config.Error{Where: "--update-baseline", Problem: "name the file with --baseline"}
-	}
 	// The config file may be production's, whose addresses and state are not for a test run.
 	c.Listen = cmp.Or(c.Listen, "127.0.0.1:0")
 	c.Admin = cmp.Or(c.Admin, config.AdminOff)
@@ -40,6 +41,10 @@ func (c *checkCommand) Run(ctx context.Context) error {
 	if c.SavepointsAsTransactions {
 		cfg.SavepointDepth = max(cfg.SavepointDepth, 1)
 	}
-	suite := check.Suite{Config: cfg, Command: c.Command, Baseline: c.Baseline, UpdateBaseline: c.UpdateBaseline, State: c.State}
+	cfg.ForgetAfter = 0
+	suite := check.Suite{Gate: c.Gate, Config: cfg, Command: c.Command, State: c.State, SARIF: c.SARIF, JUnit: c.JUnit, Log: io.Discard}
+	if c.Log {
+		suite.Log = os.Stderr
+	}
 	return suite.Run(ctx)
 }

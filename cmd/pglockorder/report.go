@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,18 +10,38 @@ import (
 	"os"
 	"runtime/debug"
 	"strings"
+	"time"
 
 	"pglockorder/config"
 	"pglockorder/internal/admin"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/check"
 	"pglockorder/internal/report"
 )
 
 // sources are the audits that report and suggest merge.
 type sources struct {
 	TokenFile string   `placeholder:"FILE" help:"The admin token, for URLs that need it."`
+	Since     since    `placeholder:"WHEN" help:"Leave out what was last seen before this: an age such as 36h, or a date."`
 	Sources   []string `arg:"" name:"source" help:"A state file, or an admin URL such as http://127.0.0.1:9433."`
+}
+
+// since is a time, given as an age or a date.
+type since time.Time
+
+func (s *since) UnmarshalText(text []byte) error {
+	if age, err := time.ParseDuration(string(text)); err == nil {
+		*s = since(time.Now().Add(-age))
+		return nil
+	}
+	for _, layout := range []string{time.DateOnly, time.RFC3339} {
+		if at, err := time.Parse(layout, string(text)); err == nil {
+			*s = since(at)
+			return nil
+		}
+	}
+	return fmt.Errorf("%q is neither an age such as 36h nor a date such as 2026-01-31", text)
 }
 
 func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
@@ -52,30 +73,47 @@ func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
 			merged.Merge(state)
 		}
 	}
+	merged.Forget(time.Time(s.Since))
 	return merged, nil
 }
 
 type reportCommand struct {
-	Format string `enum:"text,json,html" default:"text" help:"text, json or html."`
+	Format  string `enum:"text,json,html,sarif,junit" default:"text" help:"text, json, html, sarif or junit."`
+	Finding string `placeholder:"ID" help:"Give only this finding, with its transactions whole."`
+	check.Gate
 	sources
 }
 
+func (reportCommand) Help() string {
+	return "It exits 0 whatever it finds, unless --baseline is given: then it judges as check does. That merges the shards of a suite:\n\n" +
+		"  pglockorder report --baseline deadlocks.json --update-baseline shard-*.json"
+}
+
 func (c *reportCommand) Run(ctx context.Context) error {
+	if err := c.Load(); err != nil {
+		return err
+	}
 	state, err := c.merge(ctx)
 	if err != nil {
 		return err
 	}
+	r := predict.Analyse(state)
+	verdict := c.Judge(r)
 	out := bufio.NewWriter(os.Stdout)
-	switch r := predict.Analyse(state); c.Format {
+	switch c.Format {
 	case "json":
 		err = report.JSON(out, r)
 	case "html":
 		err = report.HTML(out, r, nil)
+	case "sarif":
+		err = report.SARIF(out, r, cmp.Or(c.Baseline, "README.md"))
+	case "junit":
+		err = report.JUnit(out, r, verdict.Failures)
 	default:
-		err = report.Text(out, r)
+		err = report.Text(out, r, report.Detail{Advice: c.Advice, ID: c.Finding})
 	}
-	if err != nil {
+	if err := errors.Join(err, out.Flush()); err != nil || c.Baseline == "" {
 		return err
 	}
-	return out.Flush()
+	return c.Conclude(os.Stderr, r, verdict)
 }

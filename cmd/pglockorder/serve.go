@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"os/signal"
@@ -11,7 +12,10 @@ import (
 	"pglockorder/proxy"
 )
 
-type serveCommand struct{ config.Flags }
+type serveCommand struct {
+	config.Flags
+	Baseline string `placeholder:"FILE" help:"The steps that enforce logs instead of rejecting."`
+}
 
 func (serveCommand) Help() string {
 	return "SIGHUP reloads the config. SIGTERM closes each connection as it becomes idle, and exits.\n\n" +
@@ -24,7 +28,13 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	// A log reader that goes away must not take the proxy with it.
 	signal.Ignore(syscall.SIGPIPE)
 
-	load := func() (*config.Config, error) { return config.Load(c.Flags) }
+	load := func() (*config.Config, error) {
+		cfg, err := config.Load(c.Flags)
+		if err == nil {
+			cfg.Baseline = cmp.Or(c.Baseline, cfg.Baseline)
+		}
+		return cfg, err
+	}
 	cfg, err := load()
 	if err != nil {
 		return err

@@ -44,6 +44,26 @@ func ForOneStatement(wants, held event.Claim) string {
 	return fmt.Sprintf("Lock %s before %s: split the statement in two, or change the order of its parts.", wants.Table(), held.Table())
 }
 
+// ForSnapshot is the fix for an index that is built concurrently under an advisory lock.
+const ForSnapshot = "A session that waits in pg_advisory_lock keeps a snapshot, which the index build waits for. " +
+	"Have the migration tool poll pg_try_advisory_lock instead, or start only one runner."
+
+// ForLoop gives the fix for a loop that goes back to a table.
+func ForLoop(wants event.Claim) string {
+	if isNew(wants) || wants.Origin == lock.Advisory {
+		return fmt.Sprintf("Finish with %s before going on to other tables, or have the loop take its items in one order.", wants.Table())
+	}
+	return fmt.Sprintf("Lock the loop's rows of %s before it starts: %s.", wants.Table(), lockFirst(wants, wants.Mode))
+}
+
+// ForValues gives the fix for two values that are written in both orders.
+func ForValues(wants event.Claim) string {
+	return fmt.Sprintf("Sort the values before writing them to %s, so that every transaction takes them in one order.", wants.Table())
+}
+
+// isNew reports whether a claim's rows may not exist yet, so that no SELECT can lock them beforehand.
+func isNew(c event.Claim) bool { return c.Origin == lock.Insert || c.Origin == lock.Upsert }
+
 // ForQueue gives the hint for a statement that the proxy has cancelled because traffic queued behind it.
 func ForQueue(sql string) string {
 	const why = "Reads or writes were queueing behind it, so pglockorder applied ddl.lock_timeout. "
@@ -60,6 +80,10 @@ func bulk(wants event.Claim) string {
 		return fmt.Sprintf("Lock the rows in key order: put ORDER BY %s before %s.", sortKey(wants), wants.Mode)
 	case lock.Upsert:
 		return inKeyOrder(wants, event.Claim{}) + " Before a MERGE, run " + lockFirst(wants, wants.Mode) + "."
+	case lock.Insert:
+		return inKeyOrder(wants, event.Claim{})
+	case lock.Cascade:
+		return fmt.Sprintf("Delete the rows of %s that the cascade would reach yourself, in key order, first locking them with %s.", wants.Table(), lockWhere("1", wants, "...", wants.Mode))
 	}
 	columns, row := keyColumns(wants)
 	if columns == "" {
@@ -114,6 +138,9 @@ func inKeyOrder(wants, held event.Claim) string {
 	case lock.Upsert, lock.Insert:
 		return fmt.Sprintf("Write the rows of %s in key order: sort them by %s before sending them, or end the INSERT's SELECT with ORDER BY %[2]s.",
 			wants.Table(), sortKey(wants))
+	}
+	if held.Origin == lock.Upsert && held.Name != "" {
+		return fmt.Sprintf("Write the rows of %s in key order: sort them by %s first. They may not exist yet, so no SELECT can lock them.", wants.Table(), sortKey(wants))
 	}
 	mode := wants.Mode
 	if held.Name != "" && held.Origin != lock.Insert && !held.Mode.OnTable() {

@@ -3,21 +3,20 @@ package check
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
+	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"strings"
 	"syscall"
 	"time"
 
 	"pglockorder/config"
+	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/event"
 	"pglockorder/internal/report"
 	"pglockorder/proxy"
 )
@@ -29,20 +28,26 @@ const (
 	stopTime = 10 * time.Second
 )
 
-// A Suite is a command to run, and what to compare its findings with.
+// A Suite is a command to run, and what to do with its findings.
 type Suite struct {
-	Config         *config.Config
-	Command        []string
-	Baseline       string // a file, or empty
-	UpdateBaseline bool
-	State          string // a file that the run is added to, or empty. What it held before is not judged.
+	Gate
+	Config  *config.Config
+	Command []string
+	State   string // a file that the run is added to, or empty. What it held before is not judged.
+	SARIF   string // these two are files to write, or empty
+	JUnit   string
+	Log     io.Writer // the proxy's
 }
 
 // Run prints the report, and returns why the check fails.
 func (s *Suite) Run(ctx context.Context) error {
-	baseline, err := s.loadBaseline()
-	if err != nil {
+	s.Baseline = cmp.Or(s.Baseline, s.Config.Baseline)
+	if err := s.Load(); err != nil {
 		return err
+	}
+	s.Config.Baseline = ""
+	if s.loaded != nil && !s.loaded.IsVersionOne() {
+		s.Config.Baseline = s.Baseline
 	}
 	kept, err := store.Open(s.State)
 	if err != nil {
@@ -52,21 +57,17 @@ func (s *Suite) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	kept.Merge(seen)
 	if s.State != "" {
+		kept.Widen()
+		kept.Merge(seen)
 		if err := kept.Save(s.State); err != nil {
 			return err
 		}
 	}
 	r := predict.Analyse(seen)
-	fmt.Print("\npglockorder check: ")
-	if err := report.Text(os.Stdout, r); err != nil {
+	verdict := s.Judge(r)
+	if err := s.present(r, verdict); err != nil {
 		return err
-	}
-	if seen.Wrappers > 0 && s.Config.SavepointDepth == 0 {
-		fmt.Printf("\nHint: %s used savepoints and then rolled back, as when a suite wraps each test in a transaction. That makes all of a test's\n"+
-			"locks seem held at once, which both invents cycles and hides them.\nIf so, pass --savepoints-as-transactions (Rails), or --savepoint-depth 2 (Django's TestCase).\n",
-			report.Count(seen.Wrappers, "transaction"))
 	}
 	switch {
 	case commandErr != nil:
@@ -76,57 +77,37 @@ func (s *Suite) Run(ctx context.Context) error {
 	case seen.Uncatalogued():
 		return errors.New("the catalog could not be read, so locks went unseen; check the credentials in upstream with pglockorder doctor")
 	}
-	return s.judge(r.Errors(), baseline)
+	return s.Conclude(os.Stdout, r, verdict)
 }
 
-func (s *Suite) loadBaseline() (*report.Baseline, error) {
-	if s.Baseline == "" {
-		return report.NewBaseline(nil), nil
+func (s *Suite) present(r *predict.Report, verdict baseline.Verdict) error {
+	fmt.Print("\npglockorder check: ")
+	if err := report.Text(os.Stdout, r, report.Detail{Advice: s.Advice}); err != nil {
+		return err
 	}
-	baseline, err := report.LoadBaseline(s.Baseline)
-	switch missing := errors.Is(err, fs.ErrNotExist); {
-	case missing && s.UpdateBaseline:
-		// A bad path is better known before the suite than after it.
-		_, err = os.Stat(filepath.Dir(s.Baseline))
-		if err == nil {
-			return report.NewBaseline(nil), nil
-		}
-	case missing:
-		err = fmt.Errorf("%w; create it with --update-baseline", err)
-	case err == nil:
-		return baseline, nil
+	if wrappers := r.Original.Wrappers; wrappers > 0 && s.Config.SavepointDepth == 0 {
+		fmt.Printf("\nHint: %s used savepoints and then rolled back, as when a suite wraps each test in a transaction. That makes all of a test's\n"+
+			"locks seem held at once, which both invents cycles and hides them.\nIf so, pass --savepoints-as-transactions (Rails), or --savepoint-depth 2 (Django's TestCase).\n",
+			report.Count(wrappers, "transaction"))
 	}
-	return nil, &config.Error{Where: "--baseline", Problem: err.Error()}
+	return errors.Join(
+		writeFile(s.SARIF, func(w io.Writer) error { return report.SARIF(w, r, cmp.Or(s.Baseline, "README.md")) }),
+		writeFile(s.JUnit, func(w io.Writer) error { return report.JUnit(w, r, verdict.Failures) }))
 }
 
-func (s *Suite) judge(found []predict.Finding, baseline *report.Baseline) error {
-	if s.UpdateBaseline {
-		if err := report.NewBaseline(found).Save(s.Baseline); err != nil {
-			return err
-		}
-		fmt.Printf("\n%s now accepts %s.\n", s.Baseline, report.Count(len(found), "error"))
+func writeFile(path string, write func(io.Writer) error) error {
+	if path == "" {
 		return nil
 	}
-	fresh := baseline.Unaccepted(found)
-	accepted := len(found) - len(fresh)
-	if accepted > 0 {
-		fmt.Printf("\n%s accepts %s.\n", s.Baseline, report.Count(accepted, "error"))
+	var text bytes.Buffer
+	if err := write(&text); err != nil {
+		return err
 	}
-	if gone := len(baseline.Accepted) - accepted; gone > 0 {
-		fmt.Printf("\n%s lists %s that this run did not show. --update-baseline drops what is fixed.\n", s.Baseline, report.Count(gone, "error"))
-	}
-	if len(fresh) == 0 {
-		return nil
-	}
-	var list strings.Builder
-	for _, f := range fresh {
-		fmt.Fprintf(&list, "\n  %s [%s]: %s", f.Kind, f.ID, event.OneLine(f.Summary))
-	}
-	return fmt.Errorf("%s to fix, or to accept with --baseline FILE --update-baseline:%s", report.Count(len(fresh), "new error"), list.String())
+	return os.WriteFile(path, text.Bytes(), 0o644)
 }
 
 func (s *Suite) observe(ctx context.Context) (seen *store.State, commandErr, err error) {
-	server, err := proxy.Start(s.Config, os.Stderr)
+	server, err := proxy.Start(s.Config, s.Log)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -33,6 +33,8 @@ type Setup struct {
 	Container contain.Container
 	// AskPeers returns what other replicas know of some processes.
 	AskPeers func(context.Context, *config.Config, []uint32) map[uint32]*deadlock.Dossier
+	// Order returns the audit's present order.
+	Order func() deadlock.Order
 	// Catalog returns that of a database, or nil if no client uses it.
 	Catalog func(database string) *catalog.Catalog
 }

@@ -81,7 +81,7 @@ func (c *Cluster) Explain(victim *Member, cycle *deadlock.Cycle, look *monitor.L
 		}
 		cycle.Edges[i].Resolve(find, cycle.Witnesses[i].Dossier, cycle.Witnesses[(i+1)%len(cycle.Edges)].Dossier)
 	}
-	return cycle.Explain(time.Now())
+	return cycle.Explain(c.Order(), time.Now())
 }
 
 // askAboutStrangers asks other replicas, and meanwhile the server, of the parties that did not come through this one.

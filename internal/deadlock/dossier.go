@@ -66,11 +66,11 @@ type Claim struct {
 
 // A Place locates a table and key, and orders tables.
 type Place struct {
-	ID    uint32 `json:"oid"`
-	Root  uint32 `json:"root"`
-	KeyID uint32 `json:"key_id"`
-	Turn  uint32 `json:"turn"`
-	Rank  int    `json:"rank"`
+	ID     uint32   `json:"oid"`
+	Root   uint32   `json:"root"`
+	KeyID  uint32   `json:"key_id"`
+	Owners []uint32 `json:"owners,omitempty"`
+	Rank   int      `json:"rank"`
 }
 
 // A position is a row's place in the order of all rows.
@@ -80,7 +80,7 @@ type position struct {
 }
 
 func placeOf(c *lock.Claim, row lock.Value) position {
-	p := position{Place{ID: c.Table.ID, Root: c.Table.Root, Turn: c.Table.Turn, Rank: c.Table.Rank}, row}
+	p := position{Place{ID: c.Table.ID, Root: c.Table.Root, Owners: c.Table.Owners, Rank: c.Table.Rank}, row}
 	if c.Key != nil {
 		p.KeyID = c.Key.ID
 	}
@@ -183,6 +183,7 @@ func (d *Dossier) statement(i int) event.Statement {
 	s := &d.Statements[i]
 	if s.source != nil {
 		s.Statement = d.view.Statement(s.source, s.source.At+s.Sent)
+		s.Gist = sqltext.GistOf(s.source.Text, d.view.Dialect)
 		s.source = nil
 	}
 	return s.Statement

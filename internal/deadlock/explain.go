@@ -1,6 +1,7 @@
 package deadlock
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -32,7 +33,7 @@ type Bulk struct {
 const noStatement = -1
 
 // Explain finds the two locks of each party. The edges must have been resolved.
-func (c *Cycle) Explain(at time.Time) (*event.Deadlock, []Bulk) {
+func (c *Cycle) Explain(order Order, at time.Time) (*event.Deadlock, []Bulk) {
 	edges, witnesses := c.Edges, c.Witnesses
 	n := len(edges)
 	dossier := func(i int) *Dossier { return witnesses[i%n].Dossier }
@@ -75,7 +76,7 @@ func (c *Cycle) Explain(at time.Time) (*event.Deadlock, []Bulk) {
 		}
 		members[next].hold(e.holding(waiter, holder, m, want, transaction[next]), holder)
 	}
-	return conclude(c.Source, members, at), bulks
+	return conclude(c.Source, members, order, at), bulks
 }
 
 // wanted returns the lock that a waiter asks for, and whether that is only a guess.
@@ -180,9 +181,8 @@ func (m *member) falls() bool {
 }
 
 // conclude marks who is out of order, and picks the fix for the party whose change is likeliest to end the cycle.
-func conclude(source event.Source, members []member, at time.Time) *event.Deadlock {
-	d := &event.Deadlock{At: at, Source: source, Victim: members[0].PID}
-	blame, worst := &members[0], -1
+func conclude(source event.Source, members []member, order Order, at time.Time) *event.Deadlock {
+	blame, worst := &members[0], []bool(nil)
 	for i := range members {
 		m := &members[i]
 		m.OutOfOrder = m.falls()
@@ -191,13 +191,39 @@ func conclude(source event.Source, members []member, at time.Time) *event.Deadlo
 			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that
 		})
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
-		if rank := 4*score(migrates) + 2*score(m.OutOfOrder) + score(m.wanted.Turn < m.held.Turn); rank > worst {
+		faults := []bool{migrates, m.OutOfOrder, m.goesBack(order)}
+		if slices.CompareFunc(faults, worst, func(a, b bool) int { return score(a) - score(b) }) > 0 {
 			blame = m
-			worst = rank
+			worst = faults
 		}
+	}
+	blame.Change = true
+	d := &event.Deadlock{At: at, Source: source, Victim: members[0].PID, Fix: blame.fix(order)}
+	for _, m := range members {
 		d.Cycle = append(d.Cycle, m.Party)
 	}
-	sameRow := blame.held.row != nil && blame.held.KeyID == blame.wanted.KeyID && slices.Equal(blame.held.row, blame.wanted.row)
-	d.Fix = advice.ForCrossing(blame.Wants.Claim, blame.Holds.Claim, sameRow)
 	return d
+}
+
+// goesBack reports whether the member asked for a table that the audit's order puts before the one that it held.
+func (m *member) goesBack(order Order) bool {
+	held, wanted := m.held, m.wanted
+	return held.ID != wanted.ID && m.Wants.Table != "" && m.Holds.Table != "" &&
+		order.ComesFirst(m.Wants.Claim, m.Holds.Claim, slices.Contains(held.Owners, wanted.ID), slices.Contains(wanted.Owners, held.ID))
+}
+
+func (m *member) fix(order Order) string {
+	wants, held := m.Wants.Claim, m.Holds.Claim
+	if m.wanted.Rank == 0 {
+		wants = order.Sorted(wants)
+	}
+	if m.Holds.Number == m.Wants.Number && m.held.ID != m.wanted.ID && wants.Origin == lock.Select && !wants.Inferred && wants.Via == nil && held.Name != "" {
+		return advice.ForOneStatement(wants, held)
+	}
+	sameRow := m.held.row != nil && m.held.KeyID == m.wanted.KeyID && slices.Equal(m.held.row, m.wanted.row)
+	fix := advice.ForCrossing(wants, held, sameRow)
+	if via := cmp.Or(wants.Via, held.Via); via.InBody() {
+		fix += " One of the two locks is taken in " + via.String() + "."
+	}
+	return fix
 }

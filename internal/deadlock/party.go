@@ -24,3 +24,11 @@ type Cycle struct {
 	Edges     []Edge
 	Witnesses []Witness
 }
+
+// An Order is the audit's, which the fix must agree with.
+type Order interface {
+	// ComesFirst reports whether a's table comes before b's, given whether it is b's parent or child by a foreign key.
+	ComesFirst(a, b event.Claim, isParent, isChild bool) bool
+	// Sorted returns a claim with its key in the order's direction.
+	Sorted(event.Claim) event.Claim
+}

@@ -38,6 +38,8 @@ type Violation struct {
 	Requested  Lock
 	Held       *Lock // nil if the statement is at fault by itself and no row shows it
 	Fix        string
+	// Steps is set if enforce would reject it but for a baseline, which has accepted it if it is not Rejectable.
+	Steps []Step
 }
 
 // Summary says what is wrong, without any value.
@@ -86,6 +88,7 @@ type Party struct {
 	Suspects   []Lock `json:"suspects,omitempty"`
 	WantsGuess bool   `json:"wants_guess,omitempty"`
 	Bypassed   bool   `json:"bypassed,omitempty"` // it did not come through the proxy
+	Change     bool   `json:"change,omitempty"`   // the fix is for this one
 	OutOfOrder bool   `json:"out_of_order,omitempty"`
 }
 

@@ -73,6 +73,7 @@ type Statement struct {
 	Fingerprint Fingerprint `json:"fingerprint,omitempty"`
 	Number      int         `json:"number,omitempty"` // in its transaction
 	Age         float64     `json:"age,omitempty"`    // seconds since it was sent
+	Gist        string      `json:"gist,omitempty"`   // of a deadlock's statements
 	Redacted    string      `json:"-"`                // Text without literals, whatever `values` says
 }
 

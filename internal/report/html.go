@@ -26,7 +26,7 @@ var (
 	pageStyle string
 
 	pageTemplate = template.Must(template.New("page").Funcs(template.FuncMap{
-		"applications": applications, "ignoring": ignoring, "seen": seen, "share": share, "coverage": coverage, "ago": event.Ago, "count": Count[int],
+		"applications": applications, "seen": seen, "share": share, "coverage": coverage, "ago": event.Ago, "count": Count[int],
 		"ring": drawRing, "timelines": drawTimelines, "next": func(i int) int { return i + 1 },
 		"names": func(names []string) string { return applications(names...) },
 	}).Parse(pageSource))
@@ -60,8 +60,8 @@ type page struct {
 // HTML writes one page that needs nothing else and runs no script. Live may be nil.
 func HTML(w io.Writer, r *predict.Report, live *Live) error {
 	p := page{
-		Report: r, Live: live, Style: template.CSS(pageStyle), At: time.Now().UTC(), Limit: incomplete,
-		Shown: r.Findings[:min(len(r.Findings), shownFindings)], Whole: drawGraph("whole", r.Order, r.Graph),
+		Report: r, Live: live, Style: template.CSS(pageStyle), At: time.Now().UTC(), Limit: Incomplete(r),
+		Shown: r.Findings[:min(len(r.Findings), shownFindings)], Whole: drawGraph("whole", r.Tables, r.Graph),
 	}
 	const easilyRead = 25 // tables
 	if p.Whole != nil && len(p.Whole.Nodes) > easilyRead {
@@ -71,7 +71,7 @@ func HTML(w io.Writer, r *predict.Report, live *Live) error {
 				offending = append(offending, a)
 			}
 		}
-		p.Offenders = drawGraph("offenders", r.Order, offending)
+		p.Offenders = drawGraph("offenders", r.Tables, offending)
 	}
 	if live != nil {
 		p.Recent = live.Deadlocks[:min(len(live.Deadlocks), shownDeadlocks)]

@@ -1,4 +1,4 @@
-// Package report presents what the audit has found: as text, JSON or a page, and against a baseline.
+// Package report presents what the audit has found: as text, JSON, SARIF, JUnit XML or a page.
 package report
 
 import (
@@ -6,12 +6,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
-	"text/tabwriter"
 	"time"
 
+	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
 )
 
@@ -28,75 +30,179 @@ func JSON(w io.Writer, r *predict.Report) error {
 	return encoder.Encode(r)
 }
 
-// Text writes the report for a terminal.
-func Text(w io.Writer, r *predict.Report) error {
+// How much the summary lists.
+const (
+	shownErrors = 15
+	shownAdvice = 8
+	shownOthers = 5
+)
+
+// Detail says which findings the text report gives in full, below its summary.
+type Detail struct {
+	Advice bool   // advice too, and the errors that a baseline accepts
+	ID     string // only this finding, with its transactions whole
+}
+
+// Text writes the report for a terminal: a summary that fits one screen, and then the findings.
+func Text(w io.Writer, r *predict.Report, detail Detail) error {
+	if detail.ID != "" {
+		return oneFinding(w, r, detail.ID)
+	}
 	var out strings.Builder
-	errors := len(r.Errors())
-	fmt.Fprintf(&out, "%s, %s.\n", Count(errors, "error"), Count(len(r.Findings)-errors, "advisory finding"))
+	errors := r.Errors()
+	advice := r.Findings[len(errors):]
+	fmt.Fprintf(&out, "%s, %s. Coverage: %s.\n", Count(len(errors), "error"), Count(len(advice), "advisory finding"), coverage(r.Coverage))
 	if r.Incomplete {
-		out.WriteString(incomplete + "\n")
+		out.WriteString(Incomplete(r) + "\n")
 	}
+	writeList(&out, "Errors", headlines(errors), shownErrors)
+	writeList(&out, "Advice, given in full by --advice", headlines(advice), shownAdvice)
+	writeTraffic(&out, r)
 	for _, f := range r.Findings {
-		out.WriteString("\n" + Finding(f))
+		if f.Severity == store.Error && f.Note == "" || detail.Advice {
+			out.WriteString("\n" + Finding(f))
+		}
 	}
-	table := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
-	if len(r.Applications) > 0 {
-		fmt.Fprint(table, "\nApplication\tTransactions\tEnforce would reject\n")
+	most := shownOthers
+	if detail.Advice {
+		most = len(r.Gaps)
 	}
-	for _, a := range r.Applications {
-		fmt.Fprintf(table, "%s\t%d\t%d (%s)\n", applications(a.Name), a.Transactions, a.Rejectable, share(a.Rejectable, a.Transactions))
-	}
-	if err := table.Flush(); err != nil {
-		return err
-	}
-	fmt.Fprintf(&out, "\nCoverage: %s.\n", coverage(r.Coverage))
+	var gaps []string
 	for _, g := range r.Gaps {
-		fmt.Fprintf(&out, "  %d x %s: %s\n", g.Count, event.OneLine(g.Reason), event.OneLine(g.Statement))
+		gaps = append(gaps, event.Clip(fmt.Sprintf("%d x %s: %s", g.Count, g.Reason, g.Statement), 2*pageWidth))
 	}
+	writeList(&out, "Not fully analysed", gaps, most)
+	writeList(&out, "Bodies that were not read", r.Bodies, len(r.Bodies))
 	_, err := io.WriteString(w, out.String())
 	return err
 }
 
-const incomplete = "The audit reached one of its limits, so there may be more."
+func headlines(findings []predict.Finding) (lines []string) {
+	for _, f := range findings {
+		line := fmt.Sprintf("%s  %-8s  %s", f.ID, f.Evidence, f.Summary)
+		if place := PlaceOf(f); place.File != "" {
+			line += " (" + place.Place() + ")"
+		}
+		lines = append(lines, strings.TrimSpace(line+"  "+f.Note))
+	}
+	return lines
+}
+
+func writeList(out *strings.Builder, heading string, lines []string, most int) {
+	if len(lines) == 0 {
+		return
+	}
+	out.WriteString("\n" + heading + ":\n")
+	for _, line := range lines[:min(len(lines), most)] {
+		out.WriteString("  " + event.OneLine(line) + "\n")
+	}
+	if more := len(lines) - most; more > 0 {
+		fmt.Fprintf(out, "  and %d more\n", more)
+	}
+}
+
+// writeTraffic says what enforce would reject, since a small share of all transactions can be all of one kind.
+func writeTraffic(out *strings.Builder, r *predict.Report) {
+	describe := func(all []predict.Application) (lines []string) {
+		for _, a := range all {
+			if a.Rejectable > 0 {
+				lines = append(lines, fmt.Sprintf("%d of %d (%s): %s", a.Rejectable, a.Transactions, share(a.Rejectable, a.Transactions), applications(a.Name)))
+			}
+		}
+		return lines
+	}
+	writeList(out, "Enforce would reject, by application", describe(r.Applications), shownOthers)
+	writeList(out, "And by kind of transaction", describe(r.Rejected), shownOthers)
+}
+
+// Incomplete says which limits were reached.
+func Incomplete(r *predict.Report) string {
+	names := []string{}
+	for _, limit := range r.Limits {
+		names = append(names, string(limit))
+	}
+	return "The audit reached a limit, so there may be more: " + cmp.Or(strings.Join(names, "; "), "one that an older release did not name") + "."
+}
+
+// PlaceOf returns the call site of the statement that has to change, as far as its comments give that.
+func PlaceOf(f predict.Finding) callsite.Site {
+	for _, c := range f.Interleaving {
+		if c.Change {
+			return callsite.Of(c.WaitsFor.Statement)
+		}
+	}
+	if len(f.Statements) == 0 {
+		return callsite.Site{}
+	}
+	return callsite.Of(f.Statements[min(1, len(f.Statements)-1)]) // of a violation's two, the second asks
+}
+
+func oneFinding(w io.Writer, r *predict.Report, id string) error {
+	at := slices.IndexFunc(r.Findings, func(f predict.Finding) bool { return f.ID == id || slices.Contains(f.IDs, id) })
+	if at < 0 {
+		return fmt.Errorf("no finding has the id %s", id)
+	}
+	f := r.Findings[at]
+	var out strings.Builder
+	out.WriteString(Finding(f))
+	writeList(&out, "All its statements", f.Statements, len(f.Statements))
+	for i, c := range f.Interleaving {
+		lines := slices.Collect(strings.Lines(c.Transaction))
+		writeList(&out, fmt.Sprintf("Transaction %d, with each statement that locks something once", i+1), lines, len(lines))
+	}
+	var lines []string
+	for _, step := range f.Steps {
+		lines = append(lines, baseline.Line(baseline.Entry{Step: step})+",")
+	}
+	writeList(&out, "To accept it, add to the baseline's steps", lines, len(lines))
+	_, err := io.WriteString(w, out.String())
+	return err
+}
 
 // Finding words one finding.
 func Finding(f predict.Finding) string {
-	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), seen(f.Tally)}
+	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + seen(f.Tally)}
+	if f.Note != "" {
+		lines = append(lines, f.Note)
+	}
+	for _, cycle := range f.Cycles[:min(len(f.Cycles), shownErrors)] {
+		lines = append(lines, "- "+cycle)
+	}
 	for i, line := range lines {
 		lines[i] = event.OneLine(line)
 	}
-	shown := map[string]bool{}
 	for first := 0; first < len(f.Interleaving); first += mostColumns {
 		lines = append(lines, sideBySide(f.Interleaving[first:min(first+mostColumns, len(f.Interleaving))], first)...)
 	}
-	for _, c := range f.Interleaving {
-		shown[c.Takes.Statement], shown[c.WaitsFor.Statement] = true, true
-	}
-	for _, statement := range f.Statements {
-		if !shown[statement] {
+	if len(f.Interleaving) == 0 {
+		for _, statement := range f.Statements {
 			lines = append(lines, "> "+event.OneLine(statement))
 		}
 	}
+	if place := PlaceOf(f); place.File != "" {
+		lines = append(lines, "At: "+event.OneLine(place.Place()))
+	}
 	lines = append(lines, "Fix: "+event.OneLine(f.Fix))
-	if len(f.Fingerprints) > 0 {
-		lines = append(lines, "If it is harmless: "+ignoring(f.Fingerprints))
+	if f.Severity == store.Error && f.Note == "" {
+		lines = append(lines, "To accept it for now: check --baseline FILE --update-baseline")
 	}
 	return strings.Join(lines, "\n  ") + "\n"
 }
 
-// ignoring spells the line of config that has the rules and the audit skip some statements.
-func ignoring(fingerprints []event.Fingerprint) string {
-	quoted := make([]string, len(fingerprints))
-	for i, f := range fingerprints {
-		quoted[i] = `"` + f.String() + `"`
+func evidence(f predict.Finding) string {
+	switch {
+	case f.Deadlocks > 0:
+		return "It has happened " + Count(f.Deadlocks, "time") + "."
+	case f.Assumes != "":
+		return "It is possible, if " + f.Assumes + "."
 	}
-	return "ignore: [" + strings.Join(quoted, ", ") + "]"
+	return "Evidence: " + string(f.Evidence) + "."
 }
 
 // sideBySide lays out the transactions of a cycle, with time running down.
-func sideBySide(columns []predict.Column, first int) (lines []string) {
+func sideBySide(columns []store.Column, first int) (lines []string) {
 	width := pageWidth/len(columns) - len(" | ")
-	row := func(cell func(i int, c predict.Column) []string) {
+	row := func(cell func(i int, c store.Column) []string) {
 		cells := make([][]string, len(columns))
 		height := 0
 		for i, c := range columns {
@@ -113,19 +219,25 @@ func sideBySide(columns []predict.Column, first int) (lines []string) {
 			lines = append(lines, strings.TrimRight(strings.Join(parts, " | "), " "))
 		}
 	}
-	rule := func(int, predict.Column) []string { return []string{strings.Repeat("-", width)} }
-	row(func(i int, c predict.Column) []string {
-		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, applications(c.Applications...))}
+	rule := func(int, store.Column) []string { return []string{strings.Repeat("-", width)} }
+	row(func(i int, c store.Column) []string {
+		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, cmp.Or(c.Name, applications(c.Applications...)))}
 	})
 	row(rule)
-	row(func(_ int, c predict.Column) []string { return []string{"1. takes " + c.Takes.Lock, c.Takes.Statement} })
+	row(func(_ int, c store.Column) []string { return []string{"1. takes " + c.Takes.Lock, brief(c.Takes)} })
 	row(rule)
-	row(func(_ int, c predict.Column) []string {
-		return []string{"2. waits for " + c.WaitsFor.Lock, c.WaitsFor.Statement}
+	row(func(_ int, c store.Column) []string {
+		if c.Change {
+			return []string{"2. waits for " + c.WaitsFor.Lock + " <- change this", brief(c.WaitsFor)}
+		}
+		return []string{"2. waits for " + c.WaitsFor.Lock, brief(c.WaitsFor)}
 	})
 	row(rule)
 	return lines
 }
+
+// brief gives a statement in a few lines. --finding has all of it.
+func brief(m store.Move) string { return store.ShortenTo(m.Statement, 3*pageWidth) }
 
 // wrap breaks text at spaces. A word longer than width stays whole, so that a call site can be copied.
 func wrap(text string, width int) []string {

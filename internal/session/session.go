@@ -140,7 +140,10 @@ func (s *Session) configure(c *config.Config) {
 	s.config = c
 	s.behaviour = c.For(config.Client{Database: client.Database, Role: client.Role, Application: client.Application})
 	s.tracker.View.Values = c.Values
-	s.tracker.Rules = track.Rules{Policy: s.behaviour.Policy, Ignore: c.Ignore, SavepointDepth: c.SavepointDepth}
+	s.tracker.Rules = track.Rules{Policy: s.behaviour.Policy, Ignore: c.Ignore, SavepointDepth: c.SavepointDepth, Checking: c.Checking}
+	if accepted := s.shared.Accepted.Load(); accepted != nil {
+		s.tracker.Rules.Accepted = *accepted
+	}
 	if s.phase != loggingIn {
 		s.observer.source = s.shared.Auditor.Source(client)
 	}

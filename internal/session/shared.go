@@ -27,6 +27,8 @@ type Shared struct {
 	Plans     *statement.Cache
 	Container contain.Container
 	Budget    budget.Budget
+	// Accepted are the steps of the baseline, each with the id of its entry. They are stored before the config that names them.
+	Accepted atomic.Pointer[map[event.Step]string]
 
 	sources sources
 }

@@ -3,6 +3,7 @@ package statement
 import (
 	"bytes"
 	"cmp"
+	"hash/crc32"
 	"hash/maphash"
 	"slices"
 	"strings"
@@ -22,6 +23,7 @@ type Bound struct {
 	Text []byte
 
 	Requests []lock.Request
+	Hints    []need.Hint // one for each request
 	// Unlocks are session advisory locks given up. One that is not Named may be any or all of them.
 	Unlocks []lock.Request
 	// Settings are its calls of set_config.
@@ -37,8 +39,9 @@ type Binder struct {
 
 	args      *Args
 	constants []constant
-	cells     []byte // encoded columns
-	spans     []span // into cells; empty for NULL
+	hint      need.Hint // of the request being bound
+	cells     []byte    // encoded columns
+	spans     []span    // into cells; empty for NULL
 	keys      []byte
 	rows      []lock.Value
 	filters   lock.Filter
@@ -72,14 +75,17 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 	bound.Text = args.Statement.Text
 	bound.Blind = false
 	bound.Requests = bound.Requests[:0]
+	bound.Hints = bound.Hints[:0]
 	for _, t := range p.targets {
 		last := len(bound.Requests)
 		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
 		r := &bound.Requests[last]
+		b.hint = need.Hint{Source: &p.Source, Several: t.several}
 		if !b.bind(t, r) {
 			bound.Requests = bound.Requests[:last]
 			continue
 		}
+		bound.Hints = append(bound.Hints, b.hint)
 		if !r.Named && !r.Mode.OnTable() && need.TraitsOf(r.Origin).Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
 			bound.Blind = true
 		}
@@ -400,6 +406,22 @@ func (b *Binder) filter(t *target, r *lock.Request) {
 			continue
 		}
 		b.filters = append(b.filters, lock.Equality{Column: uint16(e.index), Many: len(b.spans) != 1, Hash: maphash.Bytes(seed, b.cells)})
+		if !r.Named {
+			b.noteEquality(e, b.filters[len(b.filters)-1])
+		}
+	}
+	if slices.ContainsFunc(b.filters[start:], func(e lock.Equality) bool { return e.Many }) {
+		b.hint.Values = 0
 	}
 	r.Filter = b.filters[start:]
+}
+
+// noteEquality adds to the hint one that is no key's, and whose value is in cells.
+func (b *Binder) noteEquality(e equality, hashed lock.Equality) {
+	b.hint.Values += hashed.Hash * uint64(2*e.index+1)
+	isKind := e.typ.Kind == keyvalue.Text || e.typ.Kind == keyvalue.Enum || e.typ.Kind == keyvalue.Boolean
+	if isKind && !hashed.Many && b.hint.Condition == 0 {
+		// This hash is stored, so it cannot be the seeded one.
+		b.hint.Condition = need.Condition(e.index+1)<<16 | need.Condition(uint16(crc32.ChecksumIEEE(b.cells)))
+	}
 }

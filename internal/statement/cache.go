@@ -29,7 +29,7 @@ func NewCache() *Cache {
 		MaximumWeight: maxCacheBytes,
 		Weigher: func(_ uint64, p *Plan) uint32 {
 			const perPlan, perTarget = 700, 700
-			return uint32(perPlan + len(p.shape) + len(p.Shape) + perTarget*len(p.targets))
+			return uint32(perPlan + len(p.shape) + len(p.Shape) + len(p.Source.Gist) + perTarget*len(p.targets))
 		},
 	})}
 }

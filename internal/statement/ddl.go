@@ -54,6 +54,7 @@ func (p *planner) ddl(node *pg.Node) {
 	case *pg.Node_TruncateStmt:
 		p.truncate(n.TruncateStmt)
 	case *pg.Node_IndexStmt:
+		p.plan.Source.AwaitsSnapshots = weak
 		if t := p.lockSubject(n.IndexStmt.Relation, weakIf(weak, lock.Share)); t != nil && !weak {
 			p.plan.IndexedTable = t.lock
 		}
@@ -83,6 +84,7 @@ func (p *planner) ddl(node *pg.Node) {
 			p.lockNamed(n.RefreshMatViewStmt.Relation, lock.AccessExclusive)
 		}
 	case *pg.Node_ReindexStmt:
+		p.plan.Source.AwaitsSnapshots = weak
 		if name := n.ReindexStmt.Relation; name != nil {
 			t, _ := p.find(name.Schemaname, name.Relname)
 			p.lockRelation(t, weakIf(weak, lock.Share))
@@ -156,12 +158,15 @@ func changesQueries(option *pg.Node) bool {
 func (p *planner) alter(a *pg.AlterTableStmt) {
 	mode := lock.ShareUpdateExclusive
 	blocks := false
+	toggles := true
 	for _, node := range a.Cmds {
 		cmd := node.GetAlterTableCmd()
 		mode = max(mode, alterMode(cmd))
+		toggles = toggles && alterMode(cmd) == lock.ShareRowExclusive && cmd.Def == nil
 		blocks = blocks || mode.BlocksTraffic() || cmd.Subtype == pg.AlterTableType_AT_AttachPartition
 	}
 	p.plan.DDL.Blocks = p.plan.DDL.Blocks && blocks
+	p.plan.Source.TogglesTriggers = toggles
 	t := p.lockSubject(a.Relation, mode)
 	p.referenced(a)
 	for _, node := range a.Cmds {

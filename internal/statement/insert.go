@@ -71,6 +71,7 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		added := p.newRows(s, &rows.facts, claimed)
 		for _, t := range added {
 			t.Doubtful = conflict != nil || !rows.listed() || w.first(beforeRow) != nil // a trigger may drop the row
+			t.several = conflict != nil && !rows.listed() && rows.sort == nil && t.Origin == lock.Insert && givesKey(in, t.Key)
 			if !t.Doubtful {
 				t.Proof = lock.Granted
 			}
@@ -89,6 +90,11 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 	}
 	p.returning(in.ReturningList, sc, q)
 	return q
+}
+
+// givesKey reports whether an INSERT gives all of a key itself, so that another can give the same value. The key may be nil.
+func givesKey(in *pg.InsertStmt, key *lock.Key) bool {
+	return key != nil && !slices.ContainsFunc(key.Columns, func(c lock.KeyColumn) bool { return !givenBy(in.Cols)(c.Name) })
 }
 
 // givenBy returns a function that says whether an INSERT with a list of columns gives one a value.

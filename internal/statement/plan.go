@@ -6,6 +6,7 @@ import (
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/need"
 	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
@@ -41,6 +42,8 @@ type Plan struct {
 
 	effects
 	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
+
+	Source need.Source
 
 	constants []constant
 	targets   []*target
@@ -138,7 +141,7 @@ type target struct {
 	onChange       bool // it is taken only if a change is visible
 	unlessSame     bool // it is not taken if no change is possible
 	deferrable     bool
-	shared         bool        // a cascade reaches its rows by several foreign keys, so two can meet there
+	several        bool        // see need.Hint
 	byOrigin       bool        // a trigger takes it that does not fire under session_replication_role = replica
 	strengthenedBy *site.Site  // a trigger makes it FOR UPDATE
 	expression     *expression // of a computed advisory key

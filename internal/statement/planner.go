@@ -71,6 +71,7 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	}
 	plan.Gap = ""
 	plan.Analysed = true
+	plan.Source.Gist = st.Gist()
 	plan.Hidden = false
 	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt}
 	p.statement(node)

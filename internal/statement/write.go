@@ -237,7 +237,8 @@ func (p *planner) deleted(w write) {
 func (p *planner) cascade(parent *table, reached map[*table]*target) {
 	for _, ref := range p.children(parent, func(fk *catalog.ForeignKey) bool { return locksChildren(fk.OnDelete) }) {
 		if first := reached[ref.child]; first != nil {
-			first.shared = first.shared || ref.child != parent
+			// Deletes of different parents meet only in a table that they reach by different foreign keys.
+			first.several = first.several || ref.child != parent
 			continue
 		}
 		if p.plan.Gap == TooComplex {

@@ -74,7 +74,7 @@ func (t *Tracker) Judge(b *statement.Bound, v *Verdict) {
 		}
 	}
 	if len(v.found.Violations) > 0 {
-		t.word(v, txn, txn.scope, new(t.source(b, txn.scope.statements+1)))
+		t.word(v, txn, txn.scope, new(t.source(b, txn.scope.statements+1)), b.Plan.Source.Gist)
 	}
 }
 
@@ -102,12 +102,20 @@ func (t *Tracker) source(b *statement.Bound, number int) lock.Statement {
 }
 
 // word turns what the policy has found, which points into the ledgers, into events that stand by themselves.
-func (t *Tracker) word(v *Verdict, txn *transaction, in *scope, source *lock.Statement) {
+func (t *Tracker) word(v *Verdict, txn *transaction, in *scope, source *lock.Statement, gist string) {
+	steps := make([][]event.Step, len(v.found.Violations))
+	for i := range v.found.Violations {
+		if found := &v.found.Violations[i]; found.Rejectable {
+			steps[i] = stepsOf(found, gist, in)
+			t.spare(found, steps[i], in)
+		}
+	}
 	refusal := v.found.Rejection()
 	asking := t.View.Statement(source, t.now)
 	for i := range v.found.Violations {
 		found := &v.found.Violations[i]
 		violation := t.violation(found, asking)
+		violation.Steps = steps[i]
 		if violation.Rule == policy.UnorderedBulk && in.LockedEarlier(found.Claim.Table, source.Number) {
 			violation.Fix += advice.BulkComesLate
 		}

@@ -71,6 +71,9 @@ func (t *Tracker) judgeCount(step *Step, reported int64) {
 		}
 		if claim := step.plan.Claim(part); claim.Proof != lock.Unknown {
 			t.Rules.Policy.CheckCount(claim, rows, &v.found)
+			if rows > 1 && claim.Sequence == lock.Unordered {
+				step.scope.recorder.NoteSeveral(claim, step.plan.Fingerprint)
+			}
 		}
 	}
 	t.reportLate(&v, step)
@@ -82,7 +85,7 @@ func (t *Tracker) reportLate(v *Verdict, step *Step) {
 	if !kept || len(v.found.Violations) == 0 {
 		return
 	}
-	t.word(v, step.txn, step.scope, step.scope.Statement(at))
+	t.word(v, step.txn, step.scope, step.scope.Statement(at), "")
 	t.carryOut(v, step)
 	step.result.top = lock.Lock{} // once is enough
 }

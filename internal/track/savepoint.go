@@ -22,7 +22,7 @@ type savepoint struct {
 	// What ROLLBACK TO goes back to.
 	scope    *scope
 	mark     lock.Mark
-	held     record.Steps
+	held     record.Mark
 	hides    bool
 	settings Settings
 }
@@ -79,7 +79,7 @@ func (t *Tracker) sentSavepoint(name uint64, step *Step) {
 		depth:    depth,
 		scope:    txn.scope,
 		mark:     txn.scope.Mark(),
-		held:     txn.scope.recorder.Held,
+		held:     txn.scope.recorder.Mark(),
 		hides:    txn.scope.hides,
 		settings: t.variables.Settings,
 	}
@@ -145,7 +145,7 @@ func (t *Tracker) sentRollbackTo(name uint64, txn *transaction) {
 		t.leaveStandIn(txn)
 	}
 	txn.scope.Rewind(to.mark)
-	txn.scope.recorder.Held = to.held
+	txn.scope.recorder.Rewind(to.held)
 	txn.scope.hides = to.hides
 	// The ledger may have kept rows from behind the mark, which the next rollback need not look at again.
 	again := *to

@@ -3,6 +3,7 @@ package track
 import (
 	"slices"
 
+	"pglockorder/internal/audit/record"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/need"
@@ -98,6 +99,7 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 
 	held := t.held(in)
 	audited := t.judges(txn, b.Plan)
+	in.recorder.Checking = t.Rules.Checking
 	earlier := newReplay(held, b.Requests)
 	for i := range b.Requests {
 		earlier.upTo(i)
@@ -106,7 +108,7 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 			step.watch(r)
 		}
 		if audited {
-			in.recorder.Note(held, r, step.ref)
+			in.recorder.Note(held, record.Request{Request: r, Hint: &b.Hints[i], Statement: step.ref})
 		}
 	}
 	earlier.upTo(len(b.Requests))

@@ -28,6 +28,9 @@ type Rules struct {
 	Ignore map[uint64]bool // fingerprints
 	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
 	SavepointDepth int
+	// Accepted gives the steps that a baseline spares, each with the table that must be held as its gate, or "".
+	Accepted map[event.Step]string
+	Checking bool // the audit's limits are higher
 }
 
 // An Observer hears what a tracker notices. It must not call back.

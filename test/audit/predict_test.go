@@ -52,7 +52,7 @@ func learn(t *testing.T, db *testbed.Database, transactions []string) predict.Re
 }
 
 // replay plays an interleaving directly on the server, where it must deadlock.
-func replay(t *testing.T, db *testbed.Database, transactions []string, columns []predict.Column) {
+func replay(t *testing.T, db *testbed.Database, transactions []string, columns []store.Column) {
 	type party struct {
 		*testbed.Conn
 		rest string

@@ -38,9 +38,9 @@ func commonGate(e, other *store.Edge) string {
 
 func claimOf(end store.End) *lock.Claim { return &lock.Claim{Mode: end.Mode, Origin: end.Origin} }
 
-// isJudged reports whether enforce judges the edge.
+// isJudged reports whether the rules look at the edge.
 func isJudged(e *store.Edge) bool {
-	if !claimOf(e.Wants).Ordered() || e.Direction == store.Stronger {
+	if !claimOf(e.Wants).Ordered() || e.Direction == store.Stronger || isAlone(e) {
 		return false
 	}
 	return claimOf(e.Held).Ordered() || e.Direction == store.Upgrade
@@ -60,3 +60,11 @@ func waitsFor(e, other *store.Edge) bool {
 }
 
 func onOneRow(d store.Direction) bool { return d == store.Upgrade || d == store.Stronger }
+
+// IsRejected reports whether enforce would reject an edge that is against its order.
+func IsRejected(e *store.Edge) bool {
+	return isJudged(e) && !e.Has(store.OnlyLogged) && e.Direction != store.Across
+}
+
+// OwnGate returns the table of a gate that keeps two runs of an edge apart, or "".
+func OwnGate(e *store.Edge) string { return commonGate(e, e) }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"pglockorder/internal/audit/store"
+	"pglockorder/policy/lock"
 )
 
 const (
@@ -35,6 +36,9 @@ func comparePairs(a, b tablePair) int {
 
 // possible reports whether transactions can be at all the cycle's edges at once. Migrations run one at a time.
 func (c cycle) possible() bool {
+	if isAlone(c[0]) {
+		return commonGate(c[0], c[len(c)-1]) == ""
+	}
 	for i, e := range c {
 		if !waitsFor(e, c[(i+1)%len(c)]) || slices.ContainsFunc(c[:i], func(other *store.Edge) bool { return commonGate(e, other) != "" }) {
 			return false
@@ -42,6 +46,45 @@ func (c cycle) possible() bool {
 	}
 	at := c.migration()
 	return at < 0 || c[at+1:].migration() < 0
+}
+
+// isAlone reports whether an edge makes a cycle with another run of its own transaction.
+func isAlone(e *store.Edge) bool {
+	return e.Direction == store.Crossed || e.Direction == store.Bulk || e.Direction == store.Snapshot
+}
+
+// An assumption is what must be so for a cycle to happen, though traffic has not shown it. A likely cycle needs none.
+type assumption string
+
+const (
+	noAssumption assumption = ""
+	ownLoop      assumption = "two runs of one loop reach the same rows in different orders"
+	fixtures     assumption = "fixtures are loaded beside traffic"
+	plannerOrder assumption = "the planner takes the same rows in two orders"
+	recheck      assumption = "a second UPDATE of a row checks its foreign key while the parent is locked"
+	overlap      assumption = "conditions that look disjoint match the same row"
+	twoRunners   assumption = "two migration runners start at once"
+)
+
+func (c cycle) assumption() assumption {
+	for i, e := range c {
+		switch {
+		case e.Has(store.Fixture):
+			return fixtures
+		case e.Direction == store.Bulk:
+			return plannerOrder
+		case e.Direction == store.Snapshot:
+			return twoRunners
+		case e.Wants.Origin == lock.Recheck:
+			return recheck
+		case e.Direction == "" && e.WantsCondition.Excludes(c[(i+1)%len(c)].HeldCondition):
+			return overlap
+		}
+	}
+	if len(c) == 2 && c[0].Has(store.Loop) != c[1].Has(store.Loop) && c[0].Pair != 0 && c[0].Pair == c[1].Pair {
+		return ownLoop
+	}
+	return noAssumption
 }
 
 // migration returns the index of the first edge that a migration made, or -1.
@@ -61,7 +104,7 @@ func pairsOf(s *store.State) pairs {
 		if order := comparePairs(pairOf(a), pairOf(b)); order != 0 {
 			return order
 		}
-		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Uses[0].Held, b.Uses[0].Held), cmp.Compare(a.Uses[0].Wants, b.Uses[0].Wants))
+		return cmp.Or(cmp.Compare(b.Count, a.Count), cmp.Compare(a.Uses[0].Held, b.Uses[0].Held), cmp.Compare(a.Uses[0].Wants, b.Uses[0].Wants), cmp.Compare(a.Traits, b.Traits))
 	})
 	return byPair
 }
@@ -80,6 +123,16 @@ func (byPair pairs) between(pair tablePair) pairs {
 	return byPair[i:].leading(pair)
 }
 
+// within returns the edges that start and end in a table, in all databases.
+func (byPair pairs) within(table string) pairs {
+	first, _ := slices.BinarySearchFunc(byPair, tablePair{from: table, to: table}, func(e *store.Edge, p tablePair) int { return comparePairs(pairOf(e), p) })
+	end := first
+	for end < len(byPair) && byPair[end].Held.Table == table && byPair[end].Wants.Table == table {
+		end++
+	}
+	return byPair[first:end]
+}
+
 func (byPair pairs) traffic() (count int64) {
 	for _, e := range byPair {
 		count += e.Count
@@ -93,86 +146,136 @@ func (byPair pairs) alike(c cycle, i int) []*store.Edge {
 	other := slices.Clone(c)
 	for _, e := range byPair.between(pairOf(c[i])) {
 		other[i] = e
-		if e != c[i] && e.Way == c[i].Way && e.Migration == c[i].Migration && other.possible() {
+		if e != c[i] && e.Way == c[i].Way && e.Migration == c[i].Migration && other.possible() && other.assumption() == c.assumption() {
 			edges = append(edges, e)
 		}
 	}
 	return edges
 }
 
-// cycles finds a shortest cycle for each pair of tables that has to change, and reports whether a limit cut the search short.
-// Each starts with the edge to change: one that runs against the order, which gives tables their places.
-func (byPair pairs) cycles(place map[string]int) (found []cycle, complete bool) {
-	keepsOrder := func(e *store.Edge) bool { return place[e.Held.Table] < place[e.Wants.Table] }
+// A search collects the cycles between two tables, and the edges that have to go because of them.
+type search struct {
+	order *Order
+	found []cycle
 	// Once two tables are known to cross, one direction has to go anyway, so longer cycles leave it out.
-	// If it takes a migration to cross them, it is the migration that has to change.
-	condemned := map[*store.Edge]bool{}
+	condemned map[*store.Edge]bool
+}
+
+// cycles finds a shortest cycle for each pair of tables that has to change, and reports whether the search was complete.
+// Each starts with the edge to change. The likely ones come first.
+func (byPair pairs) cycles(order *Order) (found []cycle, complete bool) {
+	s := search{order: order, condemned: map[*store.Edge]bool{}}
+	for _, e := range byPair {
+		if e.Direction == store.Snapshot {
+			s.found = append(s.found, cycle{e})
+		}
+	}
+	byPair = slices.DeleteFunc(slices.Clone(byPair), func(e *store.Edge) bool { return e.Direction == store.Snapshot })
 	for rest := byPair; len(rest) > 0; {
 		pair := pairOf(rest[0])
 		there := rest.leading(pair)
 		rest = rest[len(there):]
 		if pair.from == pair.to {
-			found = append(found, withinTable(there)...)
+			s.withinTable(there)
 			continue
 		}
-		if pair.from > pair.to && !slices.ContainsFunc(there, isMigration) {
-			continue // it was looked at from the other side
-		}
 		back := byPair.between(pair.reversed())
-		if c := crossing(there, back, func(a, _ *store.Edge) bool { return a.Migration }); c != nil {
-			found = append(found, c)
-			for _, e := range there {
-				condemned[e] = condemned[e] || e.Migration
-			}
-		}
-		if c := crossing(there, back, func(a, b *store.Edge) bool { return pair.from < pair.to && !a.Migration && !b.Migration }); c != nil {
-			if keepsOrder(c[0]) || !keepsOrder(c[1]) && there.traffic() > back.traffic() {
-				c = cycle{c[1], c[0]}
-				there = back
-			}
-			found = append(found, c)
-			for _, e := range there {
-				condemned[e] = true
-			}
+		s.withMigration(there, back)
+		if pair.from < pair.to {
+			s.betweenTables(there, back)
 		}
 	}
-	edges := slices.DeleteFunc(slices.Clone(byPair), func(e *store.Edge) bool { return e.Held.Table == e.Wants.Table || condemned[e] })
+	edges := slices.DeleteFunc(byPair, func(e *store.Edge) bool {
+		return e.Held.Table == e.Wants.Table || s.condemned[e] || e.Has(store.Fixture) || e.Wants.Origin == lock.Recheck
+	})
 	g := newGraph(edges)
-	suspects := slices.DeleteFunc(edges, keepsOrder)
+	suspects := slices.DeleteFunc(edges, func(e *store.Edge) bool { return order.before(e.Held.Table, e.Wants.Table) })
 	slices.SortStableFunc(suspects, func(a, b *store.Edge) int { return cmp.Compare(a.Count, b.Count) })
-	rings, complete := g.rings(suspects, max(0, maxCycles-len(found)))
-	return append(found, rings...), complete
+	rings, complete := g.rings(suspects, maxCycles)
+	found = append(s.found, rings...)
+	slices.SortStableFunc(found, func(a, b cycle) int { return cmp.Compare(a.assumption(), b.assumption()) })
+	return found, complete
 }
 
-// crossing finds an edge of each list that together make a cycle.
-func crossing(there, back []*store.Edge, match func(a, b *store.Edge) bool) cycle {
-	const maxTried = 200
+// withMigration looks for a crossing that it takes a migration to make. It is then the migration that has to change.
+func (s *search) withMigration(there, back pairs) {
+	if !slices.ContainsFunc(there, isMigration) {
+		return
+	}
+	if c := crossing(there, back, func(a, _ *store.Edge) bool { return a.Migration }); c != nil {
+		s.found = append(s.found, c)
+		for _, e := range there {
+			s.condemned[e] = s.condemned[e] || e.Migration
+		}
+	}
+}
+
+func (s *search) betweenTables(there, back pairs) {
+	c := crossing(there, back, func(a, b *store.Edge) bool { return !a.Migration && !b.Migration })
+	if c == nil {
+		return
+	}
+	keeps := func(e *store.Edge) bool { return s.order.before(e.Held.Table, e.Wants.Table) }
+	swap := keeps(c[0]) || !keeps(c[1]) && there.traffic() > back.traffic()
+	if c.assumption() == ownLoop {
+		swap = c[1].Has(store.Loop)
+	}
+	if swap {
+		c = cycle{c[1], c[0]}
+		there = back
+	}
+	s.found = append(s.found, c)
+	for _, e := range there {
+		// A crossing that is only possible must not hide a ring that is likely.
+		s.condemned[e] = s.condemned[e] || c.assumption() == noAssumption || e.Has(store.Loop)
+	}
+}
+
+// crossing finds an edge of each list that together make a cycle: a likely one, if there is any.
+func crossing(there, back []*store.Edge, match func(a, b *store.Edge) bool) (found cycle) {
+	const maxTried = 500
 	for _, a := range there[:min(len(there), maxTried)] {
 		for _, b := range back[:min(len(back), maxTried)] {
-			if c := (cycle{a, b}); match(a, b) && c.possible() {
-				return c
+			c := cycle{a, b}
+			if !match(a, b) || found != nil && c.assumption() != noAssumption || !c.possible() {
+				continue
+			}
+			found = cycle{a, b}
+			if c.assumption() == noAssumption {
+				return found
 			}
 		}
 	}
-	return nil
+	return found
 }
 
-func withinTable(edges []*store.Edge) (found []cycle) {
+func (s *search) withinTable(edges []*store.Edge) {
 	ways := map[store.Direction][]*store.Edge{}
 	for _, e := range edges {
 		ways[e.Direction] = append(ways[e.Direction], e)
 	}
-	if c := crossing(ways[store.Falling], ways[store.Rising], func(a, b *store.Edge) bool { return a.Key == b.Key && a.Column == b.Column }); c != nil {
-		found = append(found, c)
+	itself := func(a, b *store.Edge) bool { return a == b }
+	// first adds the first of some cycles that there is.
+	first := func(cycles ...cycle) {
+		if at := slices.IndexFunc(cycles, func(c cycle) bool { return c != nil }); at >= 0 {
+			s.found = append(s.found, cycles[at])
+		}
+	}
+
+	byKey := crossing(ways[store.Falling], ways[store.Rising], func(a, b *store.Edge) bool { return a.Key == b.Key && a.Column == b.Column })
+	if byKey != nil && !s.order.IsAgainst(byKey[0]) {
+		slices.Reverse(byKey)
 	}
 	known := func(e *store.Edge) bool { return e.Held.Row != store.Varied && e.Wants.Row != store.Varied }
-	if c := crossing(ways[store.Across], ways[store.Across], func(a, b *store.Edge) bool { return known(a) && known(b) }); c != nil && found == nil {
-		found = append(found, c)
-	}
-	if c := crossing(ways[store.Upgrade], ways[store.Upgrade], func(a, b *store.Edge) bool { return a == b }); c != nil {
-		found = append(found, c)
-	} else if c := crossing(ways[store.Stronger], ways[store.Stronger], func(a, b *store.Edge) bool { return a.Held.Mode > b.Held.Mode }); c != nil {
-		found = append(found, c)
-	}
-	return found
+	first(byKey,
+		crossing(ways[store.Across], ways[store.Across], func(a, b *store.Edge) bool { return known(a) && known(b) }),
+		crossing(ways[store.Crossed], ways[store.Crossed], itself))
+	first(crossing(ways[store.Upgrade], ways[store.Upgrade], itself),
+		crossing(ways[store.Stronger], ways[store.Stronger], func(a, b *store.Edge) bool { return a.Held.Mode > b.Held.Mode }))
+
+	// A statement in the planner's order can cross another run of itself, or anything else that locks several rows.
+	several := slices.Concat(ways[store.Bulk], ways[store.Rising], ways[store.Falling])
+	first(crossing(ways[store.Bulk], several, func(a, b *store.Edge) bool {
+		return (a != b || a.Count > 1) && (a.Wants.Mode.Conflicts(b.Wants.Mode) || a.Wants.Origin == lock.Insert && b.Wants.Origin == lock.Insert)
+	}))
 }

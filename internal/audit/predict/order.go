@@ -2,122 +2,184 @@ package predict
 
 import (
 	"cmp"
-	"maps"
 	"slices"
+
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
 )
 
-// arrange orders the tables of a graph so that little traffic runs backward. Finding the least is NP-hard,
-// so it peels off sources and sinks greedily, which is exact without cycles, and then moves single tables while that helps.
-func arrange(arrows []Arrow) []string {
-	index := map[string]int{}
-	for _, a := range arrows {
-		index[a.From], index[a.To] = 0, 0
-	}
-	names := slices.Sorted(maps.Keys(index))
-	index = places(names)
-	g := weighted{out: make([][]link, len(names)), in: make([][]link, len(names))}
-	for _, a := range arrows {
-		from, to := index[a.From], index[a.To]
-		if from != to {
-			g.out[from] = append(g.out[from], link{to, a.Count})
-			g.in[to] = append(g.in[to], link{from, a.Count})
-		}
-	}
-	order := g.peel()
-	const maxPasses = 8
-	for pass := 0; pass < maxPasses && g.sift(order); pass++ {
-	}
-	ordered := make([]string, len(order))
-	for i, n := range order {
-		ordered[i] = names[n]
-	}
-	return ordered
+// overwhelming is how many times as much traffic must go the other way, for a child to come before its parent or for keys to fall.
+const overwhelming = 9
+
+// An Order is the one lock order that findings, hints and suggest all go by. It is the configured one as far as that goes.
+// Beyond that, parents come first and keys rise unless traffic is overwhelmingly the other way, and otherwise it is
+// the order that the least traffic breaks.
+type Order struct {
+	Tables []string `json:"tables"`
+	// Falling gives the key columns that are locked from high to low, for the tables that have any.
+	Falling map[string]FallingKey `json:"falling,omitempty"`
+
+	place  map[string]int
+	arrows []Arrow
 }
 
-// places numbers the tables of an order.
-func places(order []string) map[string]int {
-	place := make(map[string]int, len(order))
-	for i, name := range order {
-		place[name] = i
-	}
-	return place
+// A FallingKey is a key of which some columns fall.
+type FallingKey struct {
+	Key     string `json:"key"`     // as a store.Way has it
+	Columns []int  `json:"columns"` // as a store.Way numbers them
 }
 
-type weighted struct{ out, in [][]link }
-
-type link struct {
-	node   int
-	weight int64
+// OrderOf works out the order of a state.
+func OrderOf(s *store.State) *Order {
+	s = joinFamilies(s, Families(s))
+	return pairsOf(s).order(s)
 }
 
-func (g weighted) peel() []int {
-	outgoing := make([]int64, len(g.out))
-	incoming := make([]int64, len(g.out))
-	left := make([]int, len(g.out))
-	for n := range left {
-		left[n] = n
-		for _, l := range g.out[n] {
-			outgoing[n] += l.weight
-			incoming[l.node] += l.weight
+func (byPair pairs) order(s *store.State) *Order {
+	o := &Order{arrows: byPair.arrows(), Falling: map[string]FallingKey{}}
+	o.Tables = arrange(byPair.preferParents(o.arrows))
+	// The listed tables keep the places that they have between them, in their configured order.
+	rank := func(name string) int { return s.Tables[name].Rank }
+	listed := slices.DeleteFunc(slices.Clone(o.Tables), func(name string) bool { return rank(name) == 0 })
+	slices.SortStableFunc(listed, func(a, b string) int { return rank(a) - rank(b) })
+	for i, name := range o.Tables {
+		if rank(name) > 0 {
+			o.Tables[i] = listed[0]
+			listed = listed[1:]
 		}
 	}
-	var front, back []int
-	for len(left) > 0 {
-		side := &front
-		i := slices.IndexFunc(left, func(n int) bool { return incoming[n] == 0 })
-		if i < 0 {
-			side = &back
-			i = slices.IndexFunc(left, func(n int) bool { return outgoing[n] == 0 })
-		}
-		if i < 0 {
-			best := slices.MaxFunc(left, func(a, b int) int { return cmp.Compare(outgoing[a]-incoming[a], outgoing[b]-incoming[b]) })
-			side = &front
-			i = slices.Index(left, best)
-		}
-		n := left[i]
-		*side = append(*side, n)
-		left = slices.Delete(left, i, i+1)
-		for _, l := range g.out[n] {
-			incoming[l.node] -= l.weight
-		}
-		for _, l := range g.in[n] {
-			outgoing[l.node] -= l.weight
+	for _, name := range o.Tables {
+		if key := byPair.fallingKey(s, name); len(key.Columns) > 0 {
+			o.Falling[name] = key
 		}
 	}
-	slices.Reverse(back)
-	return append(front, back...)
+	return o
 }
 
-// sift moves each node to its best place, and reports whether any moved.
-func (g weighted) sift(order []int) (moved bool) {
-	cost := make([]int64, len(order)) // of standing after a node, rather than before it
-	for n := range order {
-		for _, l := range g.out[n] {
-			cost[l.node] += l.weight
+// preferParents gives the traffic that locks a child before its parent to the other direction, unless it is overwhelming.
+func (byPair pairs) preferParents(arrows []Arrow) []Arrow {
+	weights := slices.Clone(arrows)
+	for i, a := range arrows {
+		back, crossed := slices.BinarySearchFunc(arrows, Arrow{From: a.To, To: a.From}, compareArrows)
+		if crossed && a.toParent && !arrows[back].toParent && a.Count < overwhelming*arrows[back].Count {
+			weights[back].Count += a.Count
+			weights[i].Count = 0
 		}
-		for _, l := range g.in[n] {
-			cost[l.node] -= l.weight
-		}
-		at := slices.Index(order, n)
-		var total, present, least int64
-		best := 0
-		for i, other := range order {
-			total += cost[other]
-			if i == at {
-				present = total
-			} else if total < least {
-				least = total
-				best = i + 1
+	}
+	return weights
+}
+
+// directions sums up the directed edges within a table, and returns the key that most of them go by.
+func (byPair pairs) directions(table string) (traffic map[store.Way]int64, key string) {
+	traffic = map[store.Way]int64{}
+	byKey := map[string]int64{}
+	for _, e := range byPair.within(table) {
+		if e.Key != "" && isJudged(e) {
+			traffic[e.Way] += e.Count
+			byKey[e.Key] += e.Count
+			if key == "" || cmp.Or(cmp.Compare(byKey[e.Key], byKey[key]), cmp.Compare(key, e.Key)) > 0 {
+				key = e.Key
 			}
 		}
-		clear(cost)
-		if least < present {
-			if best > at {
-				best--
+	}
+	return traffic, key
+}
+
+func (byPair pairs) fallingKey(s *store.State, name string) (falling FallingKey) {
+	t := s.Tables[name]
+	if t.Rank > 0 {
+		falling.Key = columnNames(t.Key)
+		for i, column := range t.Key {
+			if column.Descending {
+				falling.Columns = append(falling.Columns, min(i, store.KeyColumns-1))
 			}
-			moved = true
-			_ = slices.Insert(slices.Delete(order, at, at+1), best, n) // in place: the length is unchanged
+		}
+		return falling
+	}
+	traffic, key := byPair.directions(name)
+	falling.Key = key
+	for column := range store.KeyColumns {
+		down := traffic[store.Way{Direction: store.Falling, Key: key, Column: column}]
+		up := traffic[store.Way{Direction: store.Rising, Key: key, Column: column}]
+		if down > 0 && down >= overwhelming*up && t.Schema != "" { // advisory locks have no key to set
+			falling.Columns = append(falling.Columns, column)
 		}
 	}
-	return moved
+	return falling
+}
+
+// Place gives a table's place, and whether it has one.
+func (o *Order) Place(table string) (place int, placed bool) {
+	if o.place == nil {
+		o.place = places(o.Tables)
+	}
+	place, placed = o.place[table]
+	return place, placed
+}
+
+func (o *Order) before(a, b string) bool {
+	placeA, _ := o.Place(a)
+	placeB, _ := o.Place(b)
+	return placeA < placeB
+}
+
+// IsAgainst reports whether an edge runs against the order. Tables that have no place come last, by name.
+func (o *Order) IsAgainst(e *store.Edge) bool {
+	switch e.Direction {
+	case "":
+		held, heldIsPlaced := o.Place(e.Held.Table)
+		wants, wantsIsPlaced := o.Place(e.Wants.Table)
+		if heldIsPlaced && wantsIsPlaced {
+			return wants < held
+		}
+		return wantsIsPlaced || !heldIsPlaced && e.Wants.Table < e.Held.Table
+	case store.Rising, store.Falling:
+		key := o.Falling[e.Wants.Table]
+		return (e.Direction == store.Falling) != (key.Key == e.Key && slices.Contains(key.Columns, e.Column))
+	}
+	return true
+}
+
+// Sorted returns a claim whose key is sorted as the order has it.
+func (o *Order) Sorted(c event.Claim) event.Claim {
+	key, falls := o.Falling[c.Table()]
+	if !falls {
+		key = o.Falling[c.Name]
+	}
+	if key.Key != columnNames(c.Key) {
+		return c
+	}
+	c.Key = slices.Clone(c.Key)
+	for i := range c.Key {
+		c.Key[i].Descending = slices.Contains(key.Columns, min(i, store.KeyColumns-1))
+	}
+	return c
+}
+
+// ComesFirst reports whether one table will come before another, once a deadlock between them has been counted.
+// It changes nothing, so an order can be shared for it.
+func (o *Order) ComesFirst(a, b event.Claim, isParent, isChild bool) bool {
+	name := func(c event.Claim) string {
+		if slices.Contains(o.Tables, c.Table()) {
+			return c.Table()
+		}
+		return c.Name // it may be of a family
+	}
+	count := func(from, to event.Claim) int64 {
+		if at, seen := slices.BinarySearchFunc(o.arrows, Arrow{From: name(from), To: name(to)}, compareArrows); seen {
+			return o.arrows[at].Count
+		}
+		return 0
+	}
+	// One of the two directions is the deadlock's victim's, and the other its survivor's.
+	there, back := count(a, b)+1, count(b, a)+1
+	switch {
+	case isParent && !isChild:
+		return back < overwhelming*there
+	case isChild && !isParent:
+		return there >= overwhelming*back
+	case there == back:
+		return name(a) < name(b)
+	}
+	return slices.Index(o.Tables, name(a)) < slices.Index(o.Tables, name(b))
 }

@@ -171,3 +171,30 @@ func trace(cameBy []*arc, start *arc) (ring cycle) {
 	slices.Reverse(ring)
 	return ring
 }
+
+// OnCycles returns the edges that may lie on any cycle, and not only on the shortest ones that a report gives.
+// It leaves out those of fixtures, which cross nearly everything.
+func OnCycles(s *store.State) (found []*store.Edge) {
+	var between []*store.Edge
+	troubled := map[string]bool{} // the tables within which some edge does not rise
+	for _, e := range s.Edges {
+		if e.Direction == "" && !e.Has(store.Fixture) {
+			between = append(between, e)
+		} else if e.Direction != "" && e.Direction != store.Rising {
+			troubled[e.Wants.Table] = true
+		}
+	}
+	g := newGraph(between)
+	component := g.components()
+	for _, e := range between {
+		if component[g.ids[heldNode(e)]] == component[g.ids[requestNode(e)]] {
+			found = append(found, e)
+		}
+	}
+	for _, e := range s.Edges {
+		if e.Direction != "" && troubled[e.Wants.Table] {
+			found = append(found, e)
+		}
+	}
+	return found
+}

@@ -16,47 +16,48 @@ import (
 // maxChanges bounds the pairs of statements that a suggestion lists for one table.
 const maxChanges = 10
 
-// Suggest writes a config with the order that the least traffic breaks, and the statements that would have to change.
+// Suggest writes a config with the order of the findings, and the statements that would have to change.
 func Suggest(s *store.State) string {
+	applications, dropped := s.Applications, s.Dropped
+	s = joinFamilies(s, Families(s))
 	byPair := pairsOf(s)
-	order := arrange(byPair.arrows())
-	place := places(order)
+	order := byPair.order(s)
 	into := map[string][]*store.Edge{}
 	for _, e := range s.Edges {
-		if isJudged(e) && e.Direction != store.Across {
+		if IsRejected(e) {
 			into[e.Wants.Table] = append(into[e.Wants.Table], e)
 		}
 	}
 	var transactions int64
-	for _, t := range s.Applications {
+	for _, t := range applications {
 		transactions += t.Transactions
 	}
 
 	var entries strings.Builder
 	changes := 0
-	for _, name := range order {
-		entry := suggestEntry(s, name, into[name])
+	for _, name := range order.Tables {
+		entry := suggestEntry(order, name, into[name])
 		against := slices.DeleteFunc(into[name], func(e *store.Edge) bool {
-			return place[e.Held.Table] < place[name] || e.Held.Table == name && e.Direction != store.Upgrade && !entry.brokenBy(e)
+			return !order.IsAgainst(e) || e.Key != "" && entry.guardedBy != ""
 		})
 		changes += writeChanges(s, &entries, against)
 		entry.write(&entries)
 	}
 	var out strings.Builder
-	fmt.Fprintf(&out, "# Suggested by pglockorder (transactions seen: %d): the order that the least traffic breaks.\n", transactions)
+	fmt.Fprintf(&out, "# Suggested by pglockorder (transactions seen: %d): parents first, unless nearly all traffic goes the other way.\n", transactions)
 	if changes == 0 {
 		out.WriteString("# Everything seen so far keeps it.\n")
-		if cycles, _ := byPair.cycles(place); len(cycles) > 0 {
+		if cycles, _ := byPair.cycles(order); len(cycles) > 0 && cycles[0].assumption() == noAssumption {
 			out.WriteString("# Yet `pglockorder report` lists potential deadlocks, through locks that enforce does not order.\n")
 		}
 	} else {
-		fmt.Fprintf(&out, "# First change the statements marked CHANGE (pairs: %d): enforce would reject them.\n", changes)
+		fmt.Fprintf(&out, "# First change the statements marked CHANGE (pairs: %d), or accept them in a baseline: enforce would reject them.\n", changes)
 	}
-	if s.Dropped > 0 {
+	if dropped > 0 {
 		out.WriteString("# The audit reached one of its limits, so some transactions were left out.\n")
 	}
 	out.WriteString("# Run it in shadow until `pglockorder report` shows nothing to reject, then add `mode: enforce`.\n")
-	if len(order) == 0 {
+	if len(order.Tables) == 0 {
 		return out.String() + "# No transaction has taken two locks yet.\norder: []\n"
 	}
 	return out.String() + "order:\n" + entries.String()
@@ -64,52 +65,36 @@ func Suggest(s *store.State) string {
 
 type entry struct {
 	table     string
-	key       string
-	falling   map[int]bool // by column
-	setKey    bool
+	falling   FallingKey
 	guardedBy string
 }
 
-func suggestEntry(s *store.State, name string, edges []*store.Edge) entry {
-	e := entry{table: name, falling: map[int]bool{}}
-	traffic := map[store.Way]int64{}
-	byKey := map[string]int64{}
-	var directed []*store.Edge
-	for _, edge := range edges {
-		if edge.Key != "" {
-			directed = append(directed, edge)
-			traffic[edge.Way] += edge.Count
-			byKey[edge.Key] += edge.Count
-			if e.key == "" || cmp.Or(cmp.Compare(byKey[edge.Key], byKey[e.key]), cmp.Compare(e.key, edge.Key)) > 0 {
-				e.key = edge.Key
-			}
-		}
+// suggestEntry frees a table from row order if its rows go in any order, but always under one gate.
+func suggestEntry(order *Order, name string, edges []*store.Edge) entry {
+	e := entry{table: name, falling: order.Falling[name]}
+	directed := slices.DeleteFunc(slices.Clone(edges), func(edge *store.Edge) bool { return edge.Key == "" })
+	if !slices.ContainsFunc(directed, order.IsAgainst) {
+		return e
 	}
-	along := func(d store.Direction, column int) int64 {
-		return traffic[store.Way{Direction: d, Key: e.key, Column: column}]
-	}
-	for column := range store.KeyColumns {
-		e.falling[column] = along(store.Falling, column) > along(store.Rising, column)
-		e.setKey = e.setKey || e.falling[column]
-	}
-	if s.Tables[name].Schema == "" {
-		// Advisory locks have no key to set.
-		e.falling = nil
-		e.setKey = false
-	}
-	if slices.ContainsFunc(directed, e.brokenBy) {
-		gate := commonGate(directed[0], directed[0])
-		if gate != name && !slices.ContainsFunc(directed, func(edge *store.Edge) bool {
-			return commonGate(edge, directed[0]) != gate || commonGate(edge, edge) != gate
-		}) {
-			e.guardedBy = gate
-		}
+	gate := OwnGate(directed[0])
+	lacksGate := func(edge *store.Edge) bool { return commonGate(edge, directed[0]) != gate || OwnGate(edge) != gate }
+	if gate != name && !slices.ContainsFunc(directed, lacksGate) {
+		e.guardedBy = gate
 	}
 	return e
 }
 
-func (e entry) brokenBy(edge *store.Edge) bool {
-	return e.guardedBy == "" && (edge.Direction == store.Falling) != (edge.Key == e.key && e.falling[edge.Column])
+// String spells the key as the config does.
+func (k FallingKey) String() string {
+	columns := strings.Split(k.Key, store.KeySeparator)
+	for i, name := range columns {
+		name = sqltext.Identifier(name)
+		if slices.Contains(k.Columns, min(i, store.KeyColumns-1)) {
+			name += " desc"
+		}
+		columns[i] = scalar(name)
+	}
+	return strings.Join(columns, ", ")
 }
 
 func scalar(text string) string {
@@ -122,7 +107,7 @@ func scalar(text string) string {
 }
 
 func (e entry) write(out *strings.Builder) {
-	if !e.setKey && e.guardedBy == "" {
+	if len(e.falling.Columns) == 0 && e.guardedBy == "" {
 		fmt.Fprintf(out, "  - %s\n", scalar(e.table))
 		return
 	}
@@ -131,15 +116,7 @@ func (e entry) write(out *strings.Builder) {
 		fmt.Fprintf(out, "    guarded_by: %s  # its rows go in any order, but always under that lock: check that it is the same one\n", scalar(e.guardedBy))
 		return
 	}
-	columns := strings.Split(e.key, store.KeySeparator)
-	for i, name := range columns {
-		name = sqltext.Identifier(name)
-		if e.falling[min(i, store.KeyColumns-1)] {
-			name += " desc"
-		}
-		columns[i] = scalar(name)
-	}
-	fmt.Fprintf(out, "    key: [%s]  # most transactions lock in this direction\n", strings.Join(columns, ", "))
+	fmt.Fprintf(out, "    key: [%s]  # nearly all transactions lock in this direction\n", e.falling)
 }
 
 func writeChanges(s *store.State, out *strings.Builder, against []*store.Edge) (count int) {

@@ -15,7 +15,7 @@ import (
 )
 
 // batchSteps is the size at which a batch is folded into the state. If that falls behind, a batch
-// takes no new sequences past twice as many.
+// takes no new sequences past twice as many, or under check a hundred times.
 const batchSteps = 8192
 
 // An Auditor gathers what connections see. They only count it in a batch, which is analysed off their path.
@@ -23,6 +23,8 @@ type Auditor struct {
 	statements [event.None + 1]atomic.Uint64
 	container  contain.Container
 	onDrop     func()
+	pairs      pairTable
+	batchRoom  int // steps
 
 	mu      sync.Mutex // guards the fields up to the next mutex
 	batch   batch
@@ -48,11 +50,11 @@ func newBatch() batch {
 }
 
 // variant returns the hash under which a sequence with certain advisory keys is counted.
-func (b *batch) variant(hash, keys uint64) uint64 {
+func (b *batch) variant(hash, keys uint64, room int) uint64 {
 	switch exact := hash ^ keys; {
 	case keys == 0 || b.sequences[exact] != nil:
 		return exact
-	case b.variants[hash] < store.MaxVariants && b.steps < 2*batchSteps:
+	case b.variants[hash] < store.MaxVariants && b.steps < room:
 		b.variants[hash]++
 		return exact
 	}
@@ -63,7 +65,15 @@ type traffic struct{ transactions, rejectable atomic.Int64 }
 
 // New returns an auditor that goes on from a state. It calls onDrop when it has no room for something.
 func New(state *store.State, container contain.Container, onDrop func()) *Auditor {
-	return &Auditor{state: state, container: container, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
+	state.Narrow()
+	return &Auditor{pairs: make(pairTable, 1<<16), batchRoom: 2 * batchSteps, state: state, container: container, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
+}
+
+// Widen raises the limits, for a test suite. It must come before any other call.
+func (a *Auditor) Widen() {
+	a.state.Widen()
+	a.pairs = make(pairTable, 1<<20)
+	a.batchRoom = 100 * batchSteps
 }
 
 // A Source is a connection's link to the auditor.
@@ -71,7 +81,7 @@ type Source struct {
 	auditor               *Auditor
 	database, application string
 	traffic               *traffic
-	hash                  uint64
+	hash, databaseHash    uint64
 }
 
 // Source returns the link for a connection.
@@ -85,7 +95,7 @@ func (a *Auditor) Source(c event.Client) Source {
 	if a.sources[name] == nil {
 		a.sources[name] = &traffic{}
 	}
-	return Source{a, c.Database, name, a.sources[name], uint64(store.Hash(c.Database, name))}
+	return Source{a, c.Database, name, a.sources[name], uint64(store.Hash(c.Database, name)), uint64(store.Hash(c.Database))}
 }
 
 // Statement counts a statement.
@@ -121,22 +131,27 @@ func (s *Source) Finish(txn Transaction) {
 		s.traffic.rejectable.Add(1)
 	}
 	rec := txn.Recorder
+	if len(rec.values) > 1 {
+		s.auditor.pairs.cross(rec, s.databaseHash)
+	}
 	hash, edges := rec.finish(txn.Held, s.hash)
-	if !edges {
+	if !edges && !txn.Rejectable {
 		return
 	}
 	a := s.auditor
 	keys := rec.advisoryKeys()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	hash = a.batch.variant(hash, keys)
+	hash = a.batch.variant(hash, keys, a.batchRoom)
 	q := a.batch.sequences[hash]
-	if rec.overflown || q == nil && a.batch.steps >= 2*batchSteps {
-		a.batch.Dropped++
+	if rec.overflown {
+		a.batch.Drop(store.OnSteps)
 		a.onDrop()
 	}
 	if q == nil {
-		if a.batch.steps >= 2*batchSteps {
+		if a.batch.steps >= a.batchRoom {
+			a.batch.Drop(store.OnBatch)
+			a.onDrop()
 			return
 		}
 		q = s.newSequence(rec, txn.Held, txn.View, txn.Ended)
@@ -148,32 +163,31 @@ func (s *Source) Finish(txn Transaction) {
 		}
 	}
 	q.count++
+	if txn.Rejectable {
+		q.rejectable++
+	}
 	q.last = txn.Ended
 	for i := range min(len(q.steps), len(rec.steps)) {
 		q.steps[i].row = q.steps[i].row.With(rec.steps[i].row)
+		q.steps[i].condition = q.steps[i].condition.With(rec.steps[i].condition)
 	}
 }
 
+// newSequence copies the steps and their SQL. Redacting that is left to the fold, since other connections wait for the mutex.
 func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, now time.Duration) *sequence {
-	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), migration: rec.migrates(), first: now}
-	for _, step := range q.steps {
-		text := func(ref lock.Ref) string {
-			source := &lock.Statement{Shape: step.shape}
-			if i, kept := held.Transaction.Find(ref); kept {
-				source = held.Transaction.Statement(i)
-			} else if i := step.inSession - 1; i >= 0 && i < held.Session.Statements() && held.Session.Statement(i).Fingerprint == step.fingerprint {
-				source = held.Session.Statement(i)
+	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), dialect: view.Dialect, first: now}
+	q.migration, q.fixture = rec.migrates()
+	q.sql = map[lock.Ref][]byte{}
+	for i := range q.steps {
+		step := &q.steps[i]
+		for _, ref := range [...]lock.Ref{step.statement, step.rose, step.fell, step.crossed[0], step.crossed[1]} {
+			if at, kept := held.Transaction.Find(ref); kept && q.sql[ref] == nil {
+				q.sql[ref] = slices.Clone(held.Transaction.Statement(at).Text)
 			}
-			return store.Shorten(view.Statement(source, now).Redacted)
 		}
-		texts := stepTexts{first: text(step.statement)}
-		if step.rose != (lock.Ref{}) {
-			texts.rose = text(step.rose)
+		if at := step.inSession - 1; at >= 0 && at < held.Session.Statements() && held.Session.Statement(at).Fingerprint == step.fingerprint {
+			step.shape = view.Statement(held.Session.Statement(at), now).Redacted
 		}
-		if step.fell != (lock.Ref{}) {
-			texts.fell = text(step.fell)
-		}
-		q.texts = append(q.texts, texts)
 	}
 	return q
 }
@@ -219,4 +233,13 @@ func (a *Auditor) fold() {
 	if a.state.Dropped > dropped {
 		a.onDrop()
 	}
+}
+
+// Forget drops what was last seen before some time.
+func (a *Auditor) Forget(before time.Time) {
+	a.With(func(state *store.State, _ uint64) {
+		if state.Forget(before) {
+			a.edition++
+		}
+	})
 }

@@ -1,13 +1,17 @@
 package record
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
+	"pglockorder/policy/lock"
 )
 
 const (
@@ -27,20 +31,27 @@ func (a *Auditor) observe(c event.Client, o store.Observation, locks ...event.Lo
 		if l.Table != "" && !slices.Contains(o.Tables, l.Table) {
 			o.Tables = append(o.Tables, l.Table)
 		}
-		if text := store.Shorten(l.Redacted); text != "" && !slices.Contains(o.Statements, text) {
+		if text := store.Shorten(callsite.WithoutTraces(l.Redacted)); text != "" && !slices.Contains(o.Statements, text) {
 			o.Statements = append(o.Statements, text)
 		}
 	}
+	a.add(store.Hash(identity...).String(), c, o)
+}
+
+func (a *Auditor) add(id string, c event.Client, o store.Observation) {
 	now := time.Now().UTC().Truncate(time.Second)
+	o.Databases = []string{c.Database}
 	o.Tally = store.Tally{Count: 1, First: now, Last: now, Applications: []string{c.Application}}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.batch.AddObservation(store.Hash(identity...).String(), &o)
+	a.batch.AddObservation(id, &o)
 }
 
 // Violation notes a statement that broke a rule.
 func (a *Auditor) Violation(v *event.Violation) {
 	o := store.Observation{Kind: store.Kind(v.Rule.String()), Severity: store.Advice, Summary: v.Summary(), Fix: v.Fix, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
+	o.Steps = v.Steps
+	o.Novel = v.Held != nil && v.Held.Claim.Origin == lock.Insert
 	if v.Rejectable {
 		o.Severity = store.Error
 	}
@@ -51,8 +62,9 @@ func (a *Auditor) Violation(v *event.Violation) {
 	}
 }
 
-// Deadlock reports whether the victim's transaction, with the same statements and rows, was a victim shortly before.
+// Deadlock notes one, and reports whether the victim's transaction, with the same statements and rows, was a victim shortly before.
 func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
+	a.noteDeadlock(d)
 	victim, now := d.Cycle[0], event.Now()
 	signature := store.Hash(victim.Database, victim.Application, victim.Holds.Subject(), victim.Holds.Fingerprint.String(),
 		victim.Wants.Subject(), victim.Wants.Fingerprint.String())
@@ -95,4 +107,33 @@ func (a *Auditor) Wrapper() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.batch.Wrappers++
+}
+
+// noteDeadlock keeps a deadlock as a finding, without its keys. Those on the same tables are one.
+func (a *Auditor) noteDeadlock(d *event.Deadlock) {
+	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Fix: d.Fix, Novel: true}
+	move := func(l event.Lock) store.Move {
+		l.Key = nil
+		text := store.Shorten(callsite.WithoutTraces(l.Redacted))
+		if text != "" {
+			o.Statements = store.Union(o.Statements, []string{text}, 2*len(d.Cycle))
+		}
+		if l.Table != "" {
+			o.Tables = store.Union(o.Tables, []string{l.Table}, 2*len(d.Cycle))
+		}
+		return store.NewMove(l.Table, l.Subject(), text)
+	}
+	for _, p := range d.Cycle {
+		if p.Holds.Number == p.Wants.Number && p.Holds.Subject() == p.Wants.Subject() && p.Certain && len(d.Cycle) > 2 {
+			continue // it only stood in the queue for a row
+		}
+		column := store.Column{Name: callsite.Of(p.Wants.Redacted).Name, Applications: []string{p.Application}, Change: p.Change}
+		column.Takes = move(p.Holds)
+		column.WaitsFor = move(p.Wants)
+		o.Interleaving = append(o.Interleaving, column)
+		o.Steps = append(o.Steps, event.NewStep(p.Wants.Gist, p.Wants.Claim, p.Holds.Claim))
+	}
+	slices.Sort(o.Tables)
+	o.Summary = "a deadlock happened on " + cmp.Or(strings.Join(o.Tables, ", "), "locks that were not seen")
+	a.add(store.Hash(append([]string{string(store.Deadlock)}, o.Tables...)...).String(), d.Cycle[0].Client, o)
 }

@@ -10,6 +10,7 @@ import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
+	"pglockorder/internal/need"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -28,13 +29,15 @@ func newClient(a *Auditor) *client {
 func (c *client) transact(text []byte, requests ...*lock.Request) {
 	tx := c.held.Transaction
 	for _, r := range requests {
-		c.recorder.Note(c.held, r, tx.Open(lock.Statement{Fingerprint: uint64(r.Table.ID), Text: text}))
+		c.recorder.Note(c.held, Request{r, &noHint, tx.Open(lock.Statement{Fingerprint: uint64(r.Table.ID), Text: text})})
 		tx.Add(r)
 	}
 	c.source.Finish(Transaction{Recorder: &c.recorder, Held: c.held})
 	c.recorder.Reset()
 	tx.Reset()
 }
+
+var noHint = need.Hint{Source: &need.Source{}}
 
 var byID = &lock.Key{ID: 1, Columns: []lock.KeyColumn{{Name: "id"}}, Unique: true}
 

@@ -1,9 +1,6 @@
 package record
 
 import (
-	"math/bits"
-	"slices"
-
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/need"
 	"pglockorder/policy"
@@ -11,8 +8,9 @@ import (
 )
 
 const (
-	// maxSteps bounds the distinct pairs of statement and table that are followed in one transaction.
-	maxSteps = 64
+	// MaxSteps bounds the distinct pairs of statement and table that are followed in one transaction, and MaxStepsInCheck does so under check.
+	MaxSteps        = 256
+	MaxStepsInCheck = 4096
 	// maxSessionLocks bounds the session advisory locks that count as held when a transaction starts.
 	maxSessionLocks = 4
 	// sessionSearch is how many of the session's latest locks are looked at to see whether one is still held.
@@ -21,88 +19,184 @@ const (
 
 // A Recorder follows the order in which one transaction takes its locks. The zero value is ready.
 type Recorder struct {
-	// Held is what is held now. Saving and restoring it follows a savepoint.
-	Held Steps
+	// Checking raises the limit on steps.
+	Checking bool
 
 	steps     []step
+	held      Steps
 	session   Steps // those that an unlock can release
+	values    []value
+	rewrites  bool         // the latest UPDATE is of a row that the transaction has written before
+	recheck   lock.Request // a copy of its check
 	overflown bool
 }
 
 // Reset readies the recorder for another transaction.
-func (rec *Recorder) Reset() { *rec = Recorder{steps: rec.steps[:0]} }
+func (rec *Recorder) Reset() {
+	if cap(rec.steps) > lowBits {
+		rec.steps = nil
+	}
+	*rec = Recorder{steps: rec.steps[:0], values: rec.values[:0]}
+}
 
-// Note records a request of the statement that the ledger opened last, before the request is added to it.
+// A Mark is what a recorder goes back to at ROLLBACK TO.
+type Mark struct {
+	held   Steps
+	values int
+}
+
+// Mark returns the present point.
+func (rec *Recorder) Mark() Mark { return Mark{rec.held, len(rec.values)} }
+
+// Rewind releases what was taken since a mark. The steps stay, since they could wait.
+func (rec *Recorder) Rewind(m Mark) {
+	rec.held = m.held
+	rec.values = rec.values[:min(m.values, len(rec.values))]
+}
+
+// A Request is one of the statement that the ledger opened last.
+type Request struct {
+	*lock.Request
+	*need.Hint
+	Statement lock.Ref
+}
+
+// Note records a request before it is added to the ledger.
 //
 // After UPDATE a, UPDATE b and UPDATE a of a lower row, there are two steps. The step of b came after {a}.
 // The step of a came after {a, b} the second time, and went below {a}.
-func (rec *Recorder) Note(held policy.Held, r *lock.Request, statement lock.Ref) {
+func (rec *Recorder) Note(held policy.Held, r Request) {
+	// Updating a row checks its foreign keys only if they change, or if the transaction has written the row before.
 	if r.Origin == lock.Recheck || r.Rewritten {
-		return
+		if !rec.rewrites {
+			return
+		}
+		rec.recheck = *r.Request
+		rec.recheck.Origin = lock.Recheck
+		r.Request = &rec.recheck
 	}
 	rec.followSession(held.Session)
+	otherArms := rec.inOtherArms(r)
+	rec.held.remove(otherArms)
+	at := rec.note(held, r)
+	rec.held.add(otherArms)
+	if at >= 0 && (r.Via == nil || !r.Via.May) {
+		rec.noteValues(r, at)
+	}
+}
+
+// inOtherArms returns the steps that the same statement has taken in another arm of an IF.
+func (rec *Recorder) inOtherArms(r Request) (steps Steps) {
+	for i := 0; r.Via != nil && i < len(rec.steps); i++ {
+		if s := &rec.steps[i]; s.heldBy == r.Statement && rec.held.has(i) && s.via.Excludes(r.Via) {
+			steps.add(only(i))
+		}
+	}
+	return steps
+}
+
+// note returns the request's step, or -1 if it needs none.
+func (rec *Recorder) note(held policy.Held, r Request) int {
 	mode := r.Mode
 	if r.Origin == lock.Insert {
 		mode = r.TableMode() // nobody else can see the new rows
 	}
 	earlier := rec.earlierIn(r.Table, mode)
-	if earlier.coversTable {
-		return
+	if r.Origin == lock.Update {
+		rec.rewrites = earlier.exists && r.Named && held.Transaction.Holding(r.Table, r.Key, r.Rows[0], r.Mode).Written
+	}
+	if earlier.coversTable && (r.Origin != lock.Insert || earlier.insert >= 0 || earlier.keepsWritersOut) {
+		return earlier.insertFor(r)
 	}
 	var rows need.Rows
 	if earlier.exists && !mode.OnTable() {
-		rows.Assess(held.Transaction, held.Session, r)
-		if rows.AllHeld || mayBeOwn(held.Transaction, r, earlier) {
-			return
+		rows.Assess(held.Transaction, held.Session, r.Request)
+		if rows.AllHeld || mayBeOwn(held.Transaction, r.Request, earlier) {
+			return -1
 		}
 	} else if r.Named {
 		rows.First = r.Rows[0]
+		rows.Count = len(r.Rows)
 	}
 
-	source := held.Transaction.Statement(held.Transaction.Statements() - 1)
-	at := rec.step(&r.Claim, mode, source, store.TagOf(r))
+	at := rec.stepFor(held.Transaction, r, mode)
 	if at < 0 {
-		return
+		return -1
 	}
 	s := &rec.steps[at]
-	if s.statement == (lock.Ref{}) {
-		s.statement = statement
-	}
 	wait := need.WaitOf(&r.Claim)
 	s.deferred = wait == need.AtCommit
-	if s.deferred {
-		return
+	switch {
+	case s.deferred && r.Origin == lock.ForeignKey:
+		s.noteOwnOrder(held.Transaction, r.Request, at)
+		s.noteCallSites(r.Statement)
+	case wait == need.Now && earlier.coversTable:
+		s.gatedBy(rec.held)
+		s.bulk = s.bulk || r.Several
+	case wait == need.Now && !rows.MaybeFound:
+		rec.noteWait(held, r, at, &rows, earlier.exists)
 	}
-	if wait == need.Now && !rows.MaybeFound {
-		upgrades := rec.noteWait(held.Transaction, r, s, &rows.OnFirst)
-		severalRows := earlier.exists || !r.Single
-		if !upgrades && !mode.OnTable() && severalRows && !r.Table.AnyOrder && !held.Guarded(r.Table) {
-			rec.noteDirections(held, r, at, rows.First)
-			s.noteCallSites(statement)
-		}
+	if !s.deferred && r.Origin != lock.Recheck {
+		rec.hold(at, r)
 	}
-	rec.Held |= 1 << at
+	return at
+}
+
+func (rec *Recorder) hold(at int, r Request) {
+	if !rec.held.has(at) {
+		rec.steps[at].heldBy = r.Statement
+		rec.held.add(only(at))
+	}
 	if r.Session {
-		rec.session |= 1 << at
+		rec.session.add(only(at))
 	}
+}
+
+func (rec *Recorder) stepFor(tx *lock.Ledger, r Request, mode lock.Mode) int {
+	row := store.TagOf(r.Request)
+	if r.Via != nil && r.Via.May && r.Table.IsAdvisory() {
+		row = store.Varied // both arms of an IF that sorts two keys are noted
+	}
+	count := len(rec.steps)
+	at := rec.step(&r.Claim, mode, tx.Statement(tx.Statements()-1), row)
+	if at < 0 {
+		return -1
+	}
+	s := &rec.steps[at]
+	if at == count {
+		s.condition = r.Condition
+	}
+	s.condition = s.condition.With(r.Condition)
+	if s.statement == (lock.Ref{}) {
+		s.statement = r.Statement
+		s.source = r.Source
+	}
+	return at
 }
 
 // earlierSteps sums up the held steps of one table, with a view to a request in some mode.
 type earlierSteps struct {
-	exists      bool
-	coversTable bool // a table lock makes the request needless
-	coversMode  bool // some rows are held strongly enough, or are new
+	exists          bool
+	coversTable     bool // a table lock makes the request needless
+	keepsWritersOut bool // one makes all of its rows the transaction's own
+	insert          int  // an earlier INSERT's step, or -1
+	coversMode      bool // some rows are held strongly enough, or are new
 }
 
 func (rec *Recorder) earlierIn(table *lock.Table, mode lock.Mode) (earlier earlierSteps) {
+	earlier.insert = -1
 	covering := lock.Exclusive
 	if mode.OnTable() {
 		covering = mode
 	}
 	for i := range rec.steps {
 		s := &rec.steps[i]
-		if s.table.ID == table.ID && rec.Held.has(i) {
+		if s.table.ID == table.ID && rec.held.has(i) {
 			earlier.exists = true
+			earlier.keepsWritersOut = earlier.keepsWritersOut || s.tableMode.Covers(lock.ShareRowExclusive)
+			if s.origin == lock.Insert {
+				earlier.insert = i
+			}
 			earlier.coversTable = earlier.coversTable || s.tableMode.Covers(covering)
 			earlier.coversMode = earlier.coversMode || s.mode.Covers(mode) || s.origin == lock.Insert
 		}
@@ -121,58 +215,64 @@ func mayBeOwn(tx *lock.Ledger, r *lock.Request, earlier earlierSteps) bool {
 	return tx.MayHoldByAnotherName(r)
 }
 
-// noteWait records that a step can wait while the present steps are held, and reports whether it upgrades a shared lock.
-func (rec *Recorder) noteWait(tx *lock.Ledger, r *lock.Request, s *step, onRow *lock.Holding) (upgrades bool) {
-	s.after |= rec.Held
-	s.always &= rec.Held
+// insertFor returns the step that stands for all of a transaction's INSERTs into a table, if the request is another.
+func (earlier earlierSteps) insertFor(r Request) int {
+	if r.Origin != lock.Insert || earlier.keepsWritersOut {
+		return -1
+	}
+	return earlier.insert
+}
+
+// noteWait records that a step can wait while the present steps are held, and how its rows lie to theirs.
+func (rec *Recorder) noteWait(held policy.Held, r Request, at int, rows *need.Rows, tableIsHeld bool) {
+	s, tx, onRow := &rec.steps[at], held.Transaction, &rows.OnFirst
+	s.waitAfter(rec.held, rec.held.has(at))
 	s.firstHand = s.firstHand || !onRow.Exclusive || len(r.Rows) != 1
-	upgrades = onRow.Shared.Exists() && !onRow.Exclusive
-	if upgrades {
-		s.upgrades |= rec.stepOf(tx, onRow.Shared)
-	} else if onRow.Weaker.Exists() && !r.Table.IsAdvisory() {
-		s.strengthens |= rec.stepOf(tx, onRow.Weaker)
+	if onRow.Shared.Exists() && !onRow.Exclusive {
+		s.upgrades.add(rec.stepOf(tx, onRow.Shared))
+		return
 	}
-	return upgrades
-}
-
-// followSession keeps the steps in line with the advisory locks that outlive transactions.
-func (rec *Recorder) followSession(session *lock.Ledger) {
-	if rec.session&rec.Held != 0 {
-		rec.dropReleased(session)
+	if onRow.Weaker.Exists() && !r.Table.IsAdvisory() {
+		s.strengthens.add(rec.stepOf(tx, onRow.Weaker))
 	}
-	if len(rec.steps) == 0 && session.Len() > 0 {
-		rec.inherit(session)
+	if !tableIsHeld && r.Single || r.Origin == lock.Recheck || r.Table.AnyOrder || held.Guarded(r.Table) {
+		return
+	}
+	s.bulk = s.bulk || r.Several || r.Sequence == lock.Unordered && rows.Count > 1 && !r.Single && need.TraitsOf(r.Origin).Target
+	if !s.mode.OnTable() {
+		rec.noteDirections(held, r.Request, at, rows.First)
+		s.noteCallSites(r.Statement)
 	}
 }
 
-func (rec *Recorder) dropReleased(session *lock.Ledger) {
+// NoteSeveral records that a statement's claim, whose rows were not named, has turned out to lock several in the planner's order.
+func (rec *Recorder) NoteSeveral(c *lock.Claim, fingerprint uint64) {
 	for i := range rec.steps {
-		stays := !rec.session.has(i)
-		for n := session.Len() - 1; !stays && n >= max(0, session.Len()-sessionSearch); n-- {
-			l := session.At(n)
-			stays = l.State.Counts() && rec.steps[i].row.Overlaps(store.TagOfRow(l.Value))
-		}
-		if !stays {
-			rec.Held &^= 1 << i
+		if s := &rec.steps[i]; s.fingerprint == fingerprint && s.table.ID == c.Table.ID && s.origin == c.Origin && s.via == c.Via {
+			s.bulk = s.waits
 		}
 	}
 }
 
-// inherit makes steps of the latest advisory locks that the session holds.
-func (rec *Recorder) inherit(session *lock.Ledger) {
-	for i := max(0, session.Len()-maxSessionLocks); i < session.Len(); i++ {
-		if l := session.At(i); l.State.Counts() {
-			at := rec.step(l.Claim, l.Mode, session.Statement(l.Statement), store.TagOfRow(l.Value))
-			rec.steps[at].inSession = l.Statement + 1
-			rec.Held = rec.Held | 1<<at
-			rec.session = rec.session | 1<<at
+// Held yields the locks of the steps that are held.
+func (rec *Recorder) Held(yield func(lock.Claim) bool) {
+	for i := range rec.steps {
+		if s := &rec.steps[i]; rec.held.has(i) && !yield(lock.Claim{Table: s.table, Mode: s.mode, Origin: s.origin, Via: s.via}) {
+			return
 		}
 	}
 }
 
 // step finds or adds a step. With no room left, it makes do with another statement's, or gives -1.
 func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.Statement, row store.RowTag) int {
-	full := len(rec.steps) == maxSteps
+	room := MaxSteps
+	if rec.Checking {
+		room = MaxStepsInCheck
+	}
+	if c.Origin == lock.Read {
+		room /= 2 // reads meet only migrations, and must not crowd out writes
+	}
+	full := len(rec.steps) >= room
 	namedBy := keyID(c, mode)
 	for i := range rec.steps {
 		s := &rec.steps[i]
@@ -181,7 +281,7 @@ func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.Statement,
 		}
 		// Advisory locks of different keys often have nothing to do with each other, so a few get steps of their own.
 		apart := c.Table.IsAdvisory() && s.row != row && len(rec.steps) < maxSessionLocks
-		same := s.fingerprint == source.Fingerprint && s.origin == c.Origin && s.namedBy == namedBy
+		same := s.fingerprint == source.Fingerprint && s.origin == c.Origin && s.namedBy == namedBy && s.via == c.Via
 		if same && !apart || full {
 			s.row = s.row.With(row)
 			return i
@@ -198,11 +298,12 @@ func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.Statement,
 		mode:        mode,
 		tableMode:   c.TableMode(),
 		origin:      c.Origin,
+		via:         c.Via,
+		noWait:      c.NoWait,
 		row:         row,
 		picks:       c.NoWait && !c.Exact && !c.Table.IsAdvisory() && row == store.Varied,
 		fingerprint: source.Fingerprint,
 		shape:       source.Shape,
-		always:      ^Steps(0),
 	})
 	return len(rec.steps) - 1
 }
@@ -215,88 +316,29 @@ func keyID(c *lock.Claim, mode lock.Mode) uint32 {
 	return c.Key.ID
 }
 
-// stepOf returns the step that took a lock of a ledger, or the empty set.
-func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) (found Steps) {
+// indexOf returns the step that took a lock of a ledger, or -1.
+func (rec *Recorder) indexOf(in *lock.Ledger, l lock.Lock) int {
 	fingerprint := in.Statement(l.Statement).Fingerprint
 	tag := store.TagOfRow(l.Value)
+	found := -1
 	for i := range rec.steps {
 		s := &rec.steps[i]
-		if s.table.ID != l.Table.ID || s.mode != l.Mode || s.fingerprint != fingerprint {
+		if s.table.ID != l.Table.ID || s.mode != l.Mode || s.fingerprint != fingerprint || s.via != l.Via {
 			continue
 		}
 		sameRow := s.row == tag || s.row == store.Varied
 		// A result can name a row by another key than its statement did.
-		if sameRow && (found == 0 || s.namedBy == keyID(l.Claim, l.Mode)) {
-			found = 1 << i
+		if sameRow && (found < 0 || s.namedBy == keyID(l.Claim, l.Mode)) {
+			found = i
 		}
 	}
 	return found
 }
 
-// finish runs the deferred checks, and returns a hash of the sequence, or false if it has no edge.
-func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool) {
-	if slices.ContainsFunc(rec.steps, func(s step) bool { return s.deferred }) {
-		held.Transaction.Deferred(func(check, top lock.Lock) { rec.noteDeferred(held, check, top) })
+// stepOf is indexOf as a set.
+func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) Steps {
+	if at := rec.indexOf(in, l); at >= 0 {
+		return only(at)
 	}
-	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
-	for i := range rec.steps {
-		s := &rec.steps[i]
-		if s.deferred && !rec.holdsParent(s) {
-			s.after = rec.Held
-			s.always = rec.Held
-			s.firstHand = true
-		}
-		if !s.firstHand {
-			hash++
-		}
-		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
-		mix(uint64(s.after + s.always<<1 + s.upgrades<<2 + s.strengthens<<3))
-		directed := s.isDirected()
-		for column := 0; directed && column < store.KeyColumns; column++ {
-			mix(uint64(s.above[column]))
-			mix(uint64(s.below[column]))
-		}
-		edges = edges || directed || s.after != 0
-	}
-	return hash, edges
-}
-
-// noteDeferred records that a deferred check waits for its row, and where that lies from the highest one held.
-func (rec *Recorder) noteDeferred(held policy.Held, check, top lock.Lock) {
-	at := bits.TrailingZeros64(uint64(rec.stepOf(held.Transaction, check)))
-	if at == maxSteps || !top.Exists() || check.Table.AnyOrder || held.Guarded(check.Table) {
-		return
-	}
-	s := &rec.steps[at]
-	s.after = rec.Held
-	s.always = rec.Held
-	s.firstHand = true
-	s.rose = s.statement
-	s.fell = s.statement
-	s.compare(check.Key, top.Value, check.Value, rec.stepOf(held.Transaction, top))
-}
-
-// holdsParent reports whether the row of a deferred check may have been locked or created since, so that it does not wait.
-func (rec *Recorder) holdsParent(check *step) bool {
-	for i := range rec.steps {
-		s := &rec.steps[i]
-		if rec.Held.has(i) && s.table.ID == check.table.ID && (s.mode.Covers(check.mode) || s.origin == lock.Insert) && s.row.Overlaps(check.row) {
-			return true
-		}
-	}
-	return false
-}
-
-// advisoryKeys is a hash of the advisory locks that were taken, or 0 if no key is known.
-func (rec *Recorder) advisoryKeys() (hash uint64) {
-	for i := range rec.steps {
-		if s := &rec.steps[i]; s.table.IsAdvisory() {
-			hash = hash*0x9e3779b97f4a7c15 + uint64(s.row)
-		}
-	}
-	return hash
-}
-
-func (rec *Recorder) migrates() bool {
-	return slices.ContainsFunc(rec.steps, func(s step) bool { return s.origin == lock.DDL })
+	return Steps{}
 }

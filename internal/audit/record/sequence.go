@@ -1,12 +1,15 @@
 package record
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
 
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
 
@@ -14,69 +17,175 @@ import (
 type sequence struct {
 	database, application string
 	steps                 []step
-	texts                 []stepTexts
-	migration             bool
-	count                 int64
+	sql                   map[lock.Ref][]byte
+	dialect               sqltext.Dialect
+	migration, fixture    bool
+	count, rejectable     int64
 	first, last           time.Duration
 }
-
-type stepTexts struct{ first, rose, fell string }
 
 func wallTime(at time.Duration) time.Time {
 	return time.Now().Add(at - event.Now()).UTC().Truncate(time.Second)
 }
 
-// addTo turns the sequence into edges.
+// text gives a statement of a step as the state holds it.
+func (q *sequence) text(s *step, statement lock.Ref) string {
+	text := s.shape
+	if sql := q.sql[statement]; len(sql) > 0 {
+		text = callsite.WithoutTraces(strings.ToValidUTF8(sqltext.Redacted(sql, q.dialect), "?"))
+	}
+	if s.via != nil {
+		text += "\n-- by way of " + s.via.String()
+	}
+	return store.Shorten(text)
+}
+
+// describe returns the transaction's name, and all its statements.
+func (q *sequence) describe(texts []string) (name, whole string) {
+	const mostOfOne, most = 300, 8 << 10
+	var firstWrite string
+	var lines []string
+	for i, text := range texts {
+		s := &q.steps[i]
+		if i > 0 && s.statement == q.steps[i-1].statement {
+			continue
+		}
+		name = cmp.Or(name, callsite.Of(text).Name)
+		if s.source != nil && s.origin != lock.Read {
+			firstWrite = cmp.Or(firstWrite, "begins with "+event.Clip(s.source.Gist, mostOfOne))
+		}
+		lines = append(lines, event.OneLine(store.ShortenTo(text, mostOfOne)))
+	}
+	return cmp.Or(name, firstWrite), event.Clip(strings.Join(lines, "\n"), most)
+}
+
+// A folding turns a sequence into the edges of a state.
+type folding struct {
+	*sequence
+	state       *store.State
+	tally       store.Tally
+	ends        []store.End
+	texts       []store.TextID
+	transaction store.TextID
+}
+
 func (q *sequence) addTo(state *store.State) {
 	state.MakeRoomForTexts()
-	tally := store.Tally{Count: q.count, First: wallTime(q.first), Last: wallTime(q.last), Applications: []string{q.application}}
-	ends := make([]store.End, len(q.steps))
-	texts := make([]store.TextID, len(q.steps))
+	f := folding{sequence: q, state: state}
+	f.tally = store.Tally{Count: q.count, First: wallTime(q.first), Last: wallTime(q.last), Applications: []string{q.application}}
+	var texts []string
 	for i := range q.steps {
 		s := &q.steps[i]
-		ends[i] = store.End{Table: state.AddTable(s.table), Mode: s.mode, Origin: s.origin}
+		end := store.End{Table: state.AddTable(s.table), Mode: s.mode, Origin: s.origin}
 		if s.table.IsAdvisory() {
-			ends[i].Row = s.row
+			end.Row = s.row
 		}
-		texts[i] = state.AddText(q.texts[i].first)
+		texts = append(texts, q.text(s, s.statement))
+		f.ends = append(f.ends, end)
+		f.texts = append(f.texts, state.AddText(texts[i]))
+	}
+	name, whole := q.describe(texts)
+	f.transaction = state.AddTransaction(whole)
+	if name != "" {
+		state.AddKind(name, store.Traffic{Transactions: q.count, Rejectable: q.rejectable})
 	}
 	for j := range q.steps {
-		wants := &q.steps[j]
-		gates := q.gates(wants, ends)
-		for i := range q.steps {
-			ways := q.ways(i, wants)
-			if len(ways) == 0 {
-				continue
+		f.addEdgesTo(j)
+	}
+}
+
+// versionOneSteps is how many steps of a transaction an audit of format version 1 followed.
+const versionOneSteps = 64
+
+func (f *folding) addEdgesTo(j int) {
+	wants := &f.steps[j]
+	gates := f.gates(wants, f.ends)
+	var gist store.TextID
+	if wants.source != nil {
+		gist = f.state.AddText(event.ClipGist(wants.source.Gist))
+	}
+	for i := range f.steps {
+		held := &f.steps[i]
+		// Two weak table locks meet only a migration, and in a long transaction there are very many such pairs.
+		if j >= versionOneSteps && held.isWeak() && wants.isWeak() && i != j {
+			continue
+		}
+		for _, way := range f.ways(i, j) {
+			e := store.Edge{
+				EdgeKey: store.EdgeKey{
+					Database: f.database, Held: f.ends[i], Wants: f.ends[j], Way: way, Already: f.already(wants, i),
+					Migration: f.migration, Statement: gist, Traits: f.traits(i, j, way),
+				},
+				Gates:          f.guarding(gates, i, j),
+				Tally:          f.tally,
+				Uses:           []store.Use{f.use(i, j, way)},
+				Pair:           uint32(held.fingerprint+wants.fingerprint) | 1,
+				HeldCondition:  held.condition,
+				WantsCondition: wants.condition,
 			}
-			base := store.Edge{
-				EdgeKey: store.EdgeKey{Database: q.database, Held: ends[i], Wants: ends[j], Migration: q.migration, Already: q.already(wants, i)},
-				Tally:   tally,
+			if held.origin == lock.Upsert && wants.origin == lock.ForeignKey && held.fingerprint == wants.fingerprint {
+				e.Held.Origin = lock.Insert // an upsert checks its parent only if the row is new
 			}
-			if held := &q.steps[i]; held.origin == lock.Upsert && wants.origin == lock.ForeignKey && held.fingerprint == wants.fingerprint {
-				base.Held.Origin = lock.Insert // an upsert checks its parent only if the row is new
-			}
-			for _, way := range ways {
-				e := base
-				use := store.Use{Held: texts[i], Wants: texts[j], Fingerprint: event.Fingerprint(wants.fingerprint), Count: q.count}
-				switch way.Direction {
-				case store.Rising:
-					use.Wants = state.AddText(q.texts[j].rose)
-				case store.Falling:
-					use.Wants = state.AddText(q.texts[j].fell)
-				}
-				e.Way = way
-				e.Gates = q.guarding(gates, i, j)
-				e.Uses = []store.Use{use}
-				state.AddEdge(&e)
-			}
+			f.state.AddEdge(&e)
 		}
 	}
 }
 
-// ways lists the kinds of edge from step i to a step.
-func (q *sequence) ways(i int, wants *step) (ways []store.Way) {
-	held := &q.steps[i]
+func (s *step) isWeak() bool { return s.mode.OnTable() && s.mode <= lock.RowExclusive }
+
+func (f *folding) use(i, j int, way store.Way) store.Use {
+	wants := &f.steps[j]
+	use := store.Use{Held: f.texts[i], Wants: f.texts[j], Fingerprint: event.Fingerprint(wants.fingerprint), Count: f.count, Transaction: f.transaction}
+	switch way.Direction {
+	case store.Rising:
+		use.Wants = f.state.AddText(f.text(wants, wants.rose))
+	case store.Falling:
+		use.Wants = f.state.AddText(f.text(wants, wants.fell))
+	case store.Crossed:
+		use.Held = f.state.AddText(f.text(wants, wants.crossed[0]))
+		use.Wants = f.state.AddText(f.text(wants, wants.crossed[1]))
+	}
+	return use
+}
+
+func (q *sequence) traits(i, j int, way store.Way) (traits store.Traits) {
+	held, wants := &q.steps[i], &q.steps[j]
+	inBody := held.via != nil || wants.via != nil
+	directed := way.Direction == store.Rising || way.Direction == store.Falling
+	alone := way.Direction == store.Crossed || way.Direction == store.Bulk || way.Direction == store.Snapshot
+	// Only a lock that the rules count makes a later table lock an upgrade.
+	weakUpgrade := way.Direction == store.Upgrade && !wants.upgrades.has(i) && held.origin > lock.Insert
+	note := func(trait store.Traits, has bool) {
+		if has {
+			traits |= trait
+		}
+	}
+	between := way.Direction == ""
+	note(store.Loop, between && !wants.firstAfter.has(i))
+	note(store.Fixture, q.fixture)
+	note(store.ToParent, between && slices.Contains(held.table.Owners, wants.table.ID))
+	note(store.ToChild, between && slices.Contains(wants.table.Owners, held.table.ID))
+	note(store.OnlyLogged, held.via.InBody() || wants.via.InBody() || inBody && !between && !directed)
+	note(store.OnlyLogged, alone || weakUpgrade)
+	note(store.OnlyLogged, directed && (wants.byOrderBy || wants.key.Order == lock.Linguistic))
+	note(store.Novel, inBody || alone || max(i, j) >= versionOneSteps)
+	note(store.Novel, wants.origin == lock.Recheck || wants.deferred && i == j)
+	return traits
+}
+
+// ways lists the kinds of edge from step i to step j.
+func (q *sequence) ways(i, j int) (ways []store.Way) {
+	held, wants := &q.steps[i], &q.steps[j]
+	if i == j && wants.bulk {
+		ways = append(ways, store.Way{Direction: store.Bulk})
+	}
+	if i == j && wants.crossed[1] != (lock.Ref{}) {
+		ways = append(ways, store.Way{Direction: store.Crossed})
+	}
 	if held.table.ID != wants.table.ID {
+		if held.inSession > 0 && !held.noWait && wants.source != nil && wants.source.AwaitsSnapshots {
+			ways = append(ways, store.Way{Direction: store.Snapshot})
+		}
 		if wants.after.has(i) && (held.fingerprint != wants.fingerprint || !wants.discards()) {
 			ways = append(ways, store.Way{})
 		}
@@ -108,7 +217,7 @@ func (s *step) computed() bool { return s.key != nil && s.key.Order == lock.Comp
 // discards reports whether the statement throws tables' rows away. Naming several at once is how suites and
 // loaders start afresh, not something that runs beside traffic.
 func (s *step) discards() bool {
-	if s.origin != lock.DDL {
+	if s.origin != lock.DDL || s.via != nil {
 		return false
 	}
 	shape := strings.ToLower(s.shape[:min(len(s.shape), len("drop table"))])
@@ -138,7 +247,7 @@ func (q *sequence) gates(wants *step, ends []store.End) (gates []gateStep) {
 	for g := range q.steps {
 		s := &q.steps[g]
 		keepsOut := s.mode.IsExclusive() || s.mode == lock.ForShare || s.mode == lock.AdvisoryShared || s.mode == lock.Share
-		if !wants.always.has(g) || !wants.after.has(g) || !keepsOut || s.origin == lock.Cascade {
+		if !wants.always.has(g) || s.isUnsure() || !keepsOut || s.origin == lock.Cascade {
 			continue
 		}
 		gate := store.Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}

@@ -4,14 +4,10 @@ import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/need"
+	"pglockorder/internal/site"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
-
-// Steps is a set of a recorder's steps.
-type Steps uint64
-
-func (s Steps) has(i int) bool { return s&(1<<i) != 0 }
 
 // A step is one statement's locking of one table in one mode, however often a transaction repeats it.
 type step struct {
@@ -22,9 +18,17 @@ type step struct {
 	tableMode   lock.Mode
 	origin      lock.Origin
 	deferred    bool
-	picks       bool // it takes whichever row is free, as a queue's worker does
-	firstHand   bool // it has waited for a row that was not yet held exclusively
+	noWait      bool
+	waits       bool     // it has been able to
+	bulk        bool     // it has locked several rows in the planner's order
+	byOrderBy   bool     // its direction is that of an ORDER BY, on rows that were not named
+	heldBy      lock.Ref // the statement since which it is held
+	picks       bool     // it takes whichever row is free, as a queue's worker does
+	firstHand   bool     // it has waited for a row that was not yet held exclusively
 	row         store.RowTag
+	condition   need.Condition
+	via         *site.Site
+	source      *need.Source // nil for a session's lock from an earlier transaction
 	fingerprint uint64
 	shape       string
 	statement   lock.Ref
@@ -32,12 +36,16 @@ type step struct {
 
 	// The steps that were held when it could wait: at some time, and every time.
 	after, always Steps
+	// Those that were held when it could wait and was not yet held itself. The rest of after it has met as a loop.
+	firstAfter Steps
 	// Those of the same table whose row it went above or below, by the column that decided, or took again more strongly.
 	above, below directions
 	upgrades     Steps
 	strengthens  Steps // like upgrades, where the two modes do not conflict or the first was exclusive
 	// The repeats of the statement that first did so, which may come from other call sites.
 	rose, fell lock.Ref
+	// The statements that took two values which another transaction has taken in the other order.
+	crossed [2]lock.Ref
 }
 
 // directions holds a set of steps for each column of a key.
@@ -53,7 +61,8 @@ func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, f
 	}
 	if !r.Named {
 		if r.Sequence == lock.Sorted || r.Sequence == lock.Reversed {
-			s.went(r.Key, 0, r.Sequence == lock.Sorted, 1<<at)
+			s.byOrderBy = true
+			s.went(r.Key, 0, r.Sequence == lock.Sorted, only(at))
 		}
 		return
 	}
@@ -64,17 +73,22 @@ func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, f
 			}
 		}
 	}
-	if r.Sequence == lock.Unordered || r.Single {
+	s.noteOwnOrder(held.Transaction, r, at)
+}
+
+// noteOwnOrder compares the rows of a request with each other.
+func (s *step) noteOwnOrder(tx *lock.Ledger, r *lock.Request, at int) {
+	if r.Sequence == lock.Unordered || r.Single || !r.Named || r.Key.Order == lock.Computed {
 		return
 	}
 	// Rows that are already held may be listed in any order.
 	var previous lock.Value
 	for _, row := range r.Rows {
-		if !need.IsNew(held.Transaction, r, row) {
+		if !need.IsNew(tx, r, row) {
 			continue
 		}
 		if previous != nil {
-			s.compare(r.Key, previous, row, 1<<at)
+			s.compare(r.Key, previous, row, only(at))
 		}
 		previous = row
 	}
@@ -101,9 +115,9 @@ func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
 	s.key = key
 	slot := min(column, store.KeyColumns-1)
 	if forward != key.Columns[column].Descending {
-		s.above[slot] |= holder
+		s.above[slot].add(holder)
 	} else {
-		s.below[slot] |= holder
+		s.below[slot].add(holder)
 	}
 }
 
@@ -115,4 +129,27 @@ func (s *step) noteCallSites(statement lock.Ref) {
 	if s.fell == (lock.Ref{}) && s.below != (directions{}) {
 		s.fell = statement
 	}
+}
+
+// waitAfter records that the step can wait while some others are held.
+func (s *step) waitAfter(held Steps, repeats bool) {
+	s.after.add(held)
+	if !s.waits {
+		s.always = held
+	}
+	s.always.keep(held)
+	s.waits = true
+	if !repeats {
+		s.firstAfter.add(held)
+	}
+}
+
+func (s *step) isUnsure() bool { return s.via != nil && s.via.May }
+
+// gatedBy records what is held while an INSERT runs in a table whose own lock is held, so that only a value can make it wait.
+func (s *step) gatedBy(held Steps) {
+	after, firstAfter := s.after, s.firstAfter
+	s.waitAfter(held, false)
+	s.after = after
+	s.firstAfter = firstAfter
 }

@@ -11,12 +11,16 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/sqltext"
 )
 
 // Read decodes a state. The error says what is wrong with it, for the caller to add its name.
 func Read(r io.Reader) (*State, error) {
 	const remedy = "restore it, or move it away to start afresh"
 	d := decoder{Decoder: json.NewDecoder(io.LimitReader(r, maxFileSize)), state: NewState()}
+	d.state.Widen() // whatever was written must be read whole
 	err := d.document()
 	switch {
 	case d.head.Format == formatName && d.head.Version > formatVersion:
@@ -27,10 +31,12 @@ func Read(r io.Reader) (*State, error) {
 		return nil, fmt.Errorf("it is not a pglockorder state file, or is damaged (%w); if it is one, %s", err, remedy)
 	case err != nil || d.misfit != nil:
 		return nil, fmt.Errorf("it is damaged (%w); %s", cmp.Or(err, d.misfit), remedy)
-	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Observations) || hasNil(d.head.Gaps):
+	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Kinds) || hasNil(d.head.Observations) || hasNil(d.head.Gaps):
 		return nil, errors.New("it is damaged; " + remedy)
 	}
+	d.state.usedBytes = maxTextBytes // no text is to be dropped before all are there
 	d.state.Merge(&d.head)
+	d.state.usedBytes = d.state.textBytes
 	return d.state, nil
 }
 
@@ -47,7 +53,7 @@ type decoder struct {
 func (d *decoder) document() error {
 	h := &d.head
 	fields := map[json.Token]any{
-		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "wrappers": &h.Wrappers,
+		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "limits": &h.Limits, "kinds": &h.Kinds, "wrappers": &h.Wrappers,
 		"applications": &h.Applications, "observations": &h.Observations, "gaps": &h.Gaps, "tables": &h.Tables, "texts": &h.Texts,
 		"dictionary": &d.row.dictionary,
 	}
@@ -99,11 +105,16 @@ func (d *decoder) edge() error {
 		return err
 	}
 	var e Edge
+	d.row.version = d.head.Version
 	switch {
 	case !d.row.read(d.numbers, &e):
 		d.misfit = cmp.Or(d.misfit, errors.New("an edge makes no sense"))
 	case e.Column > strings.Count(e.Key, KeySeparator):
 		// Version 1 files can name a column of one key under another key of the same table. Which was meant is lost.
+	case d.head.Version == 1:
+		gist := sqltext.GistOf([]byte(d.head.Texts[e.Uses[0].Wants]), sqltext.Dialect{})
+		e.Statement = d.state.AddText(event.ClipGist(gist))
+		d.state.AddEdge(&e)
 	default:
 		d.state.AddEdge(&e)
 	}

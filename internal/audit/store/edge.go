@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"pglockorder/internal/event"
+	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
@@ -25,6 +26,10 @@ type Edge struct {
 	Gates []Gate
 	Tally
 	Uses []Use
+
+	// Pair tags the shapes of its two statements, whichever comes first. These three are 0 once they have varied.
+	Pair                          uint32
+	HeldCondition, WantsCondition need.Condition
 }
 
 // An EdgeKey is what tells edges apart, with the tables of their gates.
@@ -35,7 +40,30 @@ type EdgeKey struct {
 	Way
 	Already   lock.Mode // a lock that was held on the wanted table, or on the wanted row
 	Migration bool
+	Statement TextID // the gist of the one that asks
+	Traits    Traits
 }
+
+// Traits is a set of facts about an edge.
+type Traits uint16
+
+// The traits.
+const (
+	// Loop means that the statement had locked its table before the held lock was taken, and is doing so again.
+	Loop Traits = 1 << iota
+	// Fixture means that the transaction's only DDL enables or disables triggers.
+	Fixture
+	// OnlyLogged means that enforce would not reject it, whatever the order.
+	OnlyLogged
+	// ToParent and ToChild mean that a foreign key joins the two tables.
+	ToParent
+	ToChild
+	// Novel means that an audit of format version 1 would not have seen it.
+	Novel
+)
+
+// Has reports whether an edge has any of some traits.
+func (e *Edge) Has(traits Traits) bool { return e.Traits&traits != 0 }
 
 // An End is one of the two locks of an edge.
 type End struct {
@@ -64,6 +92,15 @@ const (
 	Stronger Direction = "stronger"
 	// Across leads from one advisory key to another, where the server computes them and so their order is not known.
 	Across Direction = "across"
+
+	// The edges of the next three need no other to make a cycle.
+
+	// Crossed means that the same two values, which are no key or are new, have been seen in the other order too.
+	Crossed Direction = "crossed"
+	// Bulk means that one statement locks several rows in the planner's order.
+	Bulk Direction = "bulk"
+	// Snapshot leads from a session's advisory lock to an index that is built concurrently, which waits for whoever waits for that lock.
+	Snapshot Direction = "snapshot"
 )
 
 // KeySeparator stands between the columns of a Way's key.
@@ -84,6 +121,7 @@ type Use struct {
 	Wants       TextID
 	Fingerprint event.Fingerprint // of Wants
 	Count       int64
+	Transaction TextID // all the statements of one that made it
 }
 
 // A Gate is a lock that was held at the time, and that may keep other transactions out.
@@ -109,7 +147,8 @@ func (e *Edge) ids() (exact, loose uint64) {
 	return loose ^ uint64(e.Held.Row)<<16 ^ uint64(e.Wants.Row), loose
 }
 
-func (e *Edge) clone() *Edge {
+// Clone returns a copy that shares no memory.
+func (e *Edge) Clone() *Edge {
 	c := *e
 	c.Gates = slices.Clone(e.Gates)
 	c.Uses = slices.Clone(e.Uses)
@@ -119,6 +158,11 @@ func (e *Edge) clone() *Edge {
 
 func (e *Edge) merge(other *Edge) {
 	e.AddTally(other.Tally)
+	if e.Pair != other.Pair {
+		e.Pair = 0
+	}
+	e.HeldCondition = e.HeldCondition.With(other.HeldCondition)
+	e.WantsCondition = e.WantsCondition.With(other.WantsCondition)
 	e.Held.Row, e.Wants.Row = e.Held.Row.With(other.Held.Row), e.Wants.Row.With(other.Wants.Row)
 	for i, g := range other.Gates[:min(len(other.Gates), len(e.Gates))] {
 		own := &e.Gates[i]

@@ -18,7 +18,7 @@ import (
 
 const (
 	formatName    = "pglockorder state"
-	formatVersion = 1
+	formatVersion = 2
 	// maxFileSize is well above what the limits of a State allow.
 	maxFileSize = 512 << 20
 )
@@ -56,7 +56,7 @@ func Open(path string) (*State, error) {
 
 // Write encodes the state. Texts and edges go one at a time, so that a large state needs little extra memory.
 func (s *State) Write(w io.Writer) error {
-	r := row{places: map[string]int{}, dictionary: []string{}}
+	r := row{version: formatVersion, places: map[string]int{}, dictionary: []string{}}
 	for _, e := range s.Edges {
 		r.write(e) // only for the dictionary, which comes first
 	}

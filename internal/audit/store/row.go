@@ -11,10 +11,11 @@ type row struct {
 	numbers    []int64
 	dictionary []string
 	places     map[string]int // of the words, when writing; nil when reading
+	version    int
 	broken     bool
 }
 
-// walk is the layout of format version 1.
+// walk is the layout. Version 2 has added to the end of the row, and of each use.
 func (r *row) walk(e *Edge) {
 	r.word(&e.Database)
 	for _, end := range [...]*End{&e.Held, &e.Wants} {
@@ -44,7 +45,17 @@ func (r *row) walk(e *Edge) {
 		r.id(&u.Wants)
 		r.id(&u.Fingerprint)
 		number(r, &u.Count)
+		if r.version >= 2 {
+			r.id(&u.Transaction)
+		}
 	})
+	if r.version >= 2 {
+		r.id(&e.Statement)
+		number(r, &e.Traits)
+		number(r, &e.Pair)
+		number(r, &e.HeldCondition)
+		number(r, &e.WantsCondition)
+	}
 }
 
 // write makes the row of an edge, and adds its new words to the dictionary.
@@ -63,7 +74,7 @@ func (r *row) read(numbers []int64, e *Edge) bool {
 
 func (r *row) writing() bool { return r.places != nil }
 
-func number[N ~int | ~int64 | ~uint16](r *row, n *N) {
+func number[N ~int | ~int64 | ~uint16 | ~uint32](r *row, n *N) {
 	switch {
 	case r.writing():
 		r.numbers = append(r.numbers, int64(*n))

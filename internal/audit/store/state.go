@@ -9,14 +9,16 @@ import (
 	"strings"
 	"time"
 
+	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
-	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
 
 // Limits of a State. Past one, what is new is counted in Dropped, and what is known is still counted.
 const (
-	maxEdges        = 100_000
+	maxEdges = 100_000
+	// widerBy multiplies the limits on edges and texts, under check and in commands that soon exit.
+	widerBy         = 10
 	maxTables       = 20_000
 	maxObservations = 10_000
 	maxGaps         = 2_000
@@ -24,6 +26,7 @@ const (
 	maxTextBytes    = 24 << 20
 	maxText         = 1000 // of one statement
 	maxNamed        = 8    // applications of one tally, and statements of one observation
+	maxSteps        = 200  // of one observation
 	// errorRoom is the part of maxObservations that advice cannot take.
 	errorRoom = 2_000
 	textCost  = 64 // bytes that a text takes besides its own
@@ -38,7 +41,9 @@ type State struct {
 	Version      int                        `json:"version"`
 	Coverage     Coverage                   `json:"coverage"`
 	Dropped      int64                      `json:"dropped"`
-	Wrappers     int64                      `json:"wrappers"` // transactions that look like a test suite's
+	Limits       map[Limit]int64            `json:"limits,omitempty"` // what each has dropped
+	Kinds        map[string]*Traffic        `json:"kinds,omitempty"`  // of transaction, by name
+	Wrappers     int64                      `json:"wrappers"`         // transactions that look like a test suite's
 	Applications map[string]*Traffic        `json:"applications"`
 	Observations map[string]*Observation    `json:"observations"` // by finding id
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
@@ -46,6 +51,7 @@ type State struct {
 	Texts        map[TextID]string          `json:"-"` // these two are written piece by piece
 	Edges        []*Edge                    `json:"-"`
 
+	scale     int // of the limits on edges and texts
 	edgeIndex map[uint64]*Edge
 	variants  map[uint64]int // how many edges differ from this one only in their advisory keys
 	textBytes int
@@ -76,6 +82,7 @@ type Table struct {
 	Schema string         `json:"schema,omitempty"`
 	Name   string         `json:"name"`
 	Key    []event.Column `json:"key,omitempty"`
+	Rank   int            `json:"rank,omitempty"` // in the configured order
 }
 
 // A Tally says how often something was seen, when, and from whom.
@@ -107,6 +114,7 @@ type Kind string
 
 // The kinds of finding that are not rules.
 const (
+	Deadlock          Kind = "deadlock"
 	PotentialDeadlock Kind = "potential_deadlock"
 	RetryStorm        Kind = "retry_storm"
 	IdleHoldingLocks  Kind = "idle_holding_locks"
@@ -122,6 +130,33 @@ const (
 	Advice Severity = "advice"
 )
 
+// A Column is a transaction of a deadlock, which takes one lock and then waits for the next column's.
+type Column struct {
+	Name         string   `json:"name,omitempty"` // of its action, job or route
+	Applications []string `json:"applications"`
+	Takes        Move     `json:"takes"`
+	WaitsFor     Move     `json:"waits_for"`
+	// Change is set if its second move is the one to change.
+	Change bool `json:"change,omitempty"`
+	// Transaction is the first run of each of its statements that locked something.
+	Transaction string `json:"transaction,omitempty"`
+}
+
+// A Move is a lock with a statement that takes it.
+type Move struct {
+	Table     string `json:"table"`
+	Lock      string `json:"lock"`
+	Statement string `json:"statement"`
+	File      string `json:"file,omitempty"`
+	Line      int    `json:"line,omitempty"`
+}
+
+// NewMove reads the place from the statement's comments.
+func NewMove(table, lock, statement string) Move {
+	site := callsite.Of(statement)
+	return Move{Table: table, Lock: lock, Statement: statement, File: site.File, Line: site.Line}
+}
+
 // An Observation is a finding that was seen happening, unlike a potential deadlock.
 type Observation struct {
 	Kind       Kind     `json:"kind"`
@@ -133,6 +168,13 @@ type Observation struct {
 	Fix string `json:"fix"`
 	// Fingerprints are those of the statements at fault, if listing them under `ignore` ends the finding.
 	Fingerprints []event.Fingerprint `json:"fingerprints,omitempty"`
+	// Steps are what a baseline has to accept for the finding to pass.
+	Steps     []event.Step `json:"steps,omitempty"`
+	Databases []string     `json:"databases,omitempty"`
+	// Interleaving has a column for each transaction of a deadlock.
+	Interleaving []Column `json:"interleaving,omitempty"`
+	// Novel is set if an audit of format version 1 would not have made it an error.
+	Novel bool `json:"novel,omitempty"`
 }
 
 // A Gap is a statement whose locks are not all known.
@@ -145,7 +187,7 @@ type Gap struct {
 // NewState returns an empty state.
 func NewState() *State {
 	return &State{
-		Format: formatName, Version: formatVersion,
+		Format: formatName, Version: formatVersion, scale: 1, Limits: map[Limit]int64{}, Kinds: map[string]*Traffic{},
 		Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
 		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
@@ -159,18 +201,24 @@ func Hash(parts ...string) event.Fingerprint {
 }
 
 // Shorten keeps both ends of a long statement, since call-site comments stand at either.
-func Shorten(text string) string {
-	const tail = maxText / 4
-	if len(text) <= maxText {
+func Shorten(text string) string { return ShortenTo(text, maxText) }
+
+// ShortenTo is Shorten to some length. A comment at the end is kept whole, if it takes no more than half.
+func ShortenTo(text string, length int) string {
+	if len(text) <= length {
 		return text
 	}
-	return event.Clip(text, maxText-tail-len(" ... ")) + " " + strings.ToValidUTF8(text[len(text)-tail:], "")
+	tail := length / 4
+	if comment := len(text) - strings.LastIndex(text, "/*"); comment <= length/2 {
+		tail = max(tail, comment)
+	}
+	return event.Clip(text, length-tail-len(" ... ")) + " " + strings.ToValidUTF8(text[len(text)-tail:], "")
 }
 
 // AddText keeps a statement's text, if there is room.
 func (s *State) AddText(text string) TextID {
 	id := Hash(text)
-	if _, known := s.Texts[id]; !known && s.textBytes < maxTextBytes {
+	if _, known := s.Texts[id]; !known && s.textBytes < s.scale*maxTextBytes {
 		s.Texts[id] = text
 		s.textBytes = s.textBytes + len(text) + textCost
 	}
@@ -187,7 +235,7 @@ func (s *State) MakeRoomForTexts() {
 	s.textBytes = 0
 	for _, e := range s.Edges {
 		for _, use := range e.Uses {
-			for _, id := range [...]TextID{use.Held, use.Wants} {
+			for _, id := range [...]TextID{use.Held, use.Wants, use.Transaction, e.Statement} {
 				if text, kept := s.Texts[id]; kept && used[id] == "" {
 					used[id] = text
 					s.textBytes = s.textBytes + len(text) + textCost
@@ -206,7 +254,7 @@ func (s *State) Text(id TextID) string { return cmp.Or(s.Texts[id], "(statement 
 func (s *State) AddTable(t *lock.Table) string {
 	name := t.String()
 	if _, known := s.Tables[name]; known || len(s.Tables) < maxTables { // a migration may have changed its key
-		s.Tables[name] = Table{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key}
+		s.Tables[name] = Table{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key, t.Rank}
 	}
 	return name
 }
@@ -217,18 +265,18 @@ func (s *State) AddEdge(e *Edge) {
 	if id != loose && s.edgeIndex[id] == nil {
 		if s.variants[loose] == MaxVariants {
 			id = loose
-		} else if len(s.Edges) < maxEdges {
+		} else if len(s.Edges) < s.scale*maxEdges {
 			s.variants[loose]++
 		}
 	}
 	switch known := s.edgeIndex[id]; {
 	case known != nil:
 		known.merge(e)
-	case len(s.Edges) < maxEdges:
-		s.Edges = append(s.Edges, e.clone())
+	case len(s.Edges) < s.scale*maxEdges:
+		s.Edges = append(s.Edges, e.Clone())
 		s.edgeIndex[id] = s.Edges[len(s.Edges)-1]
 	default:
-		s.Dropped++
+		s.Drop(OnEdges)
 	}
 }
 
@@ -237,7 +285,7 @@ func (s *State) AddObservation(id string, o *Observation) {
 	known := s.Observations[id]
 	if known == nil {
 		if room := maxObservations - len(s.Observations); room <= 0 || room <= errorRoom && o.Severity != Error {
-			s.Dropped++
+			s.Drop(OnFindings)
 			return
 		}
 		known = new(*o)
@@ -248,11 +296,20 @@ func (s *State) AddObservation(id string, o *Observation) {
 	if o.Severity == Error {
 		known.Severity = Error
 	}
-	for _, text := range o.Statements {
-		if len(known.Statements) < maxNamed && !slices.Contains(known.Statements, text) {
-			known.Statements = append(slices.Clip(known.Statements), text)
+	known.Novel = known.Novel && o.Novel
+	known.Statements = Union(known.Statements, o.Statements, maxNamed)
+	known.Databases = Union(known.Databases, o.Databases, maxNamed)
+	known.Steps = Union(known.Steps, o.Steps, maxSteps)
+}
+
+// Union returns a list with the items of another that it lacks, up to some length. It changes neither.
+func Union[T comparable](list, more []T, most int) []T {
+	for _, item := range more {
+		if len(list) < most && !slices.Contains(list, item) {
+			list = append(slices.Clip(list), item)
 		}
 	}
+	return list
 }
 
 // AddGap counts a gap. With no room left, the rarer half are forgotten.
@@ -271,12 +328,9 @@ func (s *State) AddGap(id event.Fingerprint, g Gap) {
 }
 
 // Uncatalogued reports whether statements ran while their database's catalog could not be read.
-// DDL does not count, since it never waits for the catalog.
 func (s *State) Uncatalogued() bool {
-	var st sqltext.Statement
 	for _, g := range s.Gaps {
-		st.Scan([]byte(g.Statement), 0, sqltext.Dialect{})
-		if g.Reason == event.NoCatalog && !st.DDL().Changes {
+		if g.Reason == event.NoCatalog {
 			return true
 		}
 	}
@@ -284,15 +338,21 @@ func (s *State) Uncatalogued() bool {
 }
 
 // AddTraffic counts an application's transactions.
-func (s *State) AddTraffic(application string, t Traffic) {
-	if s.Applications[application] == nil && len(s.Applications) >= MaxApplications {
-		application = OtherApplications
+func (s *State) AddTraffic(application string, t Traffic) { addTraffic(s.Applications, application, t) }
+
+// AddKind counts the transactions of one kind.
+func (s *State) AddKind(name string, t Traffic) { addTraffic(s.Kinds, name, t) }
+
+func addTraffic(counts map[string]*Traffic, name string, t Traffic) {
+	// Those that enforce would reject matter most, so they have as much room again.
+	if counts[name] == nil && len(counts) >= MaxApplications && (t.Rejectable == 0 || len(counts) >= 2*MaxApplications) {
+		name = OtherApplications
 	}
-	if s.Applications[application] == nil {
-		s.Applications[application] = &Traffic{}
+	if counts[name] == nil {
+		counts[name] = &Traffic{}
 	}
-	s.Applications[application].Transactions += t.Transactions
-	s.Applications[application].Rejectable += t.Rejectable
+	counts[name].Transactions += t.Transactions
+	counts[name].Rejectable += t.Rejectable
 }
 
 // Merge adds what other knows, and shares no memory with it that either may change.
@@ -302,6 +362,12 @@ func (s *State) Merge(other *State) {
 	s.Wrappers = s.Wrappers + other.Wrappers
 	for name, t := range other.Applications {
 		s.AddTraffic(name, *t)
+	}
+	for name, t := range other.Kinds {
+		s.AddKind(name, *t)
+	}
+	for limit, count := range other.Limits {
+		s.Limits[limit] += count
 	}
 	for id, o := range other.Observations {
 		s.AddObservation(id, o)

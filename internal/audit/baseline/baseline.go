@@ -1,0 +1,162 @@
+// Package baseline holds the steps that a team has accepted, and judges a report by them.
+package baseline
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/google/renameio/v2"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
+)
+
+const (
+	formatName    = "pglockorder baseline"
+	formatVersion = 2
+)
+
+// A Baseline holds nothing that changes from run to run, so that it diffs well.
+type Baseline struct {
+	Format  string `json:"format"`
+	Version int    `json:"version"`
+	// Order and Families are what it was made with.
+	Order    *predict.Order `json:"order,omitempty"`
+	Families [][]string     `json:"families,omitempty"`
+	// Accepted lists findings by id: in version 1 all errors, and since then only the advice that --fail-on possible minds.
+	Accepted []Accepted `json:"accepted,omitempty"`
+	Steps    []Entry    `json:"steps,omitempty"`
+}
+
+// An Accepted is a finding. Only its id is compared; the rest is for whoever reviews the file.
+type Accepted struct {
+	ID      string     `json:"id"`
+	Kind    store.Kind `json:"kind"`
+	Summary string     `json:"summary"`
+}
+
+// An Entry is a step. If it has a gate, it is accepted only while a lock in that table is held.
+type Entry struct {
+	event.Step
+	Gate string `json:"gate,omitempty"`
+}
+
+// IsVersionOne reports whether the baseline accepts findings, and not steps.
+func (b *Baseline) IsVersionOne() bool { return b.Version == 1 }
+
+// Gates gives the gate of each step, or "".
+func (b *Baseline) Gates() map[event.Step]string {
+	gates := make(map[event.Step]string, len(b.Steps))
+	for _, entry := range b.Steps {
+		gates[entry.Step] = entry.Gate
+	}
+	return gates
+}
+
+// New accepts all of a report: each step that lies on any cycle, goes against the order, or was in a violation or a deadlock.
+// So any part of the same traffic passes.
+func New(r *predict.Report, level predict.Evidence) *Baseline {
+	b := &Baseline{Format: formatName, Version: formatVersion, Order: r.Order, Families: r.Families}
+	listed := map[event.Step]bool{}
+	for _, e := range predict.OnCycles(r.State) {
+		listed[predict.StepOf(r.State, e)] = true
+	}
+	for _, e := range r.State.Edges {
+		// Weak table locks are taken in any order, and meet only a migration.
+		strong := !isWeak(e.Wants) && !isWeak(e.Held) && !e.Has(store.Fixture)
+		if strong && r.Order.IsAgainst(e) {
+			listed[predict.StepOf(r.State, e)] = true
+		}
+	}
+	for _, o := range r.State.Observations {
+		for _, step := range o.Steps {
+			listed[step] = true
+		}
+	}
+	for _, f := range r.Findings {
+		if f.Severity == store.Advice && f.FailsAt(level) {
+			for _, id := range idsOf(&f) {
+				b.Accepted = append(b.Accepted, Accepted{id, f.Kind, f.Summary})
+			}
+		}
+	}
+	gates := commonGates(r.State)
+	for step := range listed {
+		b.Steps = append(b.Steps, Entry{step, gates[step]})
+	}
+	slices.SortFunc(b.Accepted, func(a, b Accepted) int { return cmp.Compare(a.ID, b.ID) })
+	slices.SortFunc(b.Steps, func(a, b Entry) int { return cmp.Compare(a.String(), b.String()) })
+	return b
+}
+
+func isWeak(end store.End) bool { return end.Mode.OnTable() && end.Mode <= lock.RowExclusive }
+
+func idsOf(f *predict.Finding) []string {
+	if len(f.IDs) > 0 {
+		return f.IDs
+	}
+	return []string{f.ID}
+}
+
+// commonGates gives, for each step, the gate that it has had every time, or "".
+func commonGates(s *store.State) map[event.Step]string {
+	gates := map[event.Step]string{}
+	for _, e := range s.Edges {
+		step, gate := predict.StepOf(s, e), s.Tables[predict.OwnGate(e)].Name
+		if earlier, seen := gates[step]; seen && earlier != gate {
+			gate = ""
+		}
+		gates[step] = gate
+	}
+	return gates
+}
+
+// Load reads a baseline file of any version.
+func Load(path string) (*Baseline, error) {
+	data, err := config.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	b := &Baseline{}
+	switch err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), b); {
+	case b.Version > formatVersion:
+		return nil, fmt.Errorf("%s has format version %d, from a newer pglockorder; this one reads up to %d", path, b.Version, formatVersion)
+	case err != nil:
+		return nil, fmt.Errorf("%s is not JSON in UTF-8 (%w); repair it, or remove it and run with --update-baseline", path, err)
+	case b.Format != formatName:
+		return nil, fmt.Errorf("%s is not a pglockorder baseline", path)
+	}
+	b.Order = cmp.Or(b.Order, &predict.Order{})
+	return b, nil
+}
+
+// Line spells an entry as the file has it.
+func Line(entry Entry) string { return strings.TrimSpace(string(encode(entry, ""))) }
+
+func encode[T any](value T, indent string) []byte {
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetIndent("", indent)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(value) // these types cannot fail
+	return text.Bytes()
+}
+
+// Save replaces a baseline file atomically. Each step has a line of its own.
+func (b *Baseline) Save(path string) error {
+	head := *b
+	head.Steps = nil
+	text := bytes.TrimSuffix(encode(&head, "  "), []byte("\n}\n"))
+	lines := make([]string, len(b.Steps))
+	for i, entry := range b.Steps {
+		lines[i] = "\n    " + Line(entry)
+	}
+	return renameio.WriteFile(path, fmt.Appendf(text, ",\n  \"steps\": [%s\n  ]\n}\n", strings.Join(lines, ",")), 0o644)
+}

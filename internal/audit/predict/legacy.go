@@ -1,0 +1,26 @@
+package predict
+
+import "pglockorder/internal/audit/store"
+
+// VersionOneIDs returns the ids of the cycles that an audit of format version 1 would have found, for baselines of that version.
+// It knew nothing of families, evidence or the novel kinds of edge, and went by traffic alone.
+func VersionOneIDs(s *store.State) map[string]bool {
+	old := store.NewState()
+	old.Widen()
+	for _, e := range s.Edges {
+		if e.Has(store.Novel) {
+			continue
+		}
+		plain := store.Edge{EdgeKey: e.EdgeKey, Gates: e.Gates, Tally: e.Tally, Uses: e.Uses}
+		plain.Statement = 0
+		plain.Traits = 0
+		old.AddEdge(&plain)
+	}
+	byPair := pairsOf(old)
+	cycles, _ := byPair.cycles(&Order{Tables: arrange(byPair.arrows())})
+	ids := map[string]bool{}
+	for _, c := range cycles {
+		ids[cycleID(kindOf(c), c.tables())] = true
+	}
+	return ids
+}

@@ -1,0 +1,89 @@
+package record
+
+import (
+	"slices"
+
+	"pglockorder/internal/audit/store"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// finish runs what was deferred, and returns a hash of the sequence, or false if it has no edge.
+func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool) {
+	if slices.ContainsFunc(rec.steps, func(s step) bool { return s.deferred }) {
+		held.Transaction.Deferred(func(check, top lock.Lock) { rec.noteDeferred(held, check, top) })
+	}
+	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
+	bit := func(set bool, place int) uint64 {
+		if set {
+			return 1 << place
+		}
+		return 0
+	}
+	for i := range rec.steps {
+		s := &rec.steps[i]
+		if s.deferred && !rec.holdsParent(s) {
+			s.waitAfter(rec.held, false)
+			s.firstHand = true
+		}
+		directed, crossed := s.isDirected(), s.crossed[1] != lock.Ref{}
+		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
+		mix(s.after.hash() + s.always.hash()<<1 + s.upgrades.hash()<<2 + s.strengthens.hash()<<3)
+		mix(s.firstAfter.hash()<<3 + bit(s.firstHand, 0) + bit(s.bulk, 1) + bit(crossed, 2))
+		for column := 0; directed && column < store.KeyColumns; column++ {
+			mix(s.above[column].hash())
+			mix(s.below[column].hash())
+		}
+		edges = edges || directed || crossed || s.bulk || !s.after.isEmpty()
+	}
+	return hash, edges
+}
+
+// noteDeferred records that a deferred check waits for its row, and where that lies from the highest one held.
+func (rec *Recorder) noteDeferred(held policy.Held, check, top lock.Lock) {
+	at := rec.indexOf(held.Transaction, check)
+	if at < 0 || !top.Exists() || check.Table.AnyOrder || held.Guarded(check.Table) || check.Key.Order == lock.Computed {
+		return
+	}
+	s := &rec.steps[at]
+	s.waitAfter(rec.held, false)
+	s.firstHand = true
+	s.rose = s.statement
+	s.fell = s.statement
+	s.compare(check.Key, top.Value, check.Value, rec.stepOf(held.Transaction, top))
+}
+
+// holdsParent reports whether the row of a deferred lock may have been locked or created since, so that it does not wait.
+func (rec *Recorder) holdsParent(check *step) bool {
+	for i := range rec.steps {
+		s := &rec.steps[i]
+		covers := s.mode.Covers(check.mode) || s.origin == lock.Insert && !check.mode.OnTable()
+		if rec.held.has(i) && s.table.ID == check.table.ID && covers && s.row.Overlaps(check.row) {
+			return true
+		}
+	}
+	return false
+}
+
+// advisoryKeys is a hash of the advisory locks that were taken, or 0 if no key is known.
+func (rec *Recorder) advisoryKeys() (hash uint64) {
+	for i := range rec.steps {
+		if s := &rec.steps[i]; s.table.IsAdvisory() {
+			hash = hash*0x9e3779b97f4a7c15 + uint64(s.row)
+		}
+	}
+	return hash
+}
+
+// migrates reports whether the transaction runs DDL, and whether all of that only enables or disables triggers.
+// DDL that a trigger runs is traffic.
+func (rec *Recorder) migrates() (migration, fixture bool) {
+	fixture = true
+	for i := range rec.steps {
+		if s := &rec.steps[i]; s.origin == lock.DDL && (s.via == nil || s.via.Trigger == "") {
+			migration = true
+			fixture = fixture && s.source != nil && s.source.TogglesTriggers
+		}
+	}
+	return migration, migration && fixture
+}

@@ -1,0 +1,64 @@
+package record
+
+import (
+	"hash/maphash"
+	"slices"
+	"sync/atomic"
+
+	"pglockorder/internal/need"
+	"pglockorder/policy/lock"
+)
+
+// maxValues bounds the values of one transaction that are compared in pairs.
+const maxValues = 16
+
+// A value is a hash of something that only an equal value waits for: a new row's unique key, or conditions that are no key.
+type value struct {
+	space     uint64 // the table, and the key
+	hash      uint64
+	step      int
+	statement lock.Ref
+}
+
+func (rec *Recorder) noteValues(r Request, at int) {
+	v := value{space: uint64(r.Table.ID) << 32, hash: r.Values, step: at, statement: r.Statement}
+	switch {
+	case need.WaitOf(&r.Claim) != need.Now || r.Table.AnyOrder:
+	case r.Origin == lock.Insert && r.Named && r.Key.Unique:
+		v.space |= uint64(r.Key.ID)
+		for _, row := range r.Rows[:min(len(r.Rows), maxValues-len(rec.values))] {
+			v.hash = maphash.Bytes(seed, row)
+			rec.values = append(rec.values, v)
+		}
+	case r.Values != 0 && r.Mode.IsExclusive() && len(rec.values) < maxValues:
+		rec.values = append(rec.values, v)
+	}
+}
+
+// A pairTable remembers, in memory only, which value has come before which. A new pair takes the place of any
+// other in its slot, so random keys cost nothing and are soon forgotten.
+type pairTable []atomic.Uint64
+
+func (t pairTable) slot(database uint64, first, then value) (*atomic.Uint64, uint64) {
+	hash := maphash.Comparable(seed, [...]uint64{database, first.space, first.hash, then.hash}) | 1
+	return &t[hash>>1%uint64(len(t))], hash
+}
+
+// cross remembers a transaction's pairs, and marks the steps of those that have been seen the other way round.
+func (t pairTable) cross(rec *Recorder, database uint64) {
+	for i, then := range rec.values {
+		if slices.ContainsFunc(rec.values[:i], func(v value) bool { return v.space == then.space && v.hash == then.hash }) {
+			continue // it is held already
+		}
+		for _, first := range rec.values[:i] {
+			if first.space != then.space {
+				continue
+			}
+			slot, hash := t.slot(database, first, then)
+			slot.Store(hash)
+			if slot, hash := t.slot(database, then, first); slot.Load() == hash {
+				rec.steps[then.step].crossed = [2]lock.Ref{first.statement, then.statement}
+			}
+		}
+	}
+}

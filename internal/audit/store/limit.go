@@ -1,0 +1,61 @@
+package store
+
+import (
+	"maps"
+	"slices"
+	"time"
+)
+
+// A Limit names one that has made the audit drop something.
+type Limit string
+
+// The limits.
+const (
+	OnEdges       Limit = "edges"
+	OnFindings    Limit = "findings"
+	OnSteps       Limit = "pairs of statement and table in one transaction"
+	OnBatch       Limit = "new transactions waiting to be analysed"
+	OnPredictions Limit = "potential deadlocks in one report"
+)
+
+// Drop counts something that there was no room for.
+func (s *State) Drop(limit Limit) {
+	s.Dropped++
+	s.Limits[limit]++
+}
+
+// Widen raises the limits on edges and texts, and Narrow puts them back. What is there stays.
+func (s *State) Widen() { s.scale = widerBy }
+
+// Narrow undoes Widen.
+func (s *State) Narrow() { s.scale = 1 }
+
+// AddTransaction keeps the text of a whole transaction, while half of the room for texts is free.
+func (s *State) AddTransaction(text string) TextID {
+	if s.textBytes >= s.scale*maxTextBytes/2 {
+		return Hash(text)
+	}
+	return s.AddText(text)
+}
+
+// Forget drops the edges and the findings that were last seen before some time, and reports whether there were any.
+func (s *State) Forget(before time.Time) bool {
+	count := len(s.Edges) + len(s.Observations)
+	maps.DeleteFunc(s.Observations, func(_ string, o *Observation) bool { return o.Last.Before(before) })
+	isOld := func(e *Edge) bool { return e.Last.Before(before) }
+	if slices.ContainsFunc(s.Edges, isOld) {
+		kept := slices.DeleteFunc(s.Edges, isOld)
+		s.Edges = []*Edge{}
+		clear(s.edgeIndex)
+		clear(s.variants)
+		scale := s.scale
+		s.Widen()
+		for _, e := range kept {
+			s.AddEdge(e)
+		}
+		s.scale = scale
+		s.usedBytes = 0
+		s.MakeRoomForTexts()
+	}
+	return len(s.Edges)+len(s.Observations) < count
+}

@@ -1,0 +1,100 @@
+package proxy
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit/baseline"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/contain"
+	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
+)
+
+// learnedOrder is the audit's order, as the hints of deadlocks use it.
+type learnedOrder struct {
+	order      atomic.Pointer[predict.Order]
+	freshUntil atomic.Int64 // on the clock of event.Now
+	working    atomic.Bool
+}
+
+// currentOrder waits a moment for the order to be worked out again, if it is old. That takes at most a hundredth of the time.
+func (s *Server) currentOrder() deadlock.Order {
+	const patience, share = 20 * time.Millisecond, 100
+	l := &s.learned
+	if event.Now() >= time.Duration(l.freshUntil.Load()) && l.working.CompareAndSwap(false, true) {
+		done := make(chan struct{})
+		go s.container.Contain(contain.Audit, func() {
+			defer close(done)
+			defer l.working.Store(false)
+			began := event.Now()
+			s.auditor.With(func(state *store.State, _ uint64) { l.order.Store(predict.OrderOf(state)) })
+			l.freshUntil.Store(int64(began + share*(event.Now()-began)))
+		})
+		select {
+		case <-done:
+		case <-time.After(patience):
+		}
+	}
+	return cmp.Or(l.order.Load(), &predict.Order{})
+}
+
+// acceptedSteps reads the config's baseline, if it has one.
+func acceptedSteps(cfg *config.Config) (*map[event.Step]string, error) {
+	if cfg.Baseline == "" {
+		return new(map[event.Step]string), nil
+	}
+	b, err := baseline.Load(cfg.Baseline)
+	if err == nil && b.IsVersionOne() {
+		err = fmt.Errorf("%s has format version 1, which lists no steps for enforce to spare; upgrade it with pglockorder check --update-baseline", cfg.Baseline)
+	}
+	if err != nil {
+		return nil, &config.Error{Where: "baseline", Problem: err.Error()}
+	}
+	return new(b.Gates()), nil
+}
+
+// forgetOld is for a config with forget_after.
+func (s *Server) forgetOld() {
+	if after := s.epoch.Load().ForgetAfter; after > 0 {
+		s.auditor.Forget(time.Now().Add(-after))
+	}
+}
+
+var errPanicked = errors.New("a bug stopped the work; see the log")
+
+func (s *Server) save() error {
+	err := errPanicked
+	s.container.Contain(contain.Saving, func() {
+		s.forgetOld()
+		err = s.saveIfChanged()
+	})
+	if err != nil {
+		s.reporter.SaveFailures.Inc()
+	}
+	if err != nil && !s.saveFailing {
+		s.log.Error("cannot save the state", zap.Error(err))
+	}
+	s.saveFailing = err != nil
+	return err
+}
+
+func (s *Server) saveIfChanged() (err error) {
+	s.auditor.With(func(state *store.State, edition uint64) {
+		if s.statePath == "" || edition == s.savedEdition {
+			return
+		}
+		err = state.Save(s.statePath)
+		if err == nil {
+			s.savedEdition = edition
+		}
+	})
+	return err
+}
