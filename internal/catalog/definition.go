@@ -99,6 +99,7 @@ type Column struct {
 	Name       string
 	Type       uint32
 	UserType   *Type // nil for one of PostgreSQL's own
+	StartsNull bool  // nothing gives it a default
 	Linguistic bool  // its collation is not bytewise
 	Fuzzy      bool  // its collation can call different bytes equal
 }

@@ -58,8 +58,12 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 	into, it := p.written(in.Relation, events, sc, q)
 	if into != nil {
 		s := newRow(into, it, in.Cols, rows.outputs, &rows.facts)
-		w := write{table: into.table, event: catalog.OnInsert, new: rowValues{s, &rows.facts}, listed: rows.listed()}
+		w := write{table: into.table, event: catalog.OnInsert, new: rowValues{scan: s, facts: &rows.facts}, listed: rows.listed()}
+		w.new.nulls = leftNull(into.table, in.Cols)
 		p.fire(w, beforeStatement, beforeRow)
+		if w.first(beforeRow) != nil {
+			w.new.nulls = nil // it may have filled them in
+		}
 		p.applyDefaults(into.table, givenBy(in.Cols))
 		var claimed *lock.Key
 		if conflict != nil && !generatesArbiter(in, it) {
@@ -90,6 +94,16 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 	}
 	p.returning(in.ReturningList, sc, q)
 	return q
+}
+
+// leftNull lists the columns that an INSERT leaves out, and that have no default.
+func leftNull(t *table, given []*pg.Node) (names []string) {
+	for _, column := range t.Columns {
+		if column.StartsNull && !givenBy(given)(column.Name) {
+			names = append(names, column.Name)
+		}
+	}
+	return names
 }
 
 // givesKey reports whether an INSERT gives all of a key itself, so that another can give the same value. The key may be nil.

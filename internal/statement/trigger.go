@@ -3,6 +3,8 @@ package statement
 import (
 	"slices"
 
+	pg "github.com/pganalyze/pg_query_go/v5"
+
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/plpgsql"
 	"pglockorder/internal/site"
@@ -23,13 +25,17 @@ type write struct {
 type rowValues struct {
 	scan  *scan
 	facts *facts
+	nulls []string // the columns that an INSERT leaves NULL
 }
 
 // give makes the fields of NEW or OLD variables of a frame.
-func (r rowValues) give(f *frame, record string) {
+func (p *planner) give(r rowValues, f *frame, record string) {
 	f.variables[record] = unknownValue
 	if r.scan == nil {
 		return
+	}
+	for _, name := range r.nulls {
+		f.variables[record+"."+name] = p.literal(&pg.A_Const{Isnull: true})
 	}
 	for c, column := range r.scan.table.Columns {
 		found, at := r.facts.valuesOf(columnRef{r.scan, c})
@@ -110,8 +116,8 @@ func (p *planner) runTrigger(w *write, trigger *catalog.Trigger, moment catalog.
 		f.statics["tg_table_schema"] = w.table.Schema
 	}
 	if byRow {
-		w.old.give(f, "old")
-		w.new.give(f, "new")
+		p.give(w.old, f, "old")
+		p.give(w.new, f, "new")
 	}
 	path := p.path
 	p.path = path.withTemporary(trigger.Transitions...)
@@ -127,9 +133,11 @@ func (w *write) forgetWritten(body *plpgsql.Body) {
 	if w.new.scan == nil {
 		return
 	}
+	isWritten := func(column string) bool { return body.Writes["new"] > 0 || body.Writes["new."+column] > 0 }
+	w.new.nulls = slices.DeleteFunc(slices.Clone(w.new.nulls), isWritten)
 	for c, column := range w.new.scan.table.Columns {
 		found, at := w.new.facts.valuesOf(columnRef{w.new.scan, c})
-		if found != nil && (body.Writes["new"] > 0 || body.Writes["new."+column.Name] > 0) && w.event == catalog.OnInsert {
+		if found != nil && isWritten(column.Name) && w.event == catalog.OnInsert {
 			found.values[at] = slices.Repeat([]source{computed}, len(found.values[at]))
 		}
 	}

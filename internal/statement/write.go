@@ -127,8 +127,8 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w 
 			after.unite(columnRef{next, c}, columnRef{s, c})
 		}
 	}
-	w.old = rowValues{s, before}
-	w.new = rowValues{next, after}
+	w.old = rowValues{scan: s, facts: before}
+	w.new = rowValues{scan: next, facts: after}
 	w.strengthen(t)
 	p.fire(w, beforeRow)
 	changes := func(columns []int) (found []change) {
@@ -217,7 +217,7 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	p.condition(d.WhereClause, sc, &q.facts)
 	q.sort = nil
 	if s != nil {
-		w := write{table: s.table, event: catalog.OnDelete, old: rowValues{s, &q.facts}}
+		w := write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}}
 		p.fire(w, beforeStatement)
 		p.lockScan(s, q, lock.ForUpdate, lock.Delete)
 		p.deleted(w)
@@ -301,7 +301,7 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 			p.assign(t, s, set, &q.facts, w)
 		}
 		if len(deletes) > 0 {
-			w := write{table: s.table, event: catalog.OnDelete, old: rowValues{s, &q.facts}, unsure: true}
+			w := write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}, unsure: true}
 			p.fire(w, beforeStatement)
 			p.deleted(w)
 		}
@@ -318,7 +318,7 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 			matched = s.locked.Key
 		}
 		made := newRow(s, it, when.TargetList, values, &f)
-		w := write{table: s.table, event: catalog.OnInsert, new: rowValues{made, &f}, unsure: true}
+		w := write{table: s.table, event: catalog.OnInsert, new: rowValues{scan: made, facts: &f}, unsure: true}
 		p.fire(w, beforeStatement, beforeRow)
 		p.applyDefaults(s.table, givenBy(when.TargetList))
 		for _, t := range p.newRows(made, &f, matched) {

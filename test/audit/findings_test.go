@@ -35,7 +35,7 @@ func TestFindingsAreGroupedAndRanked(t *testing.T) {
 			t.Errorf("times or fix: %+v", f)
 		}
 	}
-	same(t, "ranking", ranked, []string{"error potential_deadlock b,c", "error potential_deadlock a,b", "error table_order e,d", "advice unordered_bulk users"})
+	same(t, "ranking", ranked, []string{"error potential_deadlock b,c", "error potential_deadlock a,b", "error table_order e,d", "advice potential_deadlock users", "advice unordered_bulk users"})
 	same(t, "counts", []int64{r.Findings[0].Count, r.Findings[1].Count, r.Findings[2].Count, r.Findings[3].Count}, []int64{3, 1, 6, 5})
 	same(t, "applications", r.Findings[0].Applications, []string{"jobs", "web"})
 	testbed.Contains(t, strings.Join(r.Findings[0].Statements, "\n"), "jobs.go:12")
@@ -102,12 +102,13 @@ func TestDDLWithoutTimeoutIsGroupedByTable(t *testing.T) {
 }
 
 func TestCoverage(t *testing.T) {
-	p := testbed.NewDatabase(t, shop+"CREATE FUNCTION touch() RETURNS void LANGUAGE sql AS 'UPDATE a SET n = 1'").Proxy(t, "")
+	p := testbed.NewDatabase(t, shop+"CREATE FUNCTION touch() RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'UPDATE a SET n = ' || 1; END$$").Proxy(t, "")
 	c := p.Connect(t)
 	c.Must("SELECT touch(); SELECT touch(); TABLE a; UPDATE a SET n = 1 WHERE id = 1; UPDATE b SET n = 1 WHERE n = 5")
 	c.Fails("42601", "UPDATE nonsense")
 	r := p.Report()
 	same(t, "coverage", r.Coverage, store.Coverage{Full: 2, Partial: 3, None: 1})
 	same(t, "commonest", []any{len(r.Gaps), r.Gaps[0].Count}, []any{3, int64(2)})
-	testbed.Contains(t, r.Gaps[0].Statement+r.Gaps[0].Reason, "touch", "may hide locks")
+	testbed.Contains(t, r.Gaps[0].Statement+r.Gaps[0].Reason, "touch", "computed")
+	same(t, "unread bodies", len(r.Bodies), 1)
 }

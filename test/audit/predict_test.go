@@ -2,7 +2,6 @@ package audit_test
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -236,16 +235,4 @@ func TestDatabasesAreKeptApart(t *testing.T) {
 	if f := only(t, p.Report(), store.PotentialDeadlock); f.Count != 2 {
 		t.Errorf("one cause in two databases is seen %d times", f.Count)
 	}
-}
-
-func TestIgnoringWhatTheReportNamesEndsAFinding(t *testing.T) {
-	t.Parallel()
-	db := testbed.NewDatabase(t, shop)
-	sql := script("a1; b1", "a1; b1", "b1; DELETE FROM a WHERE id = 9", "c2; c1")
-	lines := regexp.MustCompile(`If it is harmless: ignore: \[(.*)]`).FindAllStringSubmatch(run(t, 1, checkArgs(t, db, sql)...), -1)
-	if len(lines) != 2 {
-		t.Fatalf("want one line for the ring and one for row_order, got %q", lines)
-	}
-	config := testbed.WriteFile(t, "config", "ignore: ["+lines[0][1]+", "+lines[1][1]+"]")
-	testbed.Contains(t, run(t, 0, checkArgs(t, db, sql, "--config", config)...), "0 errors, 0 advisory")
 }

@@ -25,7 +25,7 @@ func TestStateOutlivesRestartsAndHoldsNoValues(t *testing.T) {
 		p.Stop()
 	}
 	r := reportOf(t, path)
-	same(t, "ring", only(t, r, store.PotentialDeadlock).Tables, []string{"a", "b", "c"})
+	same(t, "ring", r.Errors()[0].Tables, []string{"a", "b", "c"})
 	same(t, "count", only(t, r, "row_order").Count, 3)
 	testbed.Lacks(t, read(t, path), "secret", "770077", "880088", "990099")
 	info, err := os.Stat(path)
@@ -59,8 +59,8 @@ func TestBadStateIsRefusedAndLeftAlone(t *testing.T) {
 		{good[:len(good)-2], "damaged"},
 		{good + good, "damaged"},
 		{strings.Replace(good, `"edges":[[`, `"edges":[[9999,`, 1), "damaged"},
-		{strings.Replace(good, `"version":1`, `"version":2,"coverage":"otherwise"`, 1), "newer pglockorder"},
-		{strings.Replace(strings.ReplaceAll(good, "FOR NO KEY", "FOR ANY"), `"version":1`, `"version":2`, 1), "newer pglockorder"},
+		{strings.Replace(good, `"version":1`, `"version":99,"coverage":"otherwise"`, 1), "newer pglockorder"},
+		{strings.Replace(strings.ReplaceAll(good, "FOR NO KEY", "FOR ANY"), `"version":1`, `"version":99`, 1), "newer pglockorder"},
 		{read(t, "testdata/baseline-v1.json"), "not a pglockorder state"},
 	} {
 		path := testbed.WriteFile(t, "state", c[0])

@@ -32,7 +32,7 @@ func TestSuggestedConfigEnforcesTheCommonOrder(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			shadow := db.Proxy(t, "")
 			client := shadow.Connect(t)
-			if client.Must(strings.Repeat(script(c.common...), 3)); c.rare != "" {
+			if client.Must(strings.Repeat(script(c.common...), 10)); c.rare != "" {
 				client.Must(script(c.rare))
 			}
 			suggested := run(t, 0, "suggest", "http://"+shadow.Admin)

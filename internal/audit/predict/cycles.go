@@ -276,6 +276,6 @@ func (s *search) withinTable(edges []*store.Edge) {
 	// A statement in the planner's order can cross another run of itself, or anything else that locks several rows.
 	several := slices.Concat(ways[store.Bulk], ways[store.Rising], ways[store.Falling])
 	first(crossing(ways[store.Bulk], several, func(a, b *store.Edge) bool {
-		return (a != b || a.Count > 1) && (a.Wants.Mode.Conflicts(b.Wants.Mode) || a.Wants.Origin == lock.Insert && b.Wants.Origin == lock.Insert)
+		return a.Wants.Mode.Conflicts(b.Wants.Mode) || a.Wants.Origin == lock.Insert && b.Wants.Origin == lock.Insert
 	}))
 }

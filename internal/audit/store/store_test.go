@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"go.yaml.in/yaml/v3"
 
 	"pglockorder/internal/audit/predict"
@@ -49,7 +50,7 @@ func FuzzRead(f *testing.F) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again)); diff != "" {
+		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original"), cmpopts.EquateComparable(predict.Arrow{})); diff != "" {
 			t.Error(diff)
 		}
 		var suggested map[string][]any

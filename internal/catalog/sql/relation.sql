@@ -25,6 +25,7 @@ SELECT json_build_object('Relation', json_build_object(
   'Columns', (
     SELECT json_agg(json_build_object(
       'Name', a.attname, 'Type', a.atttypid::int8,
+      'StartsNull', NOT a.atthasdef AND a.attidentity = '' AND a.atttypid < 10000,
       'UserType', CASE WHEN a.atttypid >= 10000 THEN {{type "a.atttypid"}} END,
       'Linguistic', a.attcollation <> 0 AND (SELECT NOT {{bytewise "c"}} FROM pg_collation c WHERE c.oid = a.attcollation),
       'Fuzzy', a.attcollation >= 16384 AND (SELECT NOT collisdeterministic FROM pg_collation WHERE oid = a.attcollation)) ORDER BY a.attnum)
