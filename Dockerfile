@@ -5,7 +5,9 @@ COPY go.mod go.sum ./
 RUN go mod download
 COPY . .
 ARG VERSION=unknown
-RUN CGO_ENABLED=1 go build -trimpath -buildvcs=false -ldflags "-s -w -X main.version=$VERSION" -o /out/pglockorder ./cmd/pglockorder
+# Loopback cannot be reached from outside a container. A variable would beat the config file, so the default itself changes.
+RUN CGO_ENABLED=1 go build -trimpath -buildvcs=false \
+    -ldflags "-s -w -X main.version=$VERSION -X pglockorder/config.defaultListen=:6433" -o /out/pglockorder ./cmd/pglockorder
 
 FROM debian:bookworm-slim
 RUN groupadd --gid 10001 pglockorder && \
@@ -16,8 +18,6 @@ COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/pglockorder /usr/local/bin/
 USER 10001:10001
 WORKDIR /var/lib/pglockorder
-# The default, loopback, cannot be reached from outside a container.
-ENV PGLOCKORDER_LISTEN=:6433
 EXPOSE 6433 9433
 ENTRYPOINT ["pglockorder"]
 CMD ["serve"]

@@ -11,7 +11,7 @@ endif
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 POSTGRES = PG_BIN=$$(scripts/postgres $(PG)) && export PG_BIN
 
-.PHONY: build demo test test-quick test-clients test-tools lint apidiff fuzz bench dist
+.PHONY: build demo test test-quick test-clients test-tools test-image lint apidiff fuzz bench dist
 
 build:
 	go build -ldflags '-X main.version=$(VERSION)' -o bin/pglockorder ./cmd/pglockorder
@@ -40,6 +40,9 @@ test-clients:
 test-tools:
 	scripts/need pgbouncer haproxy sysbench chromium promtool:prometheus
 	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -tags tools -race -count=1 -timeout 30m ./test/tools/...
+
+test-image:
+	$(POSTGRES) && go test -tags image -count=1 -timeout 30m ./test/image
 
 lint:
 	scripts/lint

@@ -79,6 +79,7 @@ type Config struct {
 	base       layer
 	overrides  []override
 	modeInFile bool
+	dsn        string // that Upstream was read from
 	adminAt    string // where Admin was set
 }
 

@@ -1,10 +1,12 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"net"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -31,8 +33,41 @@ func (c *Config) setUpstream(dsn string) error {
 	if err != nil {
 		return fmt.Errorf("cannot use the DSN: %w; write it as postgres://USER@HOST:5432/DATABASE?sslmode=MODE", err)
 	}
+	if name := unmetVariable(parsed); name != "" {
+		return fmt.Errorf("the variable %s is not supported, and would silently not be obeyed; unset it", name)
+	}
 	c.Upstream = parsed
+	c.dsn = dsn
 	return nil
+}
+
+// unmetVariable names a variable that asks for an option which a DSN is refused for, or returns "".
+func unmetVariable(dsn *pgconn.Config) string {
+	for _, variable := range []struct {
+		name     string
+		harmless []string
+	}{
+		{"PGHOSTADDR", []string{dsn.Host}},
+		{"PGSSLCRL", nil},
+		{"PGSSLCRLDIR", nil},
+		{"PGREQUIREPEER", nil},
+		{"PGREQUIRESSL", []string{"0"}},
+		{"PGGSSENCMODE", []string{"disable", "prefer"}},
+		{"PGLOADBALANCEHOSTS", []string{"disable"}},
+	} {
+		if value := os.Getenv(variable.name); value != "" && !slices.Contains(variable.harmless, value) {
+			return variable.name
+		}
+	}
+	return ""
+}
+
+// Password returns Upstream's password as it is now. One from a passfile may have changed since the config was loaded.
+func (c *Config) Password() string {
+	if again, err := pgconn.ParseConfig(c.dsn); c.dsn != "" && err == nil && again.User == c.Upstream.User {
+		return cmp.Or(again.Password, c.Upstream.Password)
+	}
+	return c.Upstream.Password
 }
 
 // loops reports whether the proxy would plainly connect to itself.

@@ -31,7 +31,7 @@ func Load(f Flags) (*Config, error) { return LoadWithFallback(f, "") }
 // LoadWithFallback is Load with a DSN to use if neither f nor the file has one.
 func LoadWithFallback(f Flags, upstream string) (*Config, error) {
 	c := &Config{
-		Listen: "127.0.0.1:6433", Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true,
+		Listen: defaultListen, Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true,
 		Limits: Limits{Connections: 10_000, LoginTimeout: time.Minute, ShutdownTimeout: 25 * time.Second},
 		base:   layer{mode: Shadow},
 	}
@@ -185,3 +185,6 @@ func positive(to *int) setter {
 		return nil
 	}
 }
+
+// defaultListen is a variable so that the container image can be built with another.
+var defaultListen = "127.0.0.1:6433"

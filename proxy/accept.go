@@ -107,7 +107,7 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 		return false
 	}
 	if err != nil {
-		s.refuse(client, telemetry.Unreachable, message.Fatal(message.ConnectionFailure, "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
+		s.refuse(client, telemetry.Unreachable, message.Fatal(message.CannotConnectNow, "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
 		return false
 	}
 	c.host = server.host

@@ -45,7 +45,7 @@ type watched struct {
 // newWatched returns the server at a host that has been connected to; for the zero host, whichever the DSN leads to.
 func (s *Server) newWatched(h host) *watched {
 	w := &watched{server: s, host: h}
-	w.pool = own.NewPool(w.config, 1)
+	w.pool = own.NewPool(w.config, w.password, 1)
 	setup := cluster.Setup{
 		Config:    func() *config.Config { return s.epoch.Load().Config },
 		Reporter:  s.reporter,
@@ -71,6 +71,14 @@ func (w *watched) config() *pgconn.Config {
 		w.dsn = cmp.Or(pinned(e.Upstream, w.host), w.dsn, e.Upstream)
 	}
 	return w.dsn
+}
+
+// password never gives a server the password of an upstream that has ceased to name it.
+func (w *watched) password() string {
+	if e := w.server.epoch.Load(); w.host.connected == "" || pinned(e.Upstream, w.host) != nil {
+		return e.Password()
+	}
+	return w.config().Password
 }
 
 func (w *watched) ownDatabase() string {

@@ -9,12 +9,17 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/history"
 )
 
 // An inspector is the server as the admin pages see it.
 type inspector struct{ server *Server }
 
 func (i inspector) Config() *config.Config { return i.server.epoch.Load().Config }
+
+func (i inspector) Addr() string { return i.server.Addr() }
+
+func (i inspector) Past() history.Past { return i.server.reporter.History.Past() }
 
 func (i inspector) Ready() bool { return !i.server.shared.Draining.Load() }
 

@@ -139,7 +139,7 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 	s.container = around(s.reporter)
 	s.peers = admin.NewPeers(s.container, s.log.Logger)
 	dsn := func() *pgconn.Config { return s.epoch.Load().Upstream }
-	s.catalogPool = own.NewPool(dsn, catalogConnections)
+	s.catalogPool = own.NewPool(dsn, func() string { return s.epoch.Load().Password() }, catalogConnections)
 	s.catalogs = catalog.NewRegistry(s.catalogPool, s.container, s.catalogRead)
 	s.anyCluster = s.newWatched(host{})
 	s.auditor = record.New(state, s.container, func() { s.reporter.AuditDrops.Inc() })

@@ -3,6 +3,7 @@ package proxy
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -186,6 +187,9 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 		settings.ClientSessionCache = nil
 		settings.DynamicRecordSizingDisabled = true
 		leg.TLS, err = wire.RequestTLS(ctx, leg.Socket, settings, dsn.SSLNegotiation == "direct")
+		if name, isWrong := errors.AsType[x509.HostnameError](err); isWrong && len(name.Certificate.DNSNames)+len(name.Certificate.IPAddresses) == 0 {
+			err = errors.New("its certificate has only a Common Name, which verify-full does not go by here; give it a subjectAltName, or use sslmode=verify-ca")
+		}
 		if h.prefersTLS && errors.Is(err, wire.ErrNoTLS) {
 			err = nil // a second connection would cost the server a second process
 		}
@@ -218,7 +222,9 @@ func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, sinc
 	}
 	t := &u.target
 	if t.under != e || t.found.Before(since) {
-		address, err := probe(ctx, e.Upstream, groups, t.address)
+		dsn := e.Upstream.Copy()
+		dsn.Password = e.Password()
+		address, err := probe(ctx, dsn, groups, t.address)
 		if ctx.Err() != nil {
 			return 0, errors.New("no host met target_session_attrs in time")
 		}

@@ -2,7 +2,6 @@ package test
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"os"
 	"slices"
@@ -221,16 +220,11 @@ func TestRowsThatTheLedgerHoldsAreLocked(t *testing.T) {
 		c.Must(resetWorld)
 		for n, sql := range sqls {
 			c.Must(sql)
-			var open struct{ Transactions []event.Transaction }
-			_, body := p.Get("/api/transactions")
-			testbed.Must(t, json.Unmarshal([]byte(body), &open))
-			for _, tx := range open.Transactions {
-				for _, held := range tx.Locks {
-					if probe := probeFor(held); probe != "" && tx.PID == c.PID() {
-						probed++
-						if rows, err := db.Admin.Send(probe); len(rows) > 0 || err != nil && !strings.Contains(err.Error(), "55P03") {
-							t.Fatalf("after %s, %s (%s) is not locked: %v", strings.Join(sqls[:n+1], "; "), held.Subject(), held.Mode, err)
-						}
+			for _, held := range locksOf(t, p, c) {
+				if probe := probeFor(held); probe != "" {
+					probed++
+					if rows, err := db.Admin.Send(probe); len(rows) > 0 || err != nil && !strings.Contains(err.Error(), "55P03") {
+						t.Fatalf("after %s, %s (%s) is not locked: %v", strings.Join(sqls[:n+1], "; "), held.Subject(), held.Mode, err)
 					}
 				}
 			}

@@ -61,7 +61,7 @@ func TestNoRetryWhileHoldingUpOthers(t *testing.T) {
 	hold(t, db.Endpoint)
 	for _, send := range ways {
 		db.Admin.Must("DROP TABLE IF EXISTS unheard_of; CREATE TABLE unheard_of ()")
-		for _, earlier := range []string{"DROP TABLE unheard_of", book(1), "ALTER TABLE notes ADD x int", "DO 'BEGIN END'"} {
+		for _, earlier := range []string{"DROP TABLE unheard_of", book(1), "ALTER TABLE notes ADD x int", "DO $$BEGIN EXECUTE 'SELECT ' || 1; END$$"} {
 			c := p.Connect(t)
 			testbed.Contains(t, expectCode(t, send(c, "BEGIN", earlier, addPrice), "55P03").Hint, "did not retry")
 			if len(c.Notices()) > 0 || c.TxStatus() != 'E' {

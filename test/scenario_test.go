@@ -24,8 +24,8 @@ import (
 type scenario struct {
 	About, Needs, Schema string
 	Order                yaml.Node
-	Deadlocks bool
-	Predicted string
+	Deadlocks            bool
+	Predicted            string
 	SimpleOnly           bool `yaml:"simple_only"`
 	Tolerates            []string
 	Steps                []scenarioStep
@@ -83,7 +83,11 @@ func (s *scenario) config(t *testing.T, mode string) string {
 		Mode  string
 		Order *yaml.Node `yaml:",omitempty"`
 		Rules map[string]string
-	}{Mode: mode, Rules: map[string]string{}}
+		DDL   map[string]string
+	}{Mode: mode, Rules: map[string]string{}, DDL: map[string]string{}}
+	if mode == "guard" {
+		settings.DDL["lock_timeout"] = "1m" // above deadlock_timeout, as by default
+	}
 	if !s.Order.IsZero() {
 		settings.Order = &s.Order
 	}
@@ -154,7 +158,10 @@ func (s *scenario) expectViolations(t *testing.T, logged []testbed.Event) {
 }
 
 func (s *scenario) expectCycle(t *testing.T, mode string, failure *pgconn.PgError, logged testbed.Event) {
-	if byProxy := failure.Routine == "pglockorder"; byProxy && mode == "shadow" || !byProxy && mode == "guard" {
+	// The server fails the second of two upgrades of a table lock before it has waited at all.
+	first, last := logged.Cycle[0].Wants, logged.Cycle[len(logged.Cycle)-1].Wants
+	atOnce := first.Table == last.Table && first.Mode.OnTable()
+	if byProxy := failure.Routine == "pglockorder"; byProxy && mode == "shadow" || !byProxy && mode == "guard" && !atOnce {
 		t.Errorf("the cycle was broken by %s", failure.Routine)
 	}
 	var holders string

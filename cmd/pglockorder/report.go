@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/url"
 	"os"
 	"runtime/debug"
 	"strings"
@@ -17,6 +18,7 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/check"
+	"pglockorder/internal/page"
 	"pglockorder/internal/report"
 )
 
@@ -77,6 +79,18 @@ func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
 	return merged, nil
 }
 
+// names lists the sources, without the token that a URL may hold.
+func (s *sources) names() (names []string) {
+	for _, source := range s.Sources {
+		if address, err := url.Parse(source); err == nil && address.User != nil {
+			address.User = nil
+			source = address.String()
+		}
+		names = append(names, source)
+	}
+	return names
+}
+
 type reportCommand struct {
 	Format  string `enum:"text,json,html,sarif,junit" default:"text" help:"text, json, html, sarif or junit."`
 	Finding string `placeholder:"ID" help:"Give only this finding, with its transactions whole."`
@@ -104,7 +118,7 @@ func (c *reportCommand) Run(ctx context.Context) error {
 	case "json":
 		err = report.JSON(out, r)
 	case "html":
-		err = report.HTML(out, r, nil)
+		err = page.Page{Report: r, Sources: c.names()}.Write(out)
 	case "sarif":
 		err = report.SARIF(out, r, cmp.Or(c.Baseline, "README.md"))
 	case "junit":

@@ -1,7 +1,7 @@
 # PostgreSQL with pglockorder in front, published on this machine's loopback only.
 #   export POSTGRES_PASSWORD=... ADMIN_TOKEN=$(openssl rand -hex 32)
 #   docker compose up --build
-# After editing config/pglockorder.yaml: docker compose kill -s HUP pglockorder
+# After editing config/pglockorder.yaml: docker compose exec pglockorder sh -c 'kill -HUP 1'
 name: pglockorder
 services:
   postgres:

@@ -60,3 +60,33 @@ groups:
         expr: increase(pglockorder_analysis_panics_total[1h]) > 0
         labels: {severity: warning}
         annotations: {summary: A bug turned analysis off for a connection.}
+
+      - alert: PglockorderStateNotSaved
+        expr: increase(pglockorder_state_save_failures_total[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The state file cannot be written, so a restart would lose the audit."}
+
+      - alert: PglockorderCannotWatchLocks
+        expr: pglockorder_monitor_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The lock monitor cannot run, so guard leaves deadlocks to PostgreSQL."}
+
+      - alert: PglockorderLongLockWaits
+        expr: sum(increase(pglockorder_lock_waits_total[5m])) > 20
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Many statements wait over a second for a lock. The admin page has the root blockers."}
+
+      - alert: PglockorderMemoryBudgetSpent
+        expr: pglockorder_memory_budget_used_bytes > 0.9 * pglockorder_memory_budget_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The memory budget is nearly spent; past it, traffic is not analysed."}
+
+      - alert: PglockorderWorkPanicked
+        expr: sum(increase(pglockorder_panics_total[1h])) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A bug stopped some background work. The log has its stack."}

@@ -133,3 +133,64 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: A bug turned analysis off for a connection.}
+
+  - name: StateNotSaved
+    interval: 1m
+    input_series:
+      - {series: 'pglockorder_state_save_failures_total', values: 0x3 1+1x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PglockorderStateNotSaved}
+      - eval_time: 12m
+        alertname: PglockorderStateNotSaved
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The state file cannot be written, so a restart would lose the audit."}
+
+  - name: CannotWatchLocks
+    interval: 1m
+    input_series:
+      - {series: 'pglockorder_monitor_up', values: 1x3 0x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PglockorderCannotWatchLocks}
+      - eval_time: 12m
+        alertname: PglockorderCannotWatchLocks
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The lock monitor cannot run, so guard leaves deadlocks to PostgreSQL."}
+
+  - name: LongLockWaits
+    interval: 1m
+    input_series:
+      - {series: 'pglockorder_lock_waits_total', values: 0x3 30+30x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PglockorderLongLockWaits}
+      - eval_time: 12m
+        alertname: PglockorderLongLockWaits
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Many statements wait over a second for a lock. The admin page has the root blockers."}
+
+  - name: MemoryBudgetSpent
+    interval: 1m
+    input_series:
+      - {series: 'pglockorder_memory_budget_used_bytes', values: 10x3 95x20}
+      - {series: 'pglockorder_memory_budget_bytes', values: 100x24}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PglockorderMemoryBudgetSpent}
+      - eval_time: 12m
+        alertname: PglockorderMemoryBudgetSpent
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The memory budget is nearly spent; past it, traffic is not analysed."}
+
+  - name: WorkPanicked
+    interval: 1m
+    input_series:
+      - {series: 'pglockorder_panics_total', values: 0x3 1x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PglockorderWorkPanicked}
+      - eval_time: 12m
+        alertname: PglockorderWorkPanicked
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A bug stopped some background work. The log has its stack."}

@@ -6,7 +6,6 @@ import (
 	"compress/gzip"
 	"context"
 	"crypto/subtle"
-	"encoding/json"
 	"errors"
 	"io"
 	"net"
@@ -20,13 +19,12 @@ import (
 	"go.uber.org/zap"
 
 	"pglockorder/config"
-	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/record"
-	"pglockorder/internal/audit/store"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
-	"pglockorder/internal/report"
+	"pglockorder/internal/history"
+	"pglockorder/internal/page"
 )
 
 const (
@@ -40,7 +38,9 @@ const (
 // A Proxy is what the pages show.
 type Proxy interface {
 	Config() *config.Config
+	Addr() string
 	Ready() bool
+	Past() history.Past
 	Dossier(pid uint32) *deadlock.Dossier
 	Deadlocks() []*event.Deadlock
 	Transactions(ctx context.Context) ([]*event.Transaction, error)
@@ -69,7 +69,8 @@ func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *reco
 	routes.HandleFunc("GET /healthz", probe(func() bool { return true }))
 	routes.HandleFunc("GET /readyz", probe(proxy.Ready))
 	routes.Handle("GET "+partiesPath, s.guard(s.parties))
-	routes.Handle("GET /{$}", s.answer("text/html; charset=utf-8", s.page))
+	routes.Handle("GET /{$}", s.answer(htmlType, s.page))
+	routes.Handle("GET /live", s.answer(htmlType, func(ctx context.Context, w io.Writer) error { return s.live(ctx).Write(w) }))
 	routes.Handle("GET /api/findings", s.answer(jsonType, s.findings))
 	routes.Handle("GET /api/deadlocks", s.answer(jsonType, s.deadlocks))
 	routes.Handle("GET /api/transactions", s.answer(jsonType, s.transactions))
@@ -124,16 +125,24 @@ func (s *Server) guard(next http.HandlerFunc) http.HandlerFunc {
 			http.Error(w, "without admin_token_file, use the address 127.0.0.1 or localhost", http.StatusForbidden)
 		case token != "" && subtle.ConstantTimeCompare([]byte(given), []byte(token)) != 1:
 			w.Header().Set("WWW-Authenticate", `Basic realm="pglockorder"`)
-			http.Error(w, "give the token in admin_token_file, as a bearer token or as the password", http.StatusUnauthorized)
+			problem := "give the token in admin_token_file, as a bearer token or as the password"
+			if given != "" {
+				problem = "that token is wrong; " + problem
+			}
+			http.Error(w, problem, http.StatusUnauthorized)
 		default:
 			w.Header().Set("Cache-Control", "no-store")
 			w.Header().Set("X-Content-Type-Options", "nosniff")
+			w.Header().Set("Content-Security-Policy", page.Policy+"; frame-ancestors 'none'")
 			next(w, r)
 		}
 	}
 }
 
-const jsonType = "application/json"
+const (
+	jsonType = "application/json"
+	htmlType = "text/html; charset=utf-8"
+)
 
 // answer builds a whole body before sending it, so that a slow reader holds no lock.
 func (s *Server) answer(contentType string, write func(context.Context, io.Writer) error) http.HandlerFunc {
@@ -166,52 +175,4 @@ func (s *Server) answer(contentType string, write func(context.Context, io.Write
 		w.Header().Set("Content-Type", contentType)
 		_, _ = body.WriteTo(w) // the caller may have left
 	})
-}
-
-func (s *Server) report() (r *predict.Report) {
-	s.auditor.With(func(state *store.State, _ uint64) { r = predict.Analyse(state) })
-	return r
-}
-
-func (s *Server) activity(ctx context.Context) (a report.Activity) {
-	var err error
-	a.Transactions, err = s.proxy.Transactions(ctx)
-	if err != nil {
-		a.Error = err.Error()
-	}
-	a.Transactions = append([]*event.Transaction{}, a.Transactions...)
-	return a
-}
-
-func (s *Server) page(ctx context.Context, w io.Writer) error {
-	live := &report.Live{Mode: s.proxy.Config().Mode(), Activity: s.activity(ctx), Deadlocks: s.proxy.Deadlocks()}
-	return report.HTML(w, s.report(), live)
-}
-
-func (s *Server) findings(_ context.Context, w io.Writer) error { return report.JSON(w, s.report()) }
-
-func (s *Server) deadlocks(_ context.Context, w io.Writer) error {
-	return json.NewEncoder(w).Encode(map[string][]*event.Deadlock{"deadlocks": s.proxy.Deadlocks()})
-}
-
-func (s *Server) transactions(ctx context.Context, w io.Writer) error {
-	return json.NewEncoder(w).Encode(s.activity(ctx))
-}
-
-func (s *Server) waits(ctx context.Context, w io.Writer) error {
-	var answer struct {
-		Roots []event.Root `json:"roots"`
-		Error string       `json:"error,omitempty"`
-	}
-	roots, err := s.proxy.Roots(ctx)
-	if err != nil {
-		answer.Error = err.Error()
-	}
-	answer.Roots = append([]event.Root{}, roots...)
-	return json.NewEncoder(w).Encode(answer)
-}
-
-func (s *Server) state(_ context.Context, w io.Writer) (err error) {
-	s.auditor.With(func(state *store.State, _ uint64) { err = state.Write(w) })
-	return err
 }

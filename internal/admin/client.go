@@ -35,6 +35,9 @@ func get(ctx context.Context, transport http.RoundTripper, from *url.URL, token 
 		return response.Body, nil
 	}
 	defer response.Body.Close()
+	if response.StatusCode == http.StatusUnauthorized && token != "" {
+		return nil, errors.New("the admin token is wrong; pass the one in its admin_token_file")
+	}
 	if response.StatusCode == http.StatusUnauthorized {
 		return nil, errors.New("it needs its admin token; pass --token-file")
 	}

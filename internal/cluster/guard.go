@@ -12,7 +12,7 @@ import (
 
 // How long a cycle must have stood for each victim that comes before ours. One that is another replica's will have gone by then.
 const (
-	turn = 25 * time.Millisecond
+	turn = 100 * time.Millisecond
 	// A migration has usually been waiting for some time, so its replica looks less often.
 	migrationsTurn = 350 * time.Millisecond
 )

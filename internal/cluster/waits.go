@@ -121,6 +121,7 @@ func (s *scene) root(root monitor.Root) event.Root {
 
 // reportWaits logs each statement of this replica that has come to wait for longWait. Those in a cycle have no root, and get a deadlock instead.
 func (c *Cluster) reportWaits(look *monitor.Look) {
+	c.Reporter.History.Waiting(len(look.Waits))
 	maps.DeleteFunc(c.reported, func(pid uint32, since time.Duration) bool {
 		m := c.Member(pid)
 		return m == nil || m.Watch().Since() != since

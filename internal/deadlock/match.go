@@ -158,6 +158,10 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 		if _, mayWait := likelihood[from]; !mayWait {
 			continue
 		}
+		// A branch that may not have run is too little to blame a statement that seems to have ended before the victim's began.
+		if isUnsure(want) && waiter.victimSent > 0 && waiter.Statements[from].Done > waiter.victimSent {
+			continue
+		}
 		candidates := byName[lockName{want.Root, want.Digest}]
 		if want.Claim != loose {
 			loose = want.Claim

@@ -154,12 +154,12 @@ func (e *examination) server(ctx context.Context, conn *own.Conn) error {
 	e.expectNone(f.Closed, "privileges", "databases whose catalog the role cannot read",
 		"GRANT CONNECT ON DATABASE to the role in upstream, for each that clients reach through the proxy.")
 	e.expect(f.LogsWaits == "on", "log_lock_waits", f.LogsWaits,
-		"ALTER SYSTEM SET log_lock_waits = on; SELECT pg_reload_conf(); The server's log then shows long waits that never become deadlocks.")
+		setting("log_lock_waits", "on")+" The server's log then shows long waits that never become deadlocks.")
 	timeout := time.Duration(f.DeadlockMillis) * time.Millisecond
 	e.expect(timeout >= 100*time.Millisecond && timeout <= 2*time.Second, "deadlock_timeout", timeout.String(),
-		"ALTER SYSTEM SET deadlock_timeout = '1s'; SELECT pg_reload_conf(); Longer, and each deadlock stalls traffic that long; much shorter, and ordinary waits pay for the check.")
+		setting("deadlock_timeout", "'1s'")+" Longer, and each deadlock stalls traffic that long; much shorter, and ordinary waits pay for the check.")
 	e.expect(strings.Contains(f.Prefix, "%p") && strings.Contains(f.Prefix, "%a"), "log_line_prefix", fmt.Sprintf("%q", f.Prefix),
-		"ALTER SYSTEM SET log_line_prefix = '%m [%p] %q%u@%d %a '; SELECT pg_reload_conf(); The process id and application tie the server's log to the proxy's.")
+		setting("log_line_prefix", "'%m [%p] %q%u@%d %a '")+" The process id and application tie the server's log to the proxy's.")
 	e.expectNone(f.Invalid, "indexes", "invalid indexes",
 		"Unless one is being built now, a CONCURRENTLY command was interrupted. Run REINDEX INDEX CONCURRENTLY on it, or drop it.")
 	return nil
@@ -176,4 +176,9 @@ func (e *examination) lockMonitor(ctx context.Context, conn *own.Conn, f serverF
 		finding = "it can read pg_locks, but cancels other roles' statements by the slower cancel request"
 	}
 	e.expect(f.Signals, "monitor", finding, "GRANT pg_signal_backend TO the role in upstream.")
+}
+
+// setting words a change to one of the server's. Managed servers forbid ALTER SYSTEM.
+func setting(name, value string) string {
+	return fmt.Sprintf("ALTER SYSTEM SET %s = %s; SELECT pg_reload_conf(); On a managed server, set %[1]s in its parameter group.", name, value)
 }

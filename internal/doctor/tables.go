@@ -19,7 +19,9 @@ const candidatesSQL = `SELECT json_agg(oid::int8 ORDER BY oid) FROM (
 	ORDER BY 1 LIMIT 2000) found (oid)`
 
 const hidingSQL = `SELECT json_agg(what || ' on ' || CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname ORDER BY r.oid, what) FROM (
-	SELECT tgrelid, tgname::text FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D' AND tgparentid = 0
+	SELECT tgrelid, tgname::text FROM pg_trigger JOIN pg_proc f ON f.oid = tgfoid JOIN pg_language l ON l.oid = prolang
+	WHERE NOT tgisinternal AND tgenabled <> 'D' AND tgparentid = 0
+		AND (lanname NOT IN ('plpgsql', 'internal', 'c') OR prosrc ~* '\mexecute\M')
 	UNION
 	SELECT ev_class, 'a rule' FROM pg_rewrite WHERE ev_class >= 16384 AND ev_type <> '1') found (oid, what)
 	JOIN pg_class r USING (oid) JOIN pg_namespace n ON n.oid = r.relnamespace`
@@ -64,7 +66,7 @@ func (e *examination) tables(ctx context.Context, conn *own.Conn, order []config
 		return err
 	}
 	e.expectNone(hiding, "triggers", "triggers or rules that may hide locks",
-		"The proxy cannot see what they lock. If one writes to another table, list that table right after its own, or lock its rows explicitly first.")
+		"The proxy cannot read rules, computed SQL or other languages than SQL and PL/pgSQL. If one writes to another table, list that table right after its own, or lock its rows explicitly first.")
 	return nil
 }
 

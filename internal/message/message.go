@@ -14,7 +14,6 @@ type Code string
 const (
 	Success            Code = "00000"
 	Warning            Code = "01000"
-	ConnectionFailure  Code = "08006"
 	ProtocolViolation  Code = "08P01"
 	InvalidText        Code = "22P02"
 	NotAuthorized      Code = "28000"

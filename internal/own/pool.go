@@ -17,6 +17,7 @@ var ErrBarred = errors.New("the connection has made way for a client")
 // A Pool lends a bounded number of connections, at most one to each database.
 type Pool struct {
 	upstream func() *pgconn.Config
+	password func() string
 	size     int
 
 	mu      sync.Mutex
@@ -37,9 +38,9 @@ type slot struct {
 	used      time.Time
 }
 
-// NewPool returns an empty pool.
-func NewPool(upstream func() *pgconn.Config, size int) *Pool {
-	return &Pool{upstream: upstream, size: size, changed: make(chan struct{}), barred: map[string]int{}}
+// NewPool returns an empty pool. The password is asked for at each login, since it may be a token that expires.
+func NewPool(upstream func() *pgconn.Config, password func() string, size int) *Pool {
+	return &Pool{upstream: upstream, password: password, size: size, changed: make(chan struct{}), barred: map[string]int{}}
 }
 
 // DefaultDatabase is the database that a DSN leads to.
@@ -168,7 +169,9 @@ const limitsSQL = `SELECT json_object_agg(name, most) FROM (
 
 func (p *Pool) logIn(ctx context.Context, s *slot, dsn *pgconn.Config) (err error) {
 	s.dsn = dsn
-	s.conn, err = Connect(ctx, dsn, s.database)
+	current := dsn.Copy()
+	current.Password = p.password()
+	s.conn, err = Connect(ctx, current, s.database)
 	if err != nil {
 		return err
 	}

@@ -51,7 +51,7 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	var out strings.Builder
 	errors := r.Errors()
 	advice := r.Findings[len(errors):]
-	fmt.Fprintf(&out, "%s, %s. Coverage: %s.\n", Count(len(errors), "error"), Count(len(advice), "advisory finding"), coverage(r.Coverage))
+	fmt.Fprintf(&out, "%s, %s. Coverage: %s.\n", Count(len(errors), "error"), Count(len(advice), "advisory finding"), Coverage(r.Coverage))
 	if r.Incomplete {
 		out.WriteString(Incomplete(r) + "\n")
 	}
@@ -79,7 +79,7 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 
 func headlines(findings []predict.Finding) (lines []string) {
 	for _, f := range findings {
-		line := fmt.Sprintf("%s  %-8s  %s", f.ID, f.Evidence, f.Summary)
+		line := fmt.Sprintf("%s  %s %s: %s", f.ID, f.Evidence, f.Kind, f.Summary)
 		if place := PlaceOf(f); place.File != "" {
 			line += " (" + place.Place() + ")"
 		}
@@ -106,7 +106,7 @@ func writeTraffic(out *strings.Builder, r *predict.Report) {
 	describe := func(all []predict.Application) (lines []string) {
 		for _, a := range all {
 			if a.Rejectable > 0 {
-				lines = append(lines, fmt.Sprintf("%d of %d (%s): %s", a.Rejectable, a.Transactions, share(a.Rejectable, a.Transactions), applications(a.Name)))
+				lines = append(lines, fmt.Sprintf("%d of %d (%s): %s", a.Rejectable, a.Transactions, Share(a.Rejectable, a.Transactions), Applications(a.Name)))
 			}
 		}
 		return lines
@@ -161,7 +161,7 @@ func oneFinding(w io.Writer, r *predict.Report, id string) error {
 
 // Finding words one finding.
 func Finding(f predict.Finding) string {
-	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + seen(f.Tally)}
+	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + Seen(f.Tally)}
 	if f.Note != "" {
 		lines = append(lines, f.Note)
 	}
@@ -221,7 +221,7 @@ func sideBySide(columns []store.Column, first int) (lines []string) {
 	}
 	rule := func(int, store.Column) []string { return []string{strings.Repeat("-", width)} }
 	row(func(i int, c store.Column) []string {
-		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, cmp.Or(c.Name, applications(c.Applications...)))}
+		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, cmp.Or(c.Name, Applications(c.Applications...)))}
 	})
 	row(rule)
 	row(func(_ int, c store.Column) []string { return []string{"1. takes " + c.Takes.Lock, brief(c.Takes)} })
@@ -260,7 +260,8 @@ func Count[N int | int64](n N, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
-func applications(names ...string) string {
+// Applications lists applications by name.
+func Applications(names ...string) string {
 	shown := make([]string, len(names))
 	for i, name := range names {
 		shown[i] = cmp.Or(event.OneLine(name), "(unnamed)")
@@ -268,16 +269,18 @@ func applications(names ...string) string {
 	return strings.Join(shown, ", ")
 }
 
-func seen(t store.Tally) string {
+// Seen says how often, when and from where.
+func Seen(t store.Tally) string {
 	when := "at " + t.Last.UTC().Format(time.DateTime)
 	if !t.First.Equal(t.Last) {
 		when = fmt.Sprintf("first %s, last %s", t.First.UTC().Format(time.DateTime), t.Last.UTC().Format(time.DateTime))
 	}
-	return fmt.Sprintf("Seen %s, %s UTC, from %s.", Count(t.Count, "time"), when, applications(t.Applications...))
+	return fmt.Sprintf("Seen %s, %s UTC, from %s.", Count(t.Count, "time"), when, Applications(t.Applications...))
 }
 
 // share never rounds to none or all.
-func share(part, whole int64) string {
+// Share spells a percentage.
+func Share(part, whole int64) string {
 	percent := 100 * float64(part) / float64(max(whole, 1))
 	if part > 0 && part < whole {
 		percent = min(max(percent, 0.1), 99.9)
@@ -285,6 +288,7 @@ func share(part, whole int64) string {
 	return fmt.Sprintf("%.1f%%", percent)
 }
 
-func coverage(c store.Coverage) string {
-	return fmt.Sprintf("%s of %s fully analysed, %d in part, %d not at all", share(c.Full, c.Total()), Count(c.Total(), "statement"), c.Partial, c.None)
+// Coverage says how many statements were analysed.
+func Coverage(c store.Coverage) string {
+	return fmt.Sprintf("%s of %s fully analysed, %d in part, %d not at all", Share(c.Full, c.Total()), Count(c.Total(), "statement"), c.Partial, c.None)
 }

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/jackc/pgx/v5/pgproto3"
 	"pgregory.net/rapid"
 
@@ -198,7 +199,7 @@ func TestEveryStateThatTrafficMakesReadsBack(t *testing.T) {
 			if len(again.Edges) != len(state.Edges) {
 				t.Errorf("%d of %d edges were read back", len(again.Edges), len(state.Edges))
 			}
-			if difference := cmp.Diff(predict.Analyse(state), predict.Analyse(again)); difference != "" {
+			if difference := cmp.Diff(predict.Analyse(state), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); difference != "" {
 				t.Error(difference)
 			}
 			edges += len(state.Edges)

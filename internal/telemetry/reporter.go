@@ -11,6 +11,7 @@ import (
 
 	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
+	"pglockorder/internal/history"
 	"pglockorder/policy"
 )
 
@@ -26,7 +27,8 @@ const (
 // A Reporter sends each event to the log and the metrics.
 type Reporter struct {
 	*Metrics
-	Log *zap.Logger
+	Log     *zap.Logger
+	History history.History
 
 	mu     sync.Mutex
 	kinds  map[kind]repeat
@@ -103,6 +105,7 @@ func (r *Reporter) Violation(v *event.Violation) {
 // Deadlock counts and logs a deadlock.
 func (r *Reporter) Deadlock(d *event.Deadlock) {
 	r.deadlocks.WithLabelValues(string(d.Source)).Inc()
+	r.History.Deadlock()
 	r.Log.Warn("deadlock", zap.String("source", string(d.Source)), zap.Uint32("victim", d.Victim),
 		zap.Reflect("cycle", d.Cycle), zap.String("fix", d.Fix))
 }
@@ -117,6 +120,7 @@ func (r *Reporter) DDLTimeout(t *event.DDLTimeout) {
 // LockWait counts and logs a long wait.
 func (r *Reporter) LockWait(w event.Waiter, root event.Root) {
 	r.lockWaits.Inc()
+	r.History.LongWait(w, root)
 	r.Log.Warn("lock wait", Who(w.Client, zap.Reflect("wants", w.Wants), zap.Float64("waited", w.Waited), zap.Reflect("root", root))...)
 }
 

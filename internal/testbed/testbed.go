@@ -184,5 +184,7 @@ func (db *Database) Version() int {
 // AwaitBlocked waits until a connection waits for a lock.
 func (db *Database) AwaitBlocked(c *Conn) {
 	c.t.Helper()
-	Eventually(c.t, "a statement waits for a lock", func() bool { return db.Admin.Value("SELECT pg_blocking_pids($1)", c.Process()) != "{}" })
+	// Guard goes by waitstart, which is set a moment after the wait begins.
+	const sql = "SELECT count(*) FROM pg_locks WHERE pid = $1 AND NOT granted AND waitstart IS NOT NULL"
+	Eventually(c.t, "a statement waits for a lock", func() bool { return db.Admin.Value(sql, c.Process()) != "0" })
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
+	"strings"
 	"testing"
 
 	"pglockorder/internal/testbed"
@@ -28,7 +29,7 @@ func TestAdminAnswersOnlyThoseItShould(t *testing.T) {
 		{guarded, http.MethodGet, "", "wrong", http.StatusUnauthorized},
 		{guarded, http.MethodGet, "elsewhere.example", token, http.StatusOK},
 	} {
-		for _, path := range []string{"/", "/api/findings", "/api/deadlocks", "/api/transactions", "/api/state"} {
+		for _, path := range []string{"/", "/live", "/api/findings", "/api/deadlocks", "/api/transactions", "/api/state"} {
 			request, err := http.NewRequest(c.method, "http://"+c.proxy.Admin+path, nil)
 			testbed.Must(t, err)
 			if request.Host = c.host; c.password != "" {
@@ -39,7 +40,10 @@ func TestAdminAnswersOnlyThoseItShould(t *testing.T) {
 			body, err := io.ReadAll(response.Body)
 			testbed.Must(t, err)
 			testbed.Must(t, response.Body.Close())
-			if response.StatusCode != c.status || json.Valid(body) != (c.status == http.StatusOK && path != "/") {
+			if c.password == "wrong" {
+				testbed.Contains(t, string(body), "token is wrong")
+			}
+			if response.StatusCode != c.status || json.Valid(body) != (c.status == http.StatusOK && strings.HasPrefix(path, "/api")) {
 				t.Errorf("%s %s as %q, %q: %s\n%.200s", c.method, path, c.host, c.password, response.Status, body)
 			}
 		}

@@ -35,7 +35,7 @@ func TestDoctor(t *testing.T) {
 		"FAIL  order: .*usres", "FAIL  order: .*ident", "FAIL  order: .*nothing")
 
 	db.Admin.Must(`CREATE ROLE watcher LOGIN PASSWORD 'right'; REVOKE CONNECT ON DATABASE postgres FROM public;
-		CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN UPDATE b SET n = 1; RETURN NEW; END';
+		CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN EXECUTE TG_ARGV[0]; RETURN NEW; END';
 		CREATE TRIGGER touches AFTER UPDATE ON a FOR EACH ROW EXECUTE FUNCTION touch();
 		ALTER ROLE watcher SET log_lock_waits = off; ALTER ROLE watcher SET deadlock_timeout = '30s'`)
 	db.Admin.Fails("23505", "CREATE UNIQUE INDEX CONCURRENTLY broken ON a (n)")

@@ -127,7 +127,7 @@ func TestCyclesAreExplained(t *testing.T) {
 		// The survivor's slowest statement is not the one that waited.
 		"in a trigger": {script{
 			"a: SELECT pg_sleep(0.2) FROM seats WHERE id = 1 FOR UPDATE", "b: unlisted#1", "a… counters#1", "b: seats#1",
-		}, "b 1:?>2:seats#1 a 1:seats#1>2:counters#1", "trigger"},
+		}, "b 1:counters#1>2:seats#1 a 1:seats#1>2:counters#1", "trigger"},
 		"second in a row's queue": {script{
 			"a: seats#1", "b: seats#2", "c… seats#1", "b… seats#1", "a: seats#2",
 		}, "a 1:seats#1>2:seats#2 b 1:seats#2>2:seats#1 c 1:seats#1>1:seats#1", "key order"},

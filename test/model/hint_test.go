@@ -104,7 +104,7 @@ var remedies = map[string]remedy{
 		fixed:  both(newSeat("91") + " ; " + newSeat("92"))},
 	"a function": {
 		broken: [2]string{"SELECT touch(1) ; SELECT touch(2)", "SELECT touch(2) ; SELECT touch(1)"},
-		finds:  `ORDER BY \.\.\. (FOR .*)\.$`,
+		finds:  `ORDER BY id (FOR [A-Z ]*)\. .* function touch, line 1`,
 		fixed:  [2]string{lockBoth + " ; SELECT touch(1) ; SELECT touch(2)", lockBoth + " ; SELECT touch(2) ; SELECT touch(1)"}},
 	"a migration of two tables": {
 		broken: [2]string{"TABLE words ; TABLE counters", "ALTER TABLE counters ADD x int ; ALTER TABLE words ADD x int"},

@@ -26,7 +26,7 @@ func TestUnreachableServerIsAFatalErrorThatSaysSo(t *testing.T) {
 		upstream(as("postgres", dead+","+db.Addr, "target_session_attrs=standby")): "no host meets target_session_attrs",
 	} {
 		p.Reload(config)
-		refused(t, p.DSN(), "08006", "cannot reach the PostgreSQL server", words)
+		refused(t, p.DSN(), "57P03", "cannot reach the PostgreSQL server", words)
 	}
 	p.Reload(upstream(as("postgres", strings.Join([]string{dead, db.Addr}, ","), "")))
 	c := p.Connect(t)

@@ -87,11 +87,11 @@ func (s secured) sslmodes(t *testing.T) {
 		{s.Addr, "sslmode=require", "ann", "t"},
 		{s.Addr, "sslmode=require", "only_plain", "28000 pg_hba.conf"},
 		{byName, "sslmode=verify-ca&sslrootcert=" + s.own.CertFile, "ann", "t"},
-		{s.Addr, "sslmode=verify-ca&sslrootcert=" + s.proxy.CertFile, "ann", "08006 unknown authority"},
+		{s.Addr, "sslmode=verify-ca&sslrootcert=" + s.proxy.CertFile, "ann", "57P03 unknown authority"},
 		{s.Addr, s.own.Trusted(), "ann", "t"},
-		{byName, s.own.Trusted(), "ann", "08006 localhost"},
+		{byName, s.own.Trusted(), "ann", "57P03 localhost"},
 		{plain.Addr, "sslmode=prefer", "postgres", "f"},
-		{plain.Addr, "sslmode=require", "postgres", "08006 does not offer TLS"},
+		{plain.Addr, "sslmode=require", "postgres", "57P03 does not offer TLS"},
 	} {
 		t.Run(fmt.Sprintf("%.19s as %s", c.options, c.role), func(t *testing.T) {
 			p := s.Proxy(t, upstream(as(c.role+":pw", c.address, c.options)))

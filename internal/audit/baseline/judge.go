@@ -58,7 +58,18 @@ func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Verdict) 
 
 // byID judges as a baseline of version 1 did, so that a suite which passed then still does.
 func (b *Baseline) byID(r *predict.Report) (accepts func(*predict.Finding) bool, unseen []string) {
-	known := predict.VersionOneIDs(r.Original)
+	named := map[string]bool{}
+	for _, a := range b.Accepted {
+		for word := range strings.FieldsSeq(a.Summary) {
+			named[word] = true
+		}
+	}
+	known, mayDiffer := map[string]bool{}, map[string]bool{}
+	for id, tables := range predict.VersionOneCycles(r.Original) {
+		known[id] = true
+		// Where tables cross in many ways, which of the longer rings are found is a matter of chance.
+		mayDiffer[id] = len(tables) > 2 && len(slices.DeleteFunc(tables, func(name string) bool { return !named[name] })) >= 2
+	}
 	for id, o := range r.Original.Observations {
 		known[id] = !o.Novel
 	}
@@ -71,7 +82,7 @@ func (b *Baseline) byID(r *predict.Report) (accepts func(*predict.Finding) bool,
 	}
 	return func(f *predict.Finding) bool {
 		ids := idsOf(f)
-		if slices.ContainsFunc(ids, func(id string) bool { return known[id] && !listed[id] }) {
+		if slices.ContainsFunc(ids, func(id string) bool { return known[id] && !listed[id] && !mayDiffer[id] }) {
 			return false
 		}
 		if !slices.ContainsFunc(ids, func(id string) bool { return listed[id] }) {

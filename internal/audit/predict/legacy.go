@@ -2,9 +2,9 @@ package predict
 
 import "pglockorder/internal/audit/store"
 
-// VersionOneIDs returns the ids of the cycles that an audit of format version 1 would have found, for baselines of that version.
+// VersionOneCycles returns, by id, the tables of the cycles that an audit of format version 1 would have found, for baselines of that version.
 // It knew nothing of families, evidence or the novel kinds of edge, and went by traffic alone.
-func VersionOneIDs(s *store.State) map[string]bool {
+func VersionOneCycles(s *store.State) map[string][]string {
 	old := store.NewState()
 	old.Widen()
 	for _, e := range s.Edges {
@@ -18,9 +18,9 @@ func VersionOneIDs(s *store.State) map[string]bool {
 	}
 	byPair := pairsOf(old)
 	cycles, _ := byPair.cycles(&Order{Tables: arrange(byPair.arrows())})
-	ids := map[string]bool{}
+	ids := map[string][]string{}
 	for _, c := range cycles {
-		ids[cycleID(kindOf(c), c.tables())] = true
+		ids[cycleID(kindOf(c), c.tables())] = c.tables()
 	}
 	return ids
 }

@@ -162,7 +162,7 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.Traits) {
 	}
 	between := way.Direction == ""
 	note(store.Loop, between && !wants.firstAfter.has(i))
-	note(store.Fixture, q.fixture)
+	note(store.Fixture, q.fixture || held.empties() && wants.empties())
 	note(store.ToParent, between && slices.Contains(held.table.Owners, wants.table.ID))
 	note(store.ToChild, between && slices.Contains(wants.table.Owners, held.table.ID))
 	note(store.OnlyLogged, held.via.InBody() || wants.via.InBody() || inBody && !between && !directed)
@@ -222,6 +222,15 @@ func (s *step) discards() bool {
 	}
 	shape := strings.ToLower(s.shape[:min(len(s.shape), len("drop table"))])
 	return strings.HasPrefix(shape, "truncate") || shape == "drop table"
+}
+
+// empties reports whether the statement is a DELETE with no condition. Several in one transaction make room for fixtures.
+func (s *step) empties() bool {
+	if s.source == nil || s.via != nil {
+		return false
+	}
+	table, isDelete := strings.CutPrefix(s.source.Gist, "delete from ")
+	return isDelete && !strings.Contains(table, " ")
 }
 
 // already is the strongest lock that was held on the wanted table itself, apart from step i's; or else on the wanted row.

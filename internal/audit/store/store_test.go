@@ -50,7 +50,7 @@ func FuzzRead(f *testing.F) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original"), cmpopts.EquateComparable(predict.Arrow{})); diff != "" {
+		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); diff != "" {
 			t.Error(diff)
 		}
 		var suggested map[string][]any

@@ -160,7 +160,7 @@ func TestComposeConfigLoads(t *testing.T) {
 	compose := read(t, "deploy/compose/compose.yaml")
 	testbed.Must(t, yaml.Unmarshal([]byte(compose), new(any)))
 	cfg := load(t, read(t, "deploy/compose/config/pglockorder.yaml"), "/run/secrets/"+matches(`secrets: \[(\w+)\]`, compose)[0],
-		config.Flags{Listen: matches(`ENV PGLOCKORDER_LISTEN=(\S+)`, read(t, "Dockerfile"))[0]})
+		config.Flags{Listen: matches(`defaultListen=(:\d+)`, read(t, "Dockerfile"))[0]})
 	outlasts(t, cfg, matches(`stop_grace_period: (\d+)s`, compose))
 	testbed.Contains(t, compose, "state:"+filepath.Dir(cfg.State)+"\n", "\n  "+cfg.Upstream.Host+":\n", cfg.Listen+"\n")
 }

@@ -1,12 +1,13 @@
-package report
+package page
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
 
 	"pglockorder/internal/audit/predict"
-	"pglockorder/internal/event"
+	"pglockorder/internal/report"
 )
 
 // The graph's measures, in pixels.
@@ -23,7 +24,6 @@ const (
 // A graph lists tables in the order that the least traffic breaks, so that names never overlap however many there are.
 // Arcs on the right run down, with that order; those on the left run against it.
 type graph struct {
-	ID                              string
 	Width, Height, Left, LabelWidth int
 	Nodes                           []node
 	room                            int
@@ -43,7 +43,7 @@ type arc struct {
 }
 
 // drawGraph draws some arrows, and the tables of an order that they touch.
-func drawGraph(id string, order []string, arrows []predict.Arrow) *graph {
+func drawGraph(order []string, arrows []predict.Arrow) *graph {
 	touched := map[string]bool{}
 	for _, a := range arrows {
 		touched[a.From], touched[a.To] = true, true
@@ -52,7 +52,7 @@ func drawGraph(id string, order []string, arrows []predict.Arrow) *graph {
 	if len(order) == 0 {
 		return nil
 	}
-	g := &graph{ID: id, Height: rowHeight * len(order), room: min(leastRoom+roomPerTable*len(order), mostRoom)}
+	g := &graph{Height: rowHeight * len(order), room: min(leastRoom+roomPerTable*len(order), mostRoom)}
 	place, letters := map[string]int{}, 0
 	for i, name := range order {
 		label := []rune(name)
@@ -91,7 +91,7 @@ func drawGraph(id string, order []string, arrows []predict.Arrow) *graph {
 		case a.Count == rarest:
 			room--
 		}
-		from.Arcs = append(from.Arcs, arc{g.arcPath(from.Y, to.Y), fmt.Sprintf("%s, then %s: %s", a.From, a.To, Count(a.Count, "time")), a.Offending})
+		from.Arcs = append(from.Arcs, arc{g.arcPath(from.Y, to.Y), fmt.Sprintf("%s, then %s: %s", a.From, a.To, report.Count(a.Count, "time")), a.Offending})
 	}
 	return g
 }
@@ -111,47 +111,38 @@ func (g *graph) arcPath(from, to int) string {
 	return fmt.Sprintf("M%d %d C%d %d %d %d %d %d", x, from, reach, from, reach, to, x, to)
 }
 
-// A seat is one party's place in the picture of a cycle, with the arrow to the party that it waits for.
-type seat struct {
-	event.Party
-	X, Y  int
-	Arrow string
+// maxNeighbours bounds the tables that are listed on each side of one.
+const maxNeighbours = 40
+
+// neighbours are the tables that transactions lock before one and after it, the commonest first.
+type neighbours struct {
+	Before, After []neighbour
+	LeftOut       int
 }
 
-// drawRing places the parties on a circle around the origin.
-func drawRing(d *event.Deadlock) []seat {
-	const radius, gap = 80.0, 0.32 // the angle that an arrow leaves free around a party
-	at := func(angle float64) (int, int) {
-		return int(math.Round(-radius * math.Cos(angle))), int(math.Round(-radius * math.Sin(angle)))
-	}
-	step := 2 * math.Pi / float64(len(d.Cycle))
-	seats := make([]seat, len(d.Cycle))
-	for i, p := range d.Cycle {
-		angle := step * float64(i)
-		free := min(gap, step/2.2)
-		x1, y1 := at(angle + free)
-		x2, y2 := at(angle + step - free)
-		seats[i] = seat{Party: p, Arrow: fmt.Sprintf("M%d %d A%g %g 0 0 1 %d %d", x1, y1, radius, radius, x2, y2)}
-		seats[i].X, seats[i].Y = at(angle)
-	}
-	return seats
+type neighbour struct {
+	predict.Arrow
+	Table string
 }
 
-// A timeline says where, in percent of the time up to the deadlock, a party took its lock and began to wait.
-type timeline struct {
-	event.Party
-	Took, Asked int
-}
-
-func drawTimelines(d *event.Deadlock) []timeline {
-	const usable = 96 // the rest keeps the last wait visible
-	span := 1e-6
-	for _, p := range d.Cycle {
-		span = max(span, p.Holds.Age, p.Wants.Age)
+func neighboursIn(arrows []predict.Arrow) map[string]*neighbours {
+	byTable := map[string]*neighbours{}
+	add := func(to *neighbours, side *[]neighbour, n neighbour) {
+		if len(*side) < maxNeighbours || n.Offending {
+			*side = append(*side, n)
+		} else {
+			to.LeftOut++
+		}
 	}
-	lines := make([]timeline, len(d.Cycle))
-	for i, p := range d.Cycle {
-		lines[i] = timeline{p, int(usable * (1 - p.Holds.Age/span)), int(usable * (1 - p.Wants.Age/span))}
+	commonest := func(a, b predict.Arrow) int { return cmp.Compare(b.Count, a.Count) }
+	for _, a := range slices.SortedStableFunc(slices.Values(arrows), commonest) {
+		for _, table := range []string{a.From, a.To} {
+			byTable[table] = cmp.Or(byTable[table], &neighbours{})
+		}
+		if a.From != a.To {
+			add(byTable[a.From], &byTable[a.From].After, neighbour{a, a.To})
+			add(byTable[a.To], &byTable[a.To].Before, neighbour{a, a.From})
+		}
 	}
-	return lines
+	return byTable
 }

@@ -1,0 +1,42 @@
+package callsite
+
+import (
+	"strings"
+	"testing"
+)
+
+var sites = map[string]Site{
+	"SELECT 1 /*action='create',controller='orders',source_location='app%2Fmodels%2Forder.rb%3A41'*/": {"orders#create", "app/models/order.rb", 41},
+	"SELECT 1 /*application:Shop,controller:orders,action:pay,line:/app/order.rb:7:in `pay'*/":        {"orders#pay", "/app/order.rb", 7},
+	"/*job='MailJob',file='jobs%%2Fmail.py',line='12'*/ SELECT 1":                                     {"MailJob", "jobs/mail.py", 12},
+	"SELECT 1 /*route='%2Fcarts%2F%3Aid'*/":                                                           {Name: "/carts/:id"},
+	"SELECT 1 -- pay.go:9":                                                                            {File: "pay.go", Line: 9},
+	"SELECT '/* pay.go:9 */'":                                                                         {},
+}
+
+func TestOf(t *testing.T) {
+	for sql, want := range sites {
+		if got := Of(sql); got != want {
+			t.Errorf("%s: got %+v, want %+v", sql, got, want)
+		}
+	}
+}
+
+func TestTracesGoAndTheRestStays(t *testing.T) {
+	got := WithoutTraces("SELECT 'trace_id:1' /*action='a',traceparent='00-4bf9-00f0-01',controller='c'*/")
+	if want := "SELECT 'trace_id:1' /*action='a',controller='c'*/"; got != want {
+		t.Errorf("got %s", got)
+	}
+}
+
+func FuzzOf(f *testing.F) {
+	for sql := range sites {
+		f.Add(sql)
+	}
+	f.Fuzz(func(t *testing.T, sql string) {
+		hasComment := strings.Contains(sql, "/*") || strings.Contains(sql, "--")
+		if site := Of(sql); !hasComment && site != (Site{}) || len(WithoutTraces(sql)) > len(sql) {
+			t.Errorf("%q gives %+v and %q", sql, site, WithoutTraces(sql))
+		}
+	})
+}

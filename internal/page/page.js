@@ -1,0 +1,128 @@
+'use strict';
+
+const refreshEvery = 2000;
+const staleAfter = 7000;
+const rowsAtATime = 50;
+
+const one = selector => document.querySelector(selector);
+const all = selector => [...document.querySelectorAll(selector)];
+
+const live = one('#live');
+const filters = one('#filters');
+const findings = all('#findings > li').map(row => ({
+  row,
+  ids: [row.dataset.id, ...row.dataset.ids.split(' ')],
+  facets: JSON.parse(row.dataset.facets),
+  page: row.querySelector('template').content,
+}));
+let mostRows = rowsAtATime;
+
+// The URL says what is shown: #VIEW, or #findings?table=orders&q=refund.
+function address() {
+  const [view, query] = location.hash.slice(1).split('?');
+  return {view: view || (live ? 'now' : 'findings'), query: new URLSearchParams(query)};
+}
+
+function showView(name) {
+  const views = all('[data-view]');
+  const chosen = views.find(view => view.dataset.view === name) ?? one('[data-view=missing]');
+  for (const view of views) view.hidden = view !== chosen;
+  return chosen;
+}
+
+function matches(finding, query) {
+  return [...query].every(([name, value]) => {
+    if (name !== 'q') return finding.facets[name]?.includes(value);
+    finding.text ??= (finding.ids.join(' ') + finding.page.textContent).toLowerCase();
+    return value.toLowerCase().split(/\s+/).every(word => finding.text.includes(word));
+  });
+}
+
+function showFindings(query) {
+  for (const field of filters.elements) field.value = query.get(field.name) ?? '';
+  let matching = 0;
+  for (const finding of findings) finding.row.hidden = !matches(finding, query) || ++matching > mostRows;
+  one('#matching')?.replaceChildren(`${matching} of ${findings.length} match.`);
+  one('#more').hidden = matching <= mostRows;
+
+  const table = query.get('table');
+  const neighbours = all('template[data-table]').find(template => template.dataset.table === table);
+  one('#neighbours').replaceChildren(neighbours?.content.cloneNode(true) ?? '');
+  for (const node of all('#graph .table')) node.classList.toggle('chosen', node.dataset.name === table);
+}
+
+function show() {
+  const {view, query} = address();
+  const finding = findings.find(f => f.ids.some(id => view === 'finding/' + id));
+  if (finding) one('[data-view=finding]').replaceChildren(finding.page.cloneNode(true));
+  if (view === 'findings') showFindings(query);
+  return showView(finding ? 'finding' : view);
+}
+
+addEventListener('hashchange', () => {
+  show().focus({preventScroll: true});
+  scrollTo(0, 0);
+});
+
+filters.addEventListener('submit', event => event.preventDefault());
+filters.addEventListener('input', () => {
+  const chosen = [...new FormData(filters)].filter(([, value]) => value);
+  history.replaceState(null, '', '#findings?' + new URLSearchParams(chosen));
+  mostRows = rowsAtATime;
+  show();
+});
+
+one('#more').addEventListener('click', () => {
+  mostRows += rowsAtATime;
+  show();
+});
+
+// The clipboard's newer interface is missing over plain HTTP, which is how the admin address is served.
+addEventListener('click', ({target}) => {
+  if (!target.matches('.copy button')) return;
+  getSelection().selectAllChildren(target.previousElementSibling);
+  if (document.execCommand('copy')) {
+    target.textContent = 'Copied';
+    getSelection().removeAllRanges();
+  }
+});
+
+// replaceLive keeps what the reader has unfolded, and the keyboard's place.
+function replaceLive(html) {
+  const unfolded = all('#live details[id][open]').map(details => details.id);
+  const label = element => element.dataset.view ?? element.getAttribute('href') ?? (element.id || element.parentElement?.textContent);
+  const focused = live.contains(document.activeElement) ? label(document.activeElement) : null;
+  live.innerHTML = html;
+  for (const id of unfolded) document.getElementById(id)?.setAttribute('open', '');
+  if (!one('main > [data-view=finding]:not([hidden]), main > [data-view=findings]:not([hidden])')) show();
+  if (focused) all('#live :is(a, button, summary, section)').find(element => label(element) === focused)?.focus({preventScroll: true});
+}
+
+let fresh = Date.now();
+let trouble = '';
+
+async function refresh() {
+  try {
+    const response = await fetch(new URL('live', location.origin + location.pathname), {signal: AbortSignal.timeout(staleAfter)});
+    const html = await response.text();
+    if (!response.ok) throw new Error(html);
+    if (!getSelection().isCollapsed && live.contains(getSelection().anchorNode)) throw new Error('text is selected');
+    replaceLive(html);
+    fresh = Date.now();
+  } catch (error) {
+    trouble = error.message;
+  }
+  setTimeout(refresh, refreshEvery);
+}
+
+function warnIfStale() {
+  one('#stale').hidden = Date.now() - fresh < staleAfter;
+  const warning = `This page is stale. It was last refreshed at ${new Date(fresh).toISOString().slice(11, 19)} UTC (${trouble}).`;
+  if (one('#stale').textContent !== warning) one('#stale').textContent = warning;
+}
+
+show();
+if (live) {
+  setTimeout(refresh, refreshEvery);
+  setInterval(warnIfStale, 1000);
+}

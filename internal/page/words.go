@@ -1,0 +1,64 @@
+package page
+
+import (
+	"encoding/json"
+	"fmt"
+	"html/template"
+	"regexp"
+	"strings"
+	"time"
+
+	"pglockorder/internal/audit/baseline"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/event"
+	"pglockorder/internal/history"
+	"pglockorder/internal/report"
+)
+
+var functions = template.FuncMap{
+	"applications": report.Applications,
+	"names":        func(names []string) string { return report.Applications(names...) },
+	"seen":         report.Seen,
+	"share":        report.Share,
+	"coverage":     report.Coverage,
+	"count":        report.Count[int],
+	"place":        func(f predict.Finding) string { return report.PlaceOf(f).Place() },
+	"ago":          event.Ago,
+	"join":         strings.Join,
+	"next":         func(i int) int { return i + 1 },
+	"time":         func(at time.Time) string { return at.UTC().Format(time.DateTime) + " UTC" },
+	"deadlockID":   func(d *event.Deadlock) string { return fmt.Sprint(d.At.UnixMilli(), "-", d.Victim) },
+	"incidentID":   func(i history.Incident) string { return fmt.Sprint(i.First.UnixMilli(), "-", i.PID) },
+	"facets":       facetsAsJSON,
+	"ending":       ending,
+	"sqlIn":        sqlIn,
+	"baseline":     baselineLines,
+	"chart":        drawChart,
+	"timelines":    drawTimelines,
+}
+
+func facetsAsJSON(f predict.Finding) (string, error) {
+	text, err := json.Marshal(facets(f))
+	return string(text), err
+}
+
+// ending gives the statement that ends a root's transaction.
+func ending(root event.Root) string {
+	if root.PID != 0 {
+		return fmt.Sprintf("SELECT pg_terminate_backend(%d);", root.PID)
+	}
+	return "ROLLBACK PREPARED E'" + strings.NewReplacer(`'`, `''`, `\`, `\\`).Replace(root.GID) + "';"
+}
+
+var sqlPattern = regexp.MustCompile(`\b((?:SELECT|LOCK TABLE) .*? (?:UPDATE|SHARE|MODE))\b`)
+
+// sqlIn returns the statement that a fix proposes, or "".
+func sqlIn(fix string) string { return sqlPattern.FindString(fix) }
+
+func baselineLines(f predict.Finding) string {
+	var lines []string
+	for _, step := range f.Steps {
+		lines = append(lines, baseline.Line(baseline.Entry{Step: step})+",")
+	}
+	return strings.Join(lines, "\n")
+}
