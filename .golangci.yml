@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 15m
-  build-tags: [tools]
+  build-tags: [tools, image]
 linters:
   default: standard
   enable:

@@ -46,8 +46,8 @@ func New() *Catalog {
 	return &Catalog{entries: map[Key]*Entry{}, queue: map[Key]bool{}, wake: make(chan struct{}, 1), progress: make(chan struct{})}
 }
 
-// Fixed returns a catalog that has just these relations, and the SQL of some views.
-func Fixed(relations []*Relation, views map[uint32]string) *Catalog {
+// Fixed returns a catalog that has just these relations and routines, and the SQL of some views.
+func Fixed(relations []*Relation, views map[uint32]string, routines ...Routine) *Catalog {
 	c := New()
 	for kind := range c.complete {
 		c.complete[kind] = true
@@ -60,6 +60,9 @@ func Fixed(relations []*Relation, views map[uint32]string) *Catalog {
 		c.put(Key{Kind: Defined, OID: r.OID}, Definition{Relation: r}, 0)
 		c.put(Key{Kind: ViewQuery, OID: r.OID}, Definition{ViewQuery: views[r.OID]}, 0)
 		c.put(Key{Kind: Schema, Name: r.Schema}, Definition{Exists: true}, 0)
+	}
+	for _, r := range routines {
+		c.put(r.Key(), Definition{Routines: []Routine{r}}, 0)
 	}
 	return c
 }

@@ -15,6 +15,7 @@ import (
 //	parents    (id PRIMARY KEY, n, code UNIQUE, UNIQUE (n, id))
 //	children   (id PRIMARY KEY, n, parent REFERENCES parents ON DELETE CASCADE, owner, FOREIGN KEY (n, owner) REFERENCES parents (n, id))
 //	notes      (id PRIMARY KEY, n, parent REFERENCES parents DEFERRABLE INITIALLY DEFERRED)
+//	audited    (id PRIMARY KEY, n), whose updates a trigger passes on to w
 func Schema(order []config.OrderEntry) *statement.Schema {
 	var relations []*catalog.Relation
 	table := func(name string, more ...string) *catalog.Relation {
@@ -48,5 +49,11 @@ func Schema(order []config.OrderEntry) *statement.Schema {
 		}
 		parents.Referrers = append(parents.Referrers, child.ForeignKeys...)
 	}
-	return statement.NewSchema(catalog.Fixed(relations, nil), order, 1, &statement.History{})
+	passOn := catalog.Routine{
+		RoutineName: catalog.RoutineName{OID: 100, Schema: "public", Name: "pass_on"},
+		Language:    "plpgsql",
+		Source:      "BEGIN UPDATE w SET n = NEW.n WHERE id = NEW.id; RETURN NEW; END",
+	}
+	table("audited").Triggers = []catalog.Trigger{{Name: "pass_on", Events: catalog.OnUpdate | catalog.ForEachRow, Function: passOn.RoutineName}}
+	return statement.NewSchema(catalog.Fixed(relations, nil, passOn), order, 1, &statement.History{})
 }

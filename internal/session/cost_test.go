@@ -85,19 +85,54 @@ func warm(t testing.TB, s *offlineHost, protocol string) *driven {
 
 func TestKnownStatementsAllocateNothing(t *testing.T) {
 	s := offlineServer(t)
-	build, _ := debug.ReadBuildInfo()
-	racing := slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) // pools then drop what they are given
 	for _, protocol := range protocols {
 		d := warm(t, s, protocol)
 		parses, analysed := s.shared.Plans.Parses(), s.shared.Auditor.Statements(event.Full)
 		_, run := transfer(protocol, 98765)
-		if allocations := testing.AllocsPerRun(999, func() { d.play(run) }); allocations > 0 && !racing {
+		if allocations := testing.AllocsPerRun(999, func() { d.play(run) }); allocations > 0 && !isRacing() {
 			t.Errorf("%s: %v allocations a transaction", protocol, allocations)
 		}
 		if more, full := s.shared.Plans.Parses()-parses, s.shared.Auditor.Statements(event.Full)-analysed; more > 0 || full != uint64(1000*len(run)) {
 			t.Errorf("%s: %d more parses, %d statements analysed", protocol, more, full)
 		}
 	}
+}
+
+// ormRead selects 40 quoted, aliased columns, as an ORM does.
+var ormRead = "SELECT " + strings.Repeat(`"Customer_table"."n" AS "Customer_billing_field", `, 40) +
+	`id FROM t "Customer_table" WHERE id = 7 /*action='show',traceparent='00-4bf92f3577b34da6-01'*/`
+
+func TestTriggersAndLongStatementsAllocateNothing(t *testing.T) {
+	s := offlineServer(t)
+	d := warm(t, s, "simple")
+	run := []exchange{simple("UPDATE audited SET n = 1 WHERE id = 7", "UPDATE 1", 'I'), simple(ormRead, "SELECT 1", 'I')}
+	d.play(slices.Repeat(run, 4))
+	analysed := s.shared.Auditor.Statements(event.Full)
+	if allocations := testing.AllocsPerRun(999, func() { d.play(run) }); allocations > 0 && !isRacing() {
+		t.Errorf("%v allocations", allocations)
+	}
+	if full := s.shared.Auditor.Statements(event.Full) - analysed; full != 2000 {
+		t.Errorf("%d statements analysed", full)
+	}
+}
+
+// isRacing reports whether the race detector is on. Pools then drop what they are given.
+func isRacing() bool {
+	build, _ := debug.ReadBuildInfo()
+	return slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// BenchmarkLongStatement is BenchmarkAnalysis for an ORM's SELECT.
+func BenchmarkLongStatement(b *testing.B) {
+	const batch = 100_000
+	d := warm(b, offlineServer(b), "simple")
+	run := []exchange{simple(ormRead, "SELECT 1", 'I')}
+	for b.Loop() {
+		for range batch {
+			d.play(run)
+		}
+	}
+	b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*batch), "ns/statement")
 }
 
 func TestParsingIsLeftToWhereItDelaysNobody(t *testing.T) {

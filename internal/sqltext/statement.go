@@ -106,6 +106,17 @@ const (
 // Scan reads the statement that starts at offset from in sql and returns where the next one starts.
 // Shape is empty if there were only comments.
 func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
+	s.reset(sql, from)
+	last := afterOther
+	if from == 0 && s.skipOpening(d) {
+		last = afterOpen
+	}
+	next := s.read(last, d)
+	s.finish()
+	return next
+}
+
+func (s *Statement) reset(sql []byte, from int) {
 	s.sql = sql
 	s.Flaw = ""
 	s.Shape = s.Shape[:0]
@@ -114,11 +125,14 @@ func (s *Statement) Scan(sql []byte, from int, d Dialect) int {
 	s.frames = append(s.frames[:0], frame{})
 	s.Start = skip(sql, from, isSpace)
 	s.End = s.Start
-	last, excess := afterOther, 0
-	for i := s.Start; ; {
+}
+
+// read takes the tokens from End on, and returns where the next statement starts.
+func (s *Statement) read(last after, d Dialect) int {
+	sql, excess := s.sql, 0
+	for i := s.End; ; {
 		kind, start, stop := d.next(sql, i)
 		if kind == end || kind == punctuation && sql[start] == ';' && s.endsHere() {
-			s.finish()
 			return stop
 		}
 		s.End = stop

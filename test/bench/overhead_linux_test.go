@@ -38,6 +38,7 @@ func workloads(b *testing.B) (all []workload) {
 		}
 		all = append(all, pgbenchWorkload(script, "prepared", 1, false), pgbenchWorkload(script, "prepared", 200, false))
 	}
+	all = append(all, ormWorkloads(b)...)
 	large := testbed.WriteFile(b, "large.sql", "SELECT * FROM pgbench_accounts LIMIT 100000")
 	rows := strings.Repeat("1\t"+strings.Repeat("x", 100)+"\n", 100_000)
 	return append(all, pgbenchWorkload("tpcb-like", "prepared", 16, true),
@@ -66,7 +67,7 @@ func BenchmarkOverhead(b *testing.B) {
 		Settings: []string{"max_connections = 700", "shared_buffers = 1GB", "max_wal_size = 20GB", "checkpoint_timeout = 1d", "autovacuum = off", "ssl = on"},
 		Access:   []string{"host all postgres 127.0.0.0/8 trust"}, Files: identity.ServerFiles(),
 	})
-	db := testbed.NewDatabaseOn(b, server, "CREATE UNLOGGED TABLE loaded (id int, body text)")
+	db := testbed.NewDatabaseOn(b, server, "CREATE UNLOGGED TABLE loaded (id int, body text);"+ormSchema)
 	db.Run(b, "pgbench", "-i", "-s", "16")
 	var lines []string
 	for _, w := range workloads(b) {
@@ -82,8 +83,8 @@ func BenchmarkOverhead(b *testing.B) {
 			routes := []route{{db.Endpoint, 0}, {bouncer, bouncerPID}, {p.Endpoint, p.Process.Process.Pid}}
 			const direct, pooled, proxied = 0, 1, 2
 			table := alternate(len(routes), func(i int) sample {
-				db.Admin.Must("TRUNCATE pgbench_history, loaded")
-				db.Admin.Must("VACUUM pgbench_tellers, pgbench_branches")
+				db.Admin.Must("TRUNCATE pgbench_history, loaded, changes")
+				db.Admin.Must("VACUUM pgbench_tellers, pgbench_branches, customers, invoices")
 				return w.measure(b, routes[i])
 			})
 			analysed := 100 * p.Metric(`pglockorder_statements_total{analysis="full"}`) / p.Metric("pglockorder_statements_total")
