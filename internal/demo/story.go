@@ -51,7 +51,7 @@ func (s *stage) explained() {
 }
 
 func (s *stage) guarded() {
-	s.title("Guard mode fails the statement that closes the cycle, at once")
+	s.title("Guard mode sees the cycle in the lock table, and ends it at once")
 	s.setMode(config.Guard)
 	stuck, err := s.cross(s.proxy.Addr())
 	s.show(err, "40P01")

@@ -59,7 +59,10 @@ function show() {
   return showView(finding ? 'finding' : view);
 }
 
-addEventListener('hashchange', () => {
+addEventListener('hashchange', ({oldURL}) => {
+  // Findings are too costly to refresh all the time, so that happens on the way to them.
+  const arrives = address().view === 'findings' && !oldURL.includes('#finding');
+  if (live && arrives && performance.now() > refreshEvery && one('#stale').hidden) location.reload();
   show().focus({preventScroll: true});
   scrollTo(0, 0);
 });

@@ -1,4 +1,4 @@
-// Package report presents what the audit has found: as text, JSON, SARIF, JUnit XML or a page.
+// Package report presents what the audit has found: as text, JSON, SARIF or JUnit XML.
 package report
 
 import (

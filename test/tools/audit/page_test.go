@@ -100,7 +100,7 @@ func TestPageInAnIncident(t *testing.T) {
 	testbed.Contains(t, b.shown(), "the victim", "holds payments(id=11)", "refund.go:17", db.Name)
 	testbed.Contains(t, b.text("[data-view^='deadlock/'] .change"), "refund.go:33")
 	b.inspect("deadlock")
-	b.press("nav a[href='#findings']")
+	b.open(home+"#findings", 1100)
 	b.awaitShown("match.")
 	b.expect("#graph path.offending", 2)
 	b.inspect("findings")
