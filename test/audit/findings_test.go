@@ -62,7 +62,7 @@ func TestIDsDependOnTheCauseAlone(t *testing.T) {
 func TestRetryStorm(t *testing.T) {
 	db := testbed.NewDatabase(t, shop)
 	p := db.Proxy(t, "mode: guard")
-	survivor, victim := p.Connect(t), p.Connect(t, "application_name=eager")
+	survivor, victim := p.Connect(t, "deadlock_timeout=1min"), p.Connect(t, "application_name=eager")
 	for retries := range 3 {
 		survivor.Must("BEGIN; " + expand("a1")[0])
 		victim.Must("BEGIN; " + expand("b1")[0])

@@ -167,7 +167,7 @@ func TestARealDeadlockIsKeptAndJoinsItsPrediction(t *testing.T) {
 	t.Parallel()
 	db, path := testbed.NewDatabase(t, shop), filepath.Join(t.TempDir(), "state")
 	p := db.Serve(t, "mode: guard", "--state", path)
-	survivor, victim := p.Connect(t), p.Connect(t)
+	survivor, victim := p.Connect(t, "deadlock_timeout=1min"), p.Connect(t)
 	survivor.Must(script("a1; b1") + "BEGIN; " + expand("a1")[0])
 	victim.Must("BEGIN; " + expand("b1")[0])
 	waiting := survivor.Start(expand("b1")[0])

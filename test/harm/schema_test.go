@@ -83,7 +83,7 @@ func TestOddSchemas(t *testing.T) {
 				ddl := []*testbed.Conn{c, db.Connect(t)}[random.IntN(2)]
 				behind := ddl.Start(fill(oddDDL))
 				if ddl == c {
-					behind.Wait()
+					_ = behind.Wait() // odd DDL often fails
 				}
 				for range 6 {
 					failure := c.Start("BEGIN; " + fill(oddTraffic)).Wait()
@@ -94,7 +94,7 @@ func TestOddSchemas(t *testing.T) {
 					}
 					c.Must("ROLLBACK")
 				}
-				behind.Wait()
+				_ = behind.Wait() // odd DDL often fails
 				if ddl != c {
 					ddl.Close()
 				}

@@ -21,8 +21,9 @@ func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
 func serve(t *testing.T, store string, args ...string) *testbed.Log {
 	log := &testbed.Log{}
 	command := exec.Command("podman", append([]string{
-		"--root", store + "/root", "--runroot", store + "/run", "--storage-driver", "vfs", "--runtime", "runc", "--events-backend", "none",
-		"run", "--rm", "--pull", "never", "--cgroups", "disabled", "--cap-drop", "ALL", "--ulimit", "host",
+		"--root", store + "/root", "--runroot", store + "/run", "--storage-driver", "vfs", "--runtime", "runc",
+		"--events-backend", "none", "--cgroup-manager", "cgroupfs",
+		"run", "--rm", "--pull", "never", "--cap-drop", "ALL", "--ulimit", "nofile=1024", "--ulimit", "nproc=1024",
 	}, args...)...)
 	command.Stdout = log
 	command.Stderr = log
@@ -57,7 +58,7 @@ func TestImage(t *testing.T) {
 	log := serve(t, store, "--network", "host", "--volume", config+":/etc/pglockorder.yaml:ro", image, "serve", "--config", "/etc/pglockorder.yaml")
 	testbed.Contains(t, log.String(), proxy.Addr)
 
-	first, second := proxy.Connect(t), proxy.Connect(t)
+	first, second := proxy.Connect(t, "deadlock_timeout=1min"), proxy.Connect(t, "deadlock_timeout=1min")
 	first.Must("BEGIN; DELETE FROM seats WHERE id = 1")
 	second.Must("BEGIN; DELETE FROM seats WHERE id = 2")
 	waiting := first.Start("DELETE FROM seats WHERE id = 2")

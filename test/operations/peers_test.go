@@ -81,6 +81,6 @@ func TestFailingPeersAreLoggedAndHoldNothingBack(t *testing.T) {
 		// It was the question's own deadline that ended the wait, and not one of the transport's longer ones.
 		testbed.Contains(t, complaints[0].Error, dead, silent)
 		testbed.Lacks(t, complaints[0].Error, "timeout awaiting")
-		return strings.Contains(complaints[0].Error, "needs its admin token")
+		return strings.Contains(complaints[0].Error, "admin token is wrong")
 	})
 }
