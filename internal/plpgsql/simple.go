@@ -95,6 +95,9 @@ func (p *parser) execute(line int) []Statement {
 			statement.Kind = Computed
 		}
 	}
+	if statement.Kind == Computed {
+		statement.SQL = ""
+	}
 	for p.sees("into", "using") {
 		p.into()
 		for p.take("using", ",") {

@@ -91,6 +91,8 @@ func (s *Session) reasonToHold(kind byte) wait {
 		return forReplies
 	case s.queue.Len() >= maxRequests && kind != wire.CopyData:
 		return forRoom
+	case s.queue.Len() >= longPipeline && !s.call.mayBlock:
+		return forGoroutine
 	}
 	return s.awaitCancel()
 }

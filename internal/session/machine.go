@@ -73,9 +73,9 @@ func (s *Session) FromServer(data []byte, out *relay.Output) {
 	s.received(out)
 }
 
-// received handles new bytes. A transaction with a huge ledger is followed off the event loop, since growing or ending it takes milliseconds.
+// received handles new bytes. A huge ledger or a long pipeline is followed off the event loop, since growing or ending it takes milliseconds.
 func (s *Session) received(out *relay.Output) {
-	if s.memory.huge {
+	if s.memory.huge || s.queue.Len() >= longPipeline {
 		s.wait = forGoroutine
 	}
 	s.run(false, out)

@@ -31,6 +31,8 @@ const (
 	largeMessage = 64 << 10
 	// maxRequests bounds the requests in flight. Past it the client waits, as it would for a busy server.
 	maxRequests = 50_000
+	// longPipeline is the number of them from which a connection is followed off the event loop, where it would delay others.
+	longPipeline = 256
 	// maxWaiting bounds what is read from a client whose messages have to wait.
 	maxWaiting = 64 << 10
 )

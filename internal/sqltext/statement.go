@@ -433,7 +433,7 @@ func (s *Statement) Size() int {
 func (s *Statement) Shrink() {
 	s.sql = nil
 	s.Text = nil
-	if cap(s.Shape) > 16<<10 || cap(s.values) > 1024 {
+	if cap(s.Shape) > 16<<10 || cap(s.values) > 8192 {
 		*s = Statement{}
 	}
 }

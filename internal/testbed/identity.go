@@ -20,13 +20,16 @@ type Identity struct {
 }
 
 // NewIdentity makes a certificate with a common name, which is good for 127.0.0.1 and not for localhost.
-func NewIdentity(t testing.TB, name string) Identity {
+func NewIdentity(t testing.TB, name string, changes ...func(*x509.Certificate)) Identity {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	Must(t, err)
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: name}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		DNSNames:  []string{"127.0.0.1"}, // libpq 14 reads no IP addresses
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true,
+	}
+	for _, change := range changes {
+		change(template)
 	}
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	Must(t, err)

@@ -158,11 +158,18 @@ func BenchmarkLargeSchema(b *testing.B) {
 
 	// The idle time includes a periodic check.
 	const idle = 30 * time.Second
-	reader, err := strconv.Atoi(db.Admin.Value("SELECT pid FROM pg_stat_activity WHERE application_name = 'pglockorder' ORDER BY backend_start LIMIT 1"))
-	testbed.Must(b, err)
-	before := route{pid: reader}.cpu(b)
+	own := db.Admin.Value("SELECT pid FROM pg_stat_activity WHERE application_name = 'pglockorder'")
+	used := func() (sum time.Duration) {
+		for text := range strings.SplitSeq(own, ",") {
+			pid, err := strconv.Atoi(text)
+			testbed.Must(b, err)
+			sum += route{pid: pid}.cpu(b)
+		}
+		return sum
+	}
+	before := used()
 	time.Sleep(idle)
-	b.ReportMetric(100*float64(route{pid: reader}.cpu(b)-before)/float64(idle), "%core-when-idle")
+	b.ReportMetric(100*float64(used()-before)/float64(idle), "%core-when-idle")
 
 	for name, round := range map[string][]string{
 		"schema": {"CREATE SCHEMA x", "CREATE TABLE x.t (id int PRIMARY KEY)", "INSERT INTO x.t VALUES (1)", "DROP SCHEMA x CASCADE"},

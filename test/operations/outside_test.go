@@ -1,6 +1,7 @@
 package operations
 
 import (
+	"crypto/x509"
 	"fmt"
 	"os"
 	"os/exec"
@@ -8,6 +9,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/throwaway"
 )
 
 func TestLibpqSeesThatTheServerIsDownAndFailsOver(t *testing.T) {
@@ -57,4 +59,11 @@ func TestALabelThatIsNotUTF8CostsNoOtherTable(t *testing.T) {
 	c := testbed.Endpoint{Server: db.Server, Addr: p.Addr, Name: name}.Connect(t, "client_encoding=SQL_ASCII")
 	c.Must("CREATE TYPE mood AS ENUM ('caf\xe9'); CREATE TABLE seats (id int PRIMARY KEY, m mood); INSERT INTO seats VALUES (1), (2)")
 	c.Fails("LK001", "SELECT FROM seats WHERE id = 2 FOR UPDATE; SELECT FROM seats WHERE id = 1 FOR UPDATE")
+}
+
+func TestACertificateWithOnlyACommonNameIsNamedAsTheCause(t *testing.T) {
+	t.Parallel()
+	own := testbed.NewIdentity(t, "127.0.0.1", func(c *x509.Certificate) { c.DNSNames, c.IPAddresses = nil, nil })
+	db := testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{Settings: []string{"ssl = on"}, Files: own.ServerFiles()}), "")
+	refused(t, db.Proxy(t, upstream(as("postgres", db.Addr, own.Trusted()))).DSN(), "57P03", "only a Common Name", "subjectAltName")
 }
