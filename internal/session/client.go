@@ -76,6 +76,10 @@ func (s *Session) readClient() wait {
 		if s.migration == nil {
 			s.cancel.pending = false
 		}
+		// This comes after a message, so that each trip off the loop is owed to some progress.
+		if s.queue.Len() >= longPipeline && !s.call.mayBlock && s.fromClient.Buffered() > 0 {
+			return forGoroutine
+		}
 	}
 	return notWaiting
 }
@@ -91,8 +95,6 @@ func (s *Session) reasonToHold(kind byte) wait {
 		return forReplies
 	case s.queue.Len() >= maxRequests && kind != wire.CopyData:
 		return forRoom
-	case s.queue.Len() >= longPipeline && !s.call.mayBlock:
-		return forGoroutine
 	}
 	return s.awaitCancel()
 }
