@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -33,7 +34,7 @@ func (s Site) Place() string {
 var (
 	tagPattern   = regexp.MustCompile(`(?:^|,)\s*(\w+)(?:='([^']*)'|:([^,]*))`)
 	placePattern = regexp.MustCompile(`([^\s'":,=()]+\.\w+):(\d+)`)
-	tracePattern = regexp.MustCompile(`,?\b(?:traceparent|tracestate|trace_?id|span_?id|request_?id|correlation_id|jid|job_id|pid)(?:='[^']*'|:[^,*\s]*)`)
+	traceTags    = []string{"traceparent", "tracestate", "trace_id", "traceid", "span_id", "spanid", "request_id", "requestid", "correlation_id", "jid", "job_id", "pid"}
 )
 
 // Of reads a statement's comments. Besides tags, any file:line in one counts.
@@ -41,6 +42,9 @@ func Of(sql string) (site Site) {
 	tags := map[string]string{}
 	var place []string
 	for _, comment := range sqltext.Comments(sql) {
+		if !strings.ContainsAny(comment, ":=") {
+			continue // much sooner than the patterns would
+		}
 		for _, tag := range tagPattern.FindAllStringSubmatch(comment, -1) {
 			tags[tag[1]] = unescape(tag[2] + tag[3])
 		}
@@ -69,9 +73,14 @@ func unescape(value string) string {
 // WithoutTraces drops the tags that differ from request to request, so that one statement has one text.
 func WithoutTraces(sql string) string {
 	for _, comment := range sqltext.Comments(sql) {
-		if kept := tracePattern.ReplaceAllString(comment, ""); kept != comment {
-			sql = strings.Replace(sql, comment, strings.TrimPrefix(kept, ","), 1)
+		if kept := strings.Join(slices.DeleteFunc(strings.Split(comment, ","), isTrace), ","); kept != comment {
+			sql = strings.Replace(sql, comment, kept, 1)
 		}
 	}
 	return sql
+}
+
+func isTrace(tag string) bool {
+	end := strings.IndexAny(tag, ":=")
+	return end > 0 && slices.Contains(traceTags, strings.TrimSpace(tag[:end]))
 }
