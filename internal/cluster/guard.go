@@ -24,7 +24,7 @@ func (c *Cluster) breakCycle(ctx context.Context, conn *own.Conn, look *monitor.
 		return nil
 	}
 	cycle = cycle.From(victim)
-	why := &session.Interruption{}
+	why := &session.Interruption{Look: look}
 	if !yieldsByTimeout(look, victim, standing) {
 		var err error
 		why.Cycle, err = c.witness(ctx, conn, look, cycle)

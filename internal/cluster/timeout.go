@@ -26,7 +26,7 @@ func (c *Cluster) endQueues(ctx context.Context, conn *own.Conn, look *monitor.L
 		if !standing.Unbounded && !look.HasTrafficBehind(w) {
 			continue
 		}
-		if err := c.cancel(ctx, conn, []*monitor.Wait{w}, &session.Interruption{}); err != nil {
+		if err := c.cancel(ctx, conn, []*monitor.Wait{w}, &session.Interruption{Look: look}); err != nil {
 			return err
 		}
 	}

@@ -64,7 +64,7 @@ func (s *Session) explain(failure *wire.Report, why *Interruption) *wire.Report 
 		s.addCycle(failure, why.Cycle, nil)
 	case why != nil:
 		failure.Set(wire.Code, string(message.LockNotAvailable)).Set(wire.Message, "canceling statement due to lock timeout")
-		s.addBlockers(failure, look, true)
+		s.addBlockers(failure, why.Look, true)
 	case message.IsLockTimeout(failure):
 		s.addBlockers(failure, look, false)
 	default:

@@ -26,6 +26,7 @@ type Standing struct {
 // An Interruption is the reason for which the proxy cancels a statement.
 type Interruption struct {
 	Cycle *deadlock.Cycle // nil for a lock timeout
+	Look  *monitor.Look   // at which it was decided
 
 	clientsCancels uint32 // begun before it
 }

@@ -21,11 +21,18 @@ func TestTablesInSystemSchemas(t *testing.T) {
 	c.Fails("LK001", crossed)
 }
 
+// catalogQueries counts the proxy's own queries, but for the monitor's, of which a slow machine has many.
+func catalogQueries(p *testbed.Proxy, gate *testbed.Gate) int {
+	looks := int(p.Metric("pglockorder_monitor_looks_total"))
+	return int(gate.Writes.Load()) - looks
+}
+
 func TestTemporaryTablesCauseNoRead(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, seats+manyTables)
 	var gate testbed.Gate
-	c := db.Proxy(t, enforce, gate.Hook).Connect(t)
+	p := db.Proxy(t, enforce, gate.Hook)
+	c := p.Connect(t)
 	round := func() {
 		for _, sql := range []string{
 			"BEGIN", "DROP TABLE IF EXISTS tmp", "CREATE TEMP TABLE tmp (id int) ON COMMIT DROP", "CREATE INDEX ON tmp (id)",
@@ -35,13 +42,13 @@ func TestTemporaryTablesCauseNoRead(t *testing.T) {
 		}
 	}
 	round()
-	before := gate.Writes.Load()
+	before := catalogQueries(p, &gate)
 	const rounds = 200
 	for range rounds {
 		round()
 	}
 	// The periodic check may fall into the test.
-	if queries := gate.Writes.Load() - before; queries > rounds/4 {
+	if queries := catalogQueries(p, &gate) - before; queries > rounds/4 {
 		t.Errorf("%d rounds caused %d queries", rounds, queries)
 	}
 }
@@ -53,7 +60,7 @@ func TestDDLCostsOnlyWhatItChanged(t *testing.T) {
 	p := db.Proxy(t, "mode: enforce\norder: [seats, chairs]", gate.Hook)
 	c := p.Connect(t)
 	c.Fails("LK001", crossed)
-	before := gate.Writes.Load()
+	before := catalogQueries(p, &gate)
 	const rounds = 40
 	for range rounds {
 		c.Must("CREATE SCHEMA s")
@@ -61,7 +68,7 @@ func TestDDLCostsOnlyWhatItChanged(t *testing.T) {
 		c.Fails("LK001", strings.ReplaceAll(crossed, "seats", "s.chairs"))
 		c.Must("DROP SCHEMA s CASCADE")
 	}
-	if queries := gate.Writes.Load() - before; queries > 8*rounds {
+	if queries := catalogQueries(p, &gate) - before; queries > 8*rounds {
 		t.Errorf("%d rounds caused %d queries", rounds, queries)
 	}
 	parses := p.Metric("pglockorder_parses_total")

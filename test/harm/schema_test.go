@@ -80,7 +80,10 @@ func TestOddSchemas(t *testing.T) {
 			}
 			succeeded := 0
 			for ; made < 120; made++ {
-				ddl := []*testbed.Conn{c, db.Connect(t)}[random.IntN(2)]
+				ddl := c
+				if random.IntN(2) == 1 {
+					ddl = db.Connect(t)
+				}
 				behind := ddl.Start(fill(oddDDL))
 				if ddl == c {
 					_ = behind.Wait() // odd DDL often fails
