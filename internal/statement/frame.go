@@ -131,6 +131,11 @@ func (p *planner) literal(c *pg.A_Const) term {
 	default:
 		return unknownValue
 	}
+	return p.keep(value)
+}
+
+// keep adds a constant to the plan, and returns its term.
+func (p *planner) keep(value constant) term {
 	p.plan.constants = append(p.plan.constants, value)
 	return term{kind: constantTerm, source: source{slot: firstConstant - len(p.plan.constants) + 1}}
 }

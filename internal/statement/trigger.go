@@ -3,9 +3,8 @@ package statement
 import (
 	"slices"
 
-	pg "github.com/pganalyze/pg_query_go/v5"
-
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/plpgsql"
 	"pglockorder/internal/site"
 	"pglockorder/policy/lock"
@@ -35,7 +34,7 @@ func (p *planner) give(r rowValues, f *frame, record string) {
 		return
 	}
 	for _, name := range r.nulls {
-		f.variables[record+"."+name] = p.literal(&pg.A_Const{Isnull: true})
+		f.variables[record+"."+name] = p.keep(constant{Datum: keyvalue.Datum{Null: true}})
 	}
 	for c, column := range r.scan.table.Columns {
 		found, at := r.facts.valuesOf(columnRef{r.scan, c})
