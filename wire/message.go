@@ -94,8 +94,15 @@ func (c *Cursor) Bytes(n int) []byte {
 
 // Text reads a string that ends with a zero byte.
 func (c *Cursor) Text() []byte {
-	text := c.Bytes(bytes.IndexByte(c.rest, 0))
-	c.Bytes(1)
+	length := 0 // most names are empty
+	if len(c.rest) == 0 || c.rest[0] != 0 {
+		length = bytes.IndexByte(c.rest, 0)
+	}
+	if length < 0 {
+		return c.Bytes(length)
+	}
+	text := c.rest[:length:length]
+	c.rest = c.rest[length+1:]
 	return text
 }
 

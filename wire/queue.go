@@ -55,8 +55,12 @@ func (q *Queue[T]) Push(kind byte, hidden bool) *Request[T] {
 		q.items = slices.Delete(q.items, 0, q.head)
 		q.head = 0
 	}
-	q.items = append(q.items, Request[T]{Kind: kind, Hidden: hidden})
-	return &q.items[len(q.items)-1]
+	// Whatever removes a request also zeroes its place, so the new one need not be written whole.
+	q.items = slices.Grow(q.items, 1)[:len(q.items)+1]
+	pushed := &q.items[len(q.items)-1]
+	pushed.Kind = kind
+	pushed.Hidden = hidden
+	return pushed
 }
 
 // EndCopy records a CopyDone or a CopyFail.

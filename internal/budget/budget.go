@@ -23,6 +23,9 @@ func (b *Budget) Add(bytes int) { b.used.Add(int64(bytes)) }
 // HasRoomFor reports whether so many more bytes fit.
 func (b *Budget) HasRoomFor(bytes int) bool { return b.Used()+int64(bytes) <= Total }
 
+// IsAmple reports whether so much is free that small requests need not be added up.
+func (b *Budget) IsAmple() bool { return b.Used() < Total/4 }
+
 // An Account is one connection's share of a budget. It is not safe for concurrent use.
 type Account struct {
 	Budget  *Budget

@@ -63,12 +63,27 @@ func readInt(data []byte, isBinary bool) (int64, bool) {
 		}
 		return 0, false
 	}
+	if n, ok := plainInteger(data); ok {
+		return n, true
+	}
 	data = bytes.TrimSpace(data)
 	if len(data) > 20 || bytes.IndexByte(data, '.') >= 0 {
 		return 0, false
 	}
 	n, err := strconv.ParseInt(string(data), 10, 64)
 	return n, err == nil
+}
+
+// plainInteger reads what nearly every key is: digits alone, too few to overflow.
+func plainInteger(text []byte) (n int64, ok bool) {
+	const mostDigits = 18
+	for _, c := range text {
+		if c < '0' || c > '9' {
+			return 0, false
+		}
+		n = 10*n + int64(c-'0')
+	}
+	return n, len(text) > 0 && len(text) <= mostDigits
 }
 
 func textDecimal(room, text []byte) (decimal, bool) {

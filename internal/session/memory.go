@@ -37,7 +37,9 @@ func (s *Session) countMemory() {
 }
 
 // affords reports whether the session may hold so many more bytes.
-func (s *Session) affords(bytes int) bool { return s.memory.account.Affords(s.footprint() + bytes) }
+func (s *Session) affords(bytes int) bool {
+	return bytes <= largeMessage && s.shared.Budget.IsAmple() || s.memory.account.Affords(s.footprint()+bytes)
+}
 
 // mayGather reports whether the client's next message may be held until it is whole, and reserves the memory for that.
 func (s *Session) mayGather(size int) bool {

@@ -1,9 +1,6 @@
 package sqltext
 
-import (
-	"bytes"
-	"slices"
-)
+import "slices"
 
 // Limits on what is analysed. A statement past one is still split off and recognised by its keywords.
 const (
@@ -55,53 +52,6 @@ type Statement struct {
 	values []Value
 	frames []frame
 }
-
-type frameKind uint8
-
-const (
-	plain frameKind = iota
-	itemList
-	caseBlock
-	atomicBlock
-)
-
-// A frame is an open bracket, or the statement itself.
-type frame struct {
-	kind    frameKind
-	rows    bool // a VALUES list is being read at this level
-	ordinal bool // numbers after commas are column positions
-	between bool // the next AND belongs to a BETWEEN
-
-	// The last two list items, as offsets into the shape and the slots.
-	item, itemSlot         int32
-	previous, previousSlot int32
-
-	// The tree's depth is bounded by spine + the greatest (run + child) of any comma-separated part.
-	run, child, deepest, spine int32
-}
-
-func (f *frame) endRun() {
-	f.deepest = max(f.deepest, f.run+f.child)
-	f.run = 0
-	f.child = 0
-}
-
-// after is what the last token means for the next one.
-type after uint8
-
-const (
-	afterOther after = iota
-	afterOpen        // a bracket or comma
-	afterOperator
-	afterDot
-	afterIn
-	afterArray
-	afterBy
-	afterIs
-	afterBegin
-	afterStatement // one inside another, or the start of a list of those
-	afterOption    // an option whose value decides what the statement does, as in (ANALYZE false)
-)
 
 // Scan reads the statement that starts at offset from in sql and returns where the next one starts.
 // Shape is empty if there were only comments.
@@ -163,6 +113,10 @@ func (s *Statement) read(last after, d Dialect) int {
 			last = s.word(start, stop, last)
 		case punctuation:
 			last = s.punctuation(sql[start], last)
+			if sql[start] == ',' && top.kind == itemList {
+				i = s.foldPlainItems(top, i, d)
+				s.End = i
+			}
 		case operator:
 			signed := sql[start] == '-' && stop == start+1 && startsNumber(sql, stop)
 			if signed && (last == afterOpen || last == afterOperator) {
@@ -189,13 +143,6 @@ func (s *Statement) read(last after, d Dialect) int {
 func (s *Statement) endsHere() bool {
 	s.dropLabels()
 	return len(s.frames) == 1
-}
-
-// dropLabels closes each CASE that turns out to have been a column label, which has no END.
-func (s *Statement) dropLabels() {
-	for s.frames[len(s.frames)-1].kind == caseBlock {
-		s.pop()
-	}
 }
 
 func (s *Statement) finish() {
@@ -228,118 +175,6 @@ func (s *Statement) value(kind Kind, start, stop int) {
 	s.values = append(s.values, Value{int32(start), int32(stop), -1, kind})
 	s.Slots = append(s.Slots, Slot{n, n, 1})
 	s.Shape = append(s.Shape, placeholder, ' ')
-}
-
-func (s *Statement) word(start, stop int, last after) after {
-	mark := len(s.Shape)
-	s.Shape = append(s.Shape, s.sql[start:stop]...)
-	text := s.Shape[mark:]
-	for i, c := range text {
-		text[i] = lower[c]
-	}
-	next, literal := afterOther, end
-	if last != afterDot {
-		next, literal = s.keyword(text, last)
-	}
-	s.Shape = append(s.Shape, ' ')
-	if mark > MaxShape || literal != end {
-		s.Shape = s.Shape[:mark]
-	}
-	if literal != end {
-		s.value(literal, start, stop)
-	}
-	return next
-}
-
-// keyword follows the few words that matter to a shape, and says if one is really a literal.
-func (s *Statement) keyword(text []byte, last after) (after, Kind) {
-	top := &s.frames[len(s.frames)-1]
-	top.rows = false
-	literal := end
-	switch string(text) {
-	case "in":
-		return afterIn, end
-	case "array":
-		return afterArray, end
-	case "is", "not":
-		return afterIs, end
-	case "begin":
-		return afterBegin, end
-	case "analyze", "analyse", "full", "concurrently":
-		return afterOption, end
-	case "by":
-		top.ordinal = true
-		return afterBy, end
-	case "select", "with", "table", "values":
-		if top.kind == itemList {
-			top.kind = plain // IN (SELECT ...) is no list
-		}
-		top.rows = string(text) == "values"
-		top.ordinal = false
-		top.previous = -1
-	case "union", "intersect", "except", "join":
-		top.spine += 2
-	case "or":
-		top.endRun()
-	case "between":
-		top.between = true
-	case "and":
-		if !top.between {
-			top.endRun()
-		}
-		top.between = false
-	case "case":
-		s.push(caseBlock)
-	case "when":
-		if top.kind == caseBlock {
-			top.endRun()
-		}
-	case "atomic":
-		if w := words(s.Shape); last == afterBegin && len(s.frames) == 1 &&
-			w.take("create function", "create procedure", "create or replace function", "create or replace procedure") {
-			s.push(atomicBlock)
-			return afterStatement, end
-		}
-	case "end":
-		// It can also be a column label.
-		if top.kind == caseBlock || top.kind == atomicBlock && last == afterStatement {
-			s.pop()
-		}
-	case "null":
-		literal = Null
-	case "true":
-		literal = True
-	case "false":
-		literal = False
-	case "default":
-		if last == afterOpen {
-			literal = Default
-		}
-	}
-	if last == afterIs || last == afterOption {
-		literal = end
-	}
-	return afterOther, literal
-}
-
-func (s *Statement) push(kind frameKind) {
-	if len(s.frames) <= MaxDepth {
-		s.frames = append(s.frames, frame{kind: kind, previous: -1, item: int32(len(s.Shape)), itemSlot: int32(len(s.Slots))})
-	}
-}
-
-func (s *Statement) pop() {
-	n := len(s.frames) - 1
-	inner := &s.frames[n]
-	outer := &s.frames[n-1]
-	inner.endRun()
-	if inner.kind == caseBlock {
-		// A CASE has no joins or set operations of its own, so this one was a column label.
-		outer.spine = outer.spine + inner.spine
-		inner.spine = 0
-	}
-	outer.child = max(outer.child, inner.deepest+inner.spine)
-	s.frames = s.frames[:n]
 }
 
 func (s *Statement) punctuation(c byte, last after) after {
@@ -385,26 +220,6 @@ func (s *Statement) punctuation(c byte, last after) after {
 		return afterDot
 	}
 	return afterOther
-}
-
-// endItem folds a list item into the one before it, if they have the same shape.
-func (s *Statement) endItem(f *frame) {
-	const separator = int32(len(", "))
-	width := int32(len(s.Slots)) - f.itemSlot
-	if f.previous < 0 || width == 0 || f.itemSlot-f.previousSlot != width || len(s.Shape) > MaxShape ||
-		f.item-separator < f.previous || !bytes.Equal(s.Shape[f.previous:f.item-separator], s.Shape[f.item:]) {
-		f.previous = f.item
-		f.previousSlot = f.itemSlot
-		return
-	}
-	for i, added := range s.Slots[f.itemSlot:] {
-		slot := &s.Slots[int(f.previousSlot)+i]
-		s.values[slot.last].next = added.first
-		slot.last = added.last
-		slot.Count += added.Count
-	}
-	s.Shape = s.Shape[:f.item-separator]
-	s.Slots = s.Slots[:f.itemSlot]
 }
 
 // First returns the first value of a slot.

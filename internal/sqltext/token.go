@@ -91,11 +91,15 @@ func (d Dialect) next(sql []byte, i int) (kind Kind, start, stop int) {
 		if stop == i+1 {
 			kind, stop = d.prefixed(sql, i)
 		}
+	case c == ',':
+		return punctuation, i, i + 1
+	case class[c]&isOperator != 0 && class[at(sql, i+1)]&isOperator == 0:
+		return operator, i, i + 1
+	case class[c]&isOperator != 0:
+		kind, stop = operatorOrComment(sql, i)
 	case startsNumber(sql, i):
 		kind = Number
 		stop = number(sql, i)
-	case class[c]&isOperator != 0:
-		kind, stop = operatorOrComment(sql, i)
 	case c == '\'':
 		kind, stop = d.plainString(sql, i)
 	case c == '"':
@@ -189,15 +193,16 @@ func lineEnd(sql []byte, i int) int {
 }
 
 func name(sql []byte, i int) (Kind, int) {
-	for i++; i < len(sql) && sql[i] != 0; i++ {
-		if sql[i] == '"' {
-			if at(sql, i+1) != '"' {
-				return quotedName, i + 1
-			}
-			i++
+	// A doubled quote ends one stretch and starts the next.
+	for at(sql, i) == '"' {
+		rest := sql[i+1:]
+		length := bytes.IndexByte(rest, '"')
+		if length < 0 || bytes.IndexByte(rest[:length], placeholder) >= 0 {
+			return broken, len(sql)
 		}
+		i += length + len(`""`)
 	}
-	return broken, len(sql)
+	return quotedName, i
 }
 
 func startsNumber(sql []byte, i int) bool {
@@ -205,6 +210,9 @@ func startsNumber(sql []byte, i int) bool {
 }
 
 func number(sql []byte, i int) int {
+	if stop := skip(sql, i, isDigit); class[at(sql, stop)]&isNamePart == 0 && at(sql, stop) != '.' {
+		return stop // most are plain integers
+	}
 	digits := func(i int) int {
 		for class[at(sql, i)]&isDigit != 0 || at(sql, i) == '_' {
 			i++
@@ -274,18 +282,22 @@ func operatorOrComment(sql []byte, i int) (Kind, int) {
 }
 
 func blockComment(sql []byte, i int) (Kind, int) {
-	for depth := 0; i+1 < len(sql); i++ {
+	// Both marks have a star, so the search goes from star to star.
+	for depth := 0; ; {
+		n := bytes.IndexByte(sql[i:], '*')
+		if n < 0 {
+			return broken, len(sql)
+		}
+		i += n + 1
 		switch {
-		case sql[i] == '/' && sql[i+1] == '*':
+		case n > 0 && sql[i-2] == '/':
 			depth++
-			i++
-		case sql[i] == '*' && sql[i+1] == '/':
+		case at(sql, i) == '/':
 			i++
 			depth--
 			if depth == 0 {
-				return comment, i + 1
+				return comment, i
 			}
 		}
 	}
-	return broken, len(sql)
 }

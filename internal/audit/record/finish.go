@@ -1,8 +1,6 @@
 package record
 
 import (
-	"slices"
-
 	"pglockorder/internal/audit/store"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
@@ -10,7 +8,7 @@ import (
 
 // finish runs what was deferred, and returns a hash of the sequence, or false if it has no edge.
 func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool) {
-	if slices.ContainsFunc(rec.steps, func(s step) bool { return s.deferred }) {
+	if rec.defers {
 		held.Transaction.Deferred(func(check, top lock.Lock) { rec.noteDeferred(held, check, top) })
 	}
 	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
@@ -26,15 +24,15 @@ func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool
 			s.waitAfter(rec.held, false)
 			s.firstHand = true
 		}
-		directed, crossed := s.isDirected(), s.crossed[1] != lock.Ref{}
+		crossed := s.crossed[1] != lock.Ref{}
 		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
 		mix(s.after.hash() + s.always.hash()<<1 + s.upgrades.hash()<<2 + s.strengthens.hash()<<3)
 		mix(s.firstAfter.hash()<<3 + bit(s.firstHand, 0) + bit(s.bulk, 1) + bit(crossed, 2))
-		for column := 0; directed && column < store.KeyColumns; column++ {
+		for column := 0; s.directed && column < store.KeyColumns; column++ {
 			mix(s.above[column].hash())
 			mix(s.below[column].hash())
 		}
-		edges = edges || directed || crossed || s.bulk || !s.after.isEmpty()
+		edges = edges || s.directed || crossed || s.bulk || !s.after.isEmpty()
 	}
 	return hash, edges
 }

@@ -28,6 +28,7 @@ type Recorder struct {
 	values    []value
 	rewrites  bool         // the latest UPDATE is of a row that the transaction has written before
 	recheck   lock.Request // a copy of its check
+	defers    bool         // some step has been deferred
 	overflown bool
 }
 
@@ -126,6 +127,7 @@ func (rec *Recorder) note(held policy.Held, r Request) int {
 	s := &rec.steps[at]
 	wait := need.WaitOf(&r.Claim)
 	s.deferred = wait == need.AtCommit
+	rec.defers = rec.defers || s.deferred
 	switch {
 	case s.deferred && r.Origin == lock.ForeignKey:
 		s.noteOwnOrder(held.Transaction, r.Request, at)

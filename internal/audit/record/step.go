@@ -23,6 +23,7 @@ type step struct {
 	bulk        bool     // it has locked several rows in the planner's order
 	byOrderBy   bool     // its direction is that of an ORDER BY, on rows that were not named
 	heldBy      lock.Ref // the statement since which it is held
+	directed    bool     // above or below is not empty
 	picks       bool     // it takes whichever row is free, as a queue's worker does
 	firstHand   bool     // it has waited for a row that was not yet held exclusively
 	row         store.RowTag
@@ -50,8 +51,6 @@ type step struct {
 
 // directions holds a set of steps for each column of a key.
 type directions = [store.KeyColumns]Steps
-
-func (s *step) isDirected() bool { return s.above != directions{} || s.below != directions{} }
 
 // noteDirections compares a request's first new row with the highest that is held, and its rows with each other.
 func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, first lock.Value) {
@@ -109,10 +108,11 @@ func (s *step) compare(key *lock.Key, before, row lock.Value, holder Steps) {
 
 // went records a direction as the column's own values run, whichever way the configured key sorts them.
 func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
-	if s.isDirected() && s.key.ID != key.ID {
+	if s.directed && s.key.ID != key.ID {
 		return // in a recorder that is full, one step stands for several keys, whose columns do not compare
 	}
 	s.key = key
+	s.directed = s.directed || !holder.isEmpty()
 	slot := min(column, store.KeyColumns-1)
 	if forward != key.Columns[column].Descending {
 		s.above[slot].add(holder)
@@ -123,6 +123,9 @@ func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
 
 // noteCallSites remembers the statement, if it is the first repeat of the step to rise or to fall.
 func (s *step) noteCallSites(statement lock.Ref) {
+	if !s.directed {
+		return
+	}
 	if s.rose == (lock.Ref{}) && s.above != (directions{}) {
 		s.rose = statement
 	}
