@@ -98,7 +98,7 @@ func (c *Config) fields(dir string) fields {
 	f["admin_token_file"] = beside(dir, c.readToken)
 	f["state"] = beside(dir, text(&c.State))
 	f["baseline"] = beside(dir, text(&c.Baseline))
-	f["forget_after"] = scalar(duration(&c.ForgetAfter))
+	f["forget_after"] = scalar(durationUpTo(maxForgetAfter, &c.ForgetAfter))
 	f["driver"] = scalar(oneOf(&c.Driver, Auto, Epoll, Portable))
 	f["order"] = c.readOrder
 	f["values"] = scalar(oneOf(&c.Values, NoValues, KeyValues, AllValues))

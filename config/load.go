@@ -153,15 +153,20 @@ func oneOf[T any](to *T, choices ...T) setter {
 	}
 }
 
-// maxDuration is the most that PostgreSQL's timeouts hold.
-const maxDuration = 24 * 24 * time.Hour
+const (
+	// maxDuration is the most that PostgreSQL's timeouts hold.
+	maxDuration    = 24 * 24 * time.Hour
+	maxForgetAfter = 100_000 * time.Hour
+)
 
-func duration(to *time.Duration) setter {
+func duration(to *time.Duration) setter { return durationUpTo(maxDuration, to) }
+
+func durationUpTo(most time.Duration, to *time.Duration) setter {
 	return func(value string) error {
 		// PostgreSQL's own spellings, "5 min" and "2 s", are what a DBA will type.
 		d, err := time.ParseDuration(strings.NewReplacer(" min", "m", "min", "m", " m", "m", " s", "s", " h", "h").Replace(strings.ToLower(value)))
-		if err != nil || d != 0 && d < time.Millisecond || d > maxDuration {
-			return fmt.Errorf("%q is not a duration from 1ms to 576h; write a number with a unit, such as 500ms, 2s or 5m, or 0", value)
+		if err != nil || d != 0 && d < time.Millisecond || d > most {
+			return fmt.Errorf("%q is not a duration from 1ms to %.0fh; write a number with a unit, such as 500ms, 2s or 5m, or 0", value, most.Hours())
 		}
 		*to = d
 		return nil

@@ -3,7 +3,6 @@ package proxy
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -51,14 +50,22 @@ func acceptedSteps(cfg *config.Config) (*map[event.Step]string, error) {
 	if cfg.Baseline == "" {
 		return new(map[event.Step]string), nil
 	}
-	b, err := baseline.Load(cfg.Baseline)
-	if err == nil && b.IsVersionOne() {
-		err = fmt.Errorf("%s has format version 1, which lists no steps for enforce to spare; upgrade it with pglockorder check --update-baseline", cfg.Baseline)
-	}
+	b, err := baseline.LoadToEnforce(cfg.Baseline)
 	if err != nil {
 		return nil, &config.Error{Where: "baseline", Problem: err.Error()}
 	}
 	return new(b.Gates()), nil
+}
+
+func listings(cfg *config.Config) (order []store.Listing) {
+	for _, entry := range cfg.Order {
+		listing := store.Listing{Table: entry.Table, AnyOrder: entry.AnyOrder, GuardedBy: entry.GuardedBy}
+		for _, c := range entry.Key {
+			listing.Key = append(listing.Key, event.Column{Name: c.Name, Descending: c.Descending})
+		}
+		order = append(order, listing)
+	}
+	return order
 }
 
 // forgetOld is for a config with forget_after.

@@ -146,6 +146,7 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 	if cfg.Checking {
 		s.auditor.Widen()
 	}
+	s.auditor.NoteOrder(listings(cfg))
 	s.shared.Container = s.container
 	s.shared.Auditor = s.auditor
 	s.shared.Reporter = s.reporter
@@ -218,6 +219,7 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	s.shared.Accepted.Store(accepted)
 	s.shared.Config.Store(&next)
 	s.reorder(e)
+	s.auditor.NoteOrder(listings(cfg))
 	s.catalogs.Retry()
 	for _, w := range s.allClusters() {
 		w.Monitor.Retry()

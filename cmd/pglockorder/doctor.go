@@ -4,14 +4,13 @@ import (
 	"context"
 	"os"
 
-	"pglockorder/config"
 	"pglockorder/internal/doctor"
 )
 
-type doctorCommand struct{ config.Flags }
+type doctorCommand struct{ serveFlags }
 
 func (c *doctorCommand) Run(ctx context.Context) error {
-	cfg, err := config.Load(c.Flags)
+	cfg, err := c.load()
 	if err != nil {
 		return err
 	}

@@ -99,7 +99,7 @@ type reportCommand struct {
 }
 
 func (reportCommand) Help() string {
-	return "It exits 0 whatever it finds, unless --baseline is given: then it judges as check does. That merges the shards of a suite:\n\n" +
+	return "It exits 0 whatever it finds, unless --baseline or --fail-on is given: then it judges as check does. That merges the shards of a suite:\n\n" +
 		"  pglockorder report --baseline deadlocks.json --update-baseline shard-*.json"
 }
 
@@ -126,7 +126,7 @@ func (c *reportCommand) Run(ctx context.Context) error {
 	default:
 		err = report.Text(out, r, report.Detail{Advice: c.Advice, ID: c.Finding})
 	}
-	if err := errors.Join(err, out.Flush()); err != nil || c.Baseline == "" {
+	if err := errors.Join(err, out.Flush()); err != nil || !c.IsAskedFor() {
 		return err
 	}
 	return c.Conclude(os.Stderr, r, verdict)

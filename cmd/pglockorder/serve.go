@@ -12,10 +12,21 @@ import (
 	"pglockorder/proxy"
 )
 
-type serveCommand struct {
+// serveFlags are doctor's too.
+type serveFlags struct {
 	config.Flags
 	Baseline string `placeholder:"FILE" help:"The steps that enforce logs instead of rejecting."`
 }
+
+func (f *serveFlags) load() (*config.Config, error) {
+	cfg, err := config.Load(f.Flags)
+	if err == nil {
+		cfg.Baseline = cmp.Or(f.Baseline, cfg.Baseline)
+	}
+	return cfg, err
+}
+
+type serveCommand struct{ serveFlags }
 
 func (serveCommand) Help() string {
 	return "SIGHUP reloads the config. SIGTERM closes each connection as it becomes idle, and exits.\n\n" +
@@ -28,14 +39,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	// A log reader that goes away must not take the proxy with it.
 	signal.Ignore(syscall.SIGPIPE)
 
-	load := func() (*config.Config, error) {
-		cfg, err := config.Load(c.Flags)
-		if err == nil {
-			cfg.Baseline = cmp.Or(c.Baseline, cfg.Baseline)
-		}
-		return cfg, err
-	}
-	cfg, err := load()
+	cfg, err := c.load()
 	if err != nil {
 		return err
 	}
@@ -48,7 +52,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	for {
 		select {
 		case <-hangups:
-			_ = server.Reload(load) // it logs a failure
+			_ = server.Reload(c.load) // it logs a failure
 		case <-ctx.Done():
 			return server.Shutdown(context.Background())
 		}

@@ -1,5 +1,7 @@
 package catalog
 
+import "slices"
+
 // Changes is what some DDL may have changed, by the names that it mentions.
 type Changes struct {
 	All bool
@@ -13,6 +15,21 @@ type Changes struct {
 
 // Everything stands for DDL whose reach is not known.
 var Everything = &Changes{All: true}
+
+// With returns what either of two statements may have changed. The other may be nil.
+func (c *Changes) With(other *Changes) *Changes {
+	if other == nil {
+		return c
+	}
+	union := func(a, b []string) []string { return slices.Compact(slices.Sorted(slices.Values(slices.Concat(a, b)))) }
+	return &Changes{
+		All:      c.All || other.All,
+		Names:    union(c.Names, other.Names),
+		In:       union(c.In, other.In),
+		Schemas:  union(c.Schemas, other.Schemas),
+		Routines: c.Routines || other.Routines,
+	}
+}
 
 // Doubt makes what DDL may have changed Unread. It reads nothing.
 func (c *Catalog) Doubt(changes *Changes) {

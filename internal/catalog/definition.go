@@ -5,15 +5,16 @@ type Kind uint8
 
 // The kinds.
 const (
-	Named     Kind = iota // the relation or index with a schema and a name
-	Defined               // the relation with an OID
-	ViewQuery             // the SQL of the view with an OID
-	Namesakes             // some relations with a name, in any schema
-	Schema                // whether there is a schema with a name
-	Function              // whether a user has written a function with a name, in any schema
-	Routines              // the functions and procedures with a schema and a name
-	BodyQuery             // the SQL of the function with an OID that was written in the standard's form; Name is its revision
-	UserType              // the enums and domains with a name, in any schema
+	Named        Kind = iota // the relation or index with a schema and a name
+	Defined                  // the relation with an OID
+	ViewQuery                // the SQL of the view with an OID
+	Namesakes                // some relations with a name, in any schema
+	Schema                   // whether there is a schema with a name
+	Function                 // whether a user has written a function with a name, in any schema
+	Routines                 // the functions and procedures with a schema and a name
+	BodyQuery                // the SQL of the function with an OID that was written in the standard's form; Name is its revision
+	TriggerQuery             // the CREATE TRIGGER of the trigger with an OID; Name is its revision
+	UserType                 // the enums and domains with a name, in any schema
 	kindCount
 )
 
@@ -30,7 +31,7 @@ type Key struct {
 type Definition struct {
 	Named     *Summary
 	Relation  *Relation
-	ViewQuery string // or the body of a function
+	ViewQuery string // or the body of a function, or the definition of a trigger
 	Namesakes []Summary
 	Exists    bool // of a schema or a function
 	Routines  []Routine
@@ -76,6 +77,7 @@ type Relation struct {
 	Triggers    []Trigger    // its own and its partitions', in the order in which they fire
 	Policies    []Policy
 	Defaults    []Default
+	Checks      []RoutineName // users' functions that its CHECK constraints call
 
 	// Owners lists the tables that its foreign keys lead to. SharedBy lists those of which several rows can lead
 	// to one of its own, directly or through a link table.
@@ -100,8 +102,9 @@ type Column struct {
 	Type       uint32
 	UserType   *Type // nil for one of PostgreSQL's own
 	StartsNull bool  // nothing gives it a default
-	Linguistic bool  // its collation is not bytewise
-	Fuzzy      bool  // its collation can call different bytes equal
+	Generated  bool
+	Linguistic bool // its collation is not bytewise
+	Fuzzy      bool // its collation can call different bytes equal
 }
 
 // A UniqueKey is a unique index on plain columns.
@@ -147,12 +150,15 @@ const (
 
 // A Trigger is an enabled trigger written by a user.
 type Trigger struct {
+	OID                  uint32
 	Name                 string
 	Events               Events
 	Columns              []string // of UPDATE OF
 	Function             RoutineName
-	Conditional          bool // it has a WHEN, or is on only some partitions
-	Always               bool // it fires under session_replication_role = replica too
+	Arguments            []string
+	Revision             string // set if it has a WHEN
+	Conditional          bool   // it has a WHEN, or is on only some partitions
+	Always               bool   // it fires under session_replication_role = replica too
 	Deferrable, Deferred bool
 	Transitions          []string // the names that it gives the old and the new rows
 }
@@ -211,3 +217,6 @@ func (n RoutineName) Key() Key { return Key{Kind: Routines, Schema: n.Schema, Na
 
 // BodyKey finds the body of a routine that has a Revision.
 func (r *Routine) BodyKey() Key { return Key{Kind: BodyQuery, OID: r.OID, Name: r.Revision} }
+
+// WhenKey finds the definition of a trigger that has a Revision.
+func (t *Trigger) WhenKey() Key { return Key{Kind: TriggerQuery, OID: t.OID, Name: t.Revision} }

@@ -94,6 +94,9 @@ func (a *answer) leadsTo(parents bool) (keys []Key) {
 	if a.Relation != nil {
 		for _, trigger := range a.Relation.Triggers {
 			keys = append(keys, trigger.Function.Key())
+			if trigger.Revision != "" {
+				keys = append(keys, trigger.WhenKey())
+			}
 		}
 	}
 	for _, routine := range a.Routines {
@@ -229,8 +232,9 @@ func meansNotFound(err error, kind Kind) bool {
 	if !fromServer || failure.SeverityUnlocalized != "ERROR" {
 		return false
 	}
+	isSpelled := kind == ViewQuery || kind == BodyQuery || kind == TriggerQuery
 	const untranslatable, notInRepertoire, unsupported = "22P05", "22021", "0A000"
-	return kind == ViewQuery || kind == BodyQuery || slices.Contains([]string{untranslatable, notInRepertoire, unsupported}, failure.Code)
+	return isSpelled || slices.Contains([]string{untranslatable, notInRepertoire, unsupported}, failure.Code)
 }
 
 // readAll reads keys in batches, and lets those that statements wait for go first.

@@ -101,15 +101,16 @@ func perKey(file string) string {
 
 var (
 	lookupSQL = [kindCount]string{
-		Named:     perKey("named.sql"),
-		Defined:   perKey("relation.sql"),
-		ViewQuery: perKey("view.sql"),
-		Namesakes: perKey("namesakes.sql"),
-		Schema:    perKey("schema.sql"),
-		Function:  perKey("function.sql"),
-		Routines:  perKey("routines.sql"),
-		BodyQuery: perKey("body.sql"),
-		UserType:  perKey("type.sql"),
+		Named:        perKey("named.sql"),
+		Defined:      perKey("relation.sql"),
+		ViewQuery:    perKey("view.sql"),
+		Namesakes:    perKey("namesakes.sql"),
+		Schema:       perKey("schema.sql"),
+		Function:     perKey("function.sql"),
+		Routines:     perKey("routines.sql"),
+		BodyQuery:    perKey("body.sql"),
+		TriggerQuery: perKey("trigger.sql"),
+		UserType:     perKey("type.sql"),
 	}
 	inventorySQL = expand("inventory.sql")
 	stampSQL     = expand("stamp.sql")

@@ -1,6 +1,7 @@
 package check
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -21,16 +22,19 @@ const shownUnseen = 10
 
 // A Gate is the flags that say how a report is judged. Both check and report have them.
 type Gate struct {
-	Baseline         string `placeholder:"FILE" help:"The steps that are accepted."`
-	UpdateBaseline   bool   `help:"Accept all that was seen, by writing it to the baseline."`
-	FailOn           string `enum:"observed,likely,possible" default:"likely" help:"The least evidence that fails: observed, likely or possible."`
-	FailOnIncomplete bool   `help:"Fail if the audit reached one of its limits."`
-	Advice           bool   `help:"Give advice, and errors that the baseline accepts, in full."`
+	Baseline         string            `placeholder:"FILE" help:"The steps that are accepted."`
+	UpdateBaseline   bool              `help:"Accept all that was seen, by writing it to the baseline."`
+	FailOn           *predict.Evidence `enum:"observed,likely,possible" placeholder:"likely" help:"The least evidence that fails: observed, likely or possible."`
+	FailOnIncomplete bool              `help:"Fail if the audit reached one of its limits."`
+	Advice           bool              `help:"Give advice, and errors that the baseline accepts, in full."`
 
 	loaded *baseline.Baseline
 }
 
-func (g *Gate) level() predict.Evidence { return predict.Evidence(g.FailOn) }
+func (g *Gate) level() predict.Evidence { return *cmp.Or(g.FailOn, new(predict.Likely)) }
+
+// IsAskedFor reports whether any flag is given that is of use only if the report is judged.
+func (g *Gate) IsAskedFor() bool { return g.Baseline != "" || g.FailOn != nil || g.FailOnIncomplete }
 
 // Load reads the baseline. A bad path is better known before a suite than after it.
 func (g *Gate) Load() (err error) {

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"pglockorder/internal/monitor"
@@ -37,7 +38,28 @@ func (c *Cluster) breakCycle(ctx context.Context, conn *own.Conn, look *monitor.
 
 // yieldsByTimeout reports whether a wait is a migration's that would time out before the server looked for a deadlock.
 func yieldsByTimeout(look *monitor.Look, w *monitor.Wait, standing session.Standing) bool {
-	return w.BlocksTraffic() && standing.LockTimeout > 0 && standing.LockTimeout < look.DeadlockTimeout
+	return w.BlocksTraffic() && timesOutFirst(look, standing)
+}
+
+func timesOutFirst(look *monitor.Look, standing session.Standing) bool {
+	return standing.LockTimeout > 0 && standing.LockTimeout < look.DeadlockTimeout
+}
+
+// candidates lists a cycle's victims. If one of ours would end the cycle by its own lock timeout,
+// our others are left out, since without the proxy they would not fail.
+func (c *Cluster) candidates(look *monitor.Look, cycle monitor.Cycle) []*monitor.Wait {
+	victims := cycle.Victims()
+	givesUp := map[*monitor.Wait]bool{}
+	for _, w := range victims {
+		if m := c.Member(w.PID); m != nil {
+			if standing := m.Standing(); standing.ExpectsTimeout || timesOutFirst(look, standing) {
+				givesUp[w] = true
+			}
+		}
+	}
+	return slices.DeleteFunc(victims, func(w *monitor.Wait) bool {
+		return len(givesUp) > 0 && !givesUp[w] && !w.BlocksTraffic() && c.Member(w.PID) != nil
+	})
 }
 
 // chooseVictim returns nil if the cycle is not ours to break, or not yet.
@@ -46,7 +68,7 @@ func (c *Cluster) chooseVictim(look *monitor.Look, cycle monitor.Cycle) (victim 
 	stood := look.Now.Since(cycle.Closed())
 	var turns time.Duration
 	othersFirst := false
-	for _, w := range cycle.Victims() {
+	for _, w := range c.candidates(look, cycle) {
 		if othersFirst && stood < turns {
 			return nil, standing
 		}

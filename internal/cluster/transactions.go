@@ -7,6 +7,7 @@ import (
 
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
 )
 
 const (
@@ -69,7 +70,10 @@ func describeTransaction(p *deadlock.Party) *event.Transaction {
 	}
 	for i := max(0, ledger.Len()-shownLocks); i < ledger.Len(); i++ {
 		if l := ledger.At(i); l.State.Counts() {
-			t.Locks = append(t.Locks, p.Tracker.View.Lock(event.ClaimOf(l.Claim), l.Value, p.Tracker.View.Statement(ledger.Statement(l.Statement), now)))
+			taken := p.Tracker.View.Statement(ledger.Statement(l.Statement), now)
+			shown := p.Tracker.View.Lock(event.ClaimOf(l.Claim), l.Value, taken)
+			shown.Pending = l.State == lock.Pending
+			t.Locks = append(t.Locks, shown)
 		}
 	}
 	for i := ledger.Statements() - 1; i >= 0 && ledger.Statement(i).Running; i-- {

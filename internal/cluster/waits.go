@@ -85,6 +85,7 @@ func (s *scene) blocker(holder monitor.Holder, w *monitor.Wait) event.Blocker {
 	}
 	backend := s.look.Backends[holder.PID]
 	b := event.Blocker{Client: s.client(holder.PID), State: backend.State, TransactionAge: backend.Age, Queued: s.look.Waits[holder.PID] != nil}
+	b.Ahead = w.Type == monitor.OnTuple && b.Queued
 	if strings.HasPrefix(b.State, "idle") {
 		b.Idle = backend.InState
 	}

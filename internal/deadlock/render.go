@@ -116,7 +116,11 @@ func RenderBlockers(waiter event.Client, blockers []event.Blocker) string {
 		if b.Holds != nil {
 			held := Withhold(*b.Holds, waiter.Trusts(b.Client))
 			held.Key = nil
-			text.WriteString("\n  holds  " + guessIf(!b.Certain) + Since(held))
+			verb := "holds"
+			if b.Ahead {
+				verb = "is first in the queue for"
+			}
+			text.WriteString("\n  " + verb + "  " + guessIf(!b.Certain) + Since(held))
 		}
 		if b.SameClient {
 			text.WriteString("\n  It comes from the same client host and application: one request may be waiting for its own other connection.")

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"pglockorder/config"
+	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
@@ -77,6 +78,11 @@ func (e *examination) settings(cfg *config.Config) {
 			e.say(failed, "state", err.Error(), "serve will not start like this. Name a state file, or a new one in a folder that exists.")
 		} else if err := store.CanSave(cfg.State); err != nil {
 			e.say(failed, "state", "it cannot be saved: "+err.Error(), "Let the proxy's user write to the file's folder. In a container, mount the folder and not the file.")
+		}
+	}
+	if cfg.Baseline != "" {
+		if _, err := baseline.LoadToEnforce(cfg.Baseline); err != nil {
+			e.say(failed, "baseline", err.Error(), "serve will not start like this. Make the file with pglockorder check --baseline FILE --update-baseline.")
 		}
 	}
 	if ddl := cfg.For(config.Client{}).DDL; ddl.RetryFor > 0 && ddl.LockTimeout == 0 {

@@ -83,6 +83,8 @@ type Lock struct {
 	Key   map[string]string `json:"key,omitempty"`
 	Mode  lock.Mode         `json:"mode,omitempty"`
 	Via   *site.Site        `json:"via,omitempty"`
+	// Pending is set, in the list of a transaction's locks, for one that it has asked for and may not have got.
+	Pending bool `json:"pending,omitempty"`
 	Statement
 	Claim Claim `json:"-"`
 }

@@ -13,6 +13,8 @@ type Blocker struct {
 	Queued         bool    `json:"queued,omitempty"` // it waits too
 	// SameClient is set if it is idle, and has the waiter's client host and application.
 	SameClient bool `json:"same_client,omitempty"`
+	// Ahead is set if it does not hold the row yet, and is only first in the queue for it.
+	Ahead bool `json:"ahead,omitempty"`
 	// Yields is set for an autovacuum that is not known to be against wraparound, which the server cancels for a waiter.
 	Yields bool `json:"-"`
 }

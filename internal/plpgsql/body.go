@@ -5,6 +5,8 @@
 // accepted every body that comes here, so it can be lenient.
 package plpgsql
 
+import "slices"
+
 // Kind is a kind of statement.
 type Kind uint8
 
@@ -17,7 +19,8 @@ const (
 	Loop
 	Block
 	Return
-	Exit // from a loop or a block, perhaps under a condition
+	Raise // an error
+	Exit  // from a loop or a block, perhaps under a condition
 	Commit
 )
 
@@ -29,10 +32,11 @@ type Statement struct {
 	Using  []string // of an EXECUTE, whose $1 and so on they are; else nil
 	Lazy   bool     // it is a cursor's query, whose rows may never be fetched
 	Target string
+	Null   bool // it is RETURN NULL
 
-	Arms     []Arm         // of a Choice, the ELSE last, even if that was left out
-	Body     []Statement   // of a Loop or a Block
-	Handlers [][]Statement // of a Block
+	Arms     []Arm       // of a Choice, the ELSE last, even if that was left out
+	Body     []Statement // of a Loop or a Block
+	Handlers []Handler   // of a Block
 }
 
 // An Arm is a branch of an IF or a CASE.
@@ -40,6 +44,27 @@ type Arm struct {
 	Line      int
 	Condition string // empty for the ELSE
 	Body      []Statement
+}
+
+// A Handler is one WHEN of a block's EXCEPTION.
+type Handler struct {
+	Conditions []string // names and SQLSTATEs, in lower case
+	Body       []Statement
+}
+
+// Catches reports whether the handler lists any of some conditions.
+func (h Handler) Catches(conditions ...string) bool {
+	return slices.ContainsFunc(h.Conditions, func(listed string) bool { return slices.Contains(conditions, listed) })
+}
+
+// Raises reports whether the handler always ends in another error.
+func (h Handler) Raises() bool {
+	for _, s := range h.Body {
+		if s.Kind != Run && s.Kind != Assign {
+			return s.Kind == Raise
+		}
+	}
+	return false
 }
 
 // A Body is a whole function.

@@ -79,14 +79,25 @@ func (p *parser) block() Statement {
 	block.Body = append(declarations, p.statements()...)
 	if p.take("exception") {
 		for p.take("when") {
-			p.until("then")
-			p.expect("then")
-			block.Handlers = append(block.Handlers, p.statements())
+			block.Handlers = append(block.Handlers, p.handler())
 		}
 	}
 	p.expect("end")
 	p.skipStatement()
 	return block
+}
+
+func (p *parser) handler() (h Handler) {
+	for _, t := range p.until("then") {
+		condition := t.Name
+		if t.Value != nil {
+			condition = *t.Value
+		}
+		h.Conditions = append(h.Conditions, strings.ToLower(condition))
+	}
+	p.expect("then")
+	h.Body = p.statements()
+	return h
 }
 
 func (p *parser) declaration() []Statement {

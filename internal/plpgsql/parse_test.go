@@ -10,7 +10,7 @@ import (
 func outline(list []Statement) string {
 	var parts []string
 	for _, s := range list {
-		part := map[Kind]string{Computed: "computed", Return: "return", Exit: "exit", Commit: "commit"}[s.Kind] + strings.TrimSpace(s.SQL)
+		part := map[Kind]string{Computed: "computed", Return: "return", Raise: "raise", Exit: "exit", Commit: "commit"}[s.Kind] + strings.TrimSpace(s.SQL)
 		for _, arm := range s.Arms {
 			part += fmt.Sprintf("if(%s){%s}", strings.TrimSpace(arm.Condition), outline(arm.Body))
 		}
@@ -18,7 +18,7 @@ func outline(list []Statement) string {
 			part += "{" + outline(s.Body) + "}"
 		}
 		for _, handler := range s.Handlers {
-			part += "catch{" + outline(handler) + "}"
+			part += "catch{" + outline(handler.Body) + "}"
 		}
 		parts = append(parts, fmt.Sprintf("%d:%s", s.Line, strings.Join(strings.Fields(part), " ")))
 	}
@@ -34,6 +34,7 @@ var bodies = []struct{ source, has string }{
 	{"BEGIN INSERT INTO a VALUES (1) RETURNING id INTO x; END", "INSERT INTO a VALUES (1) RETURNING id"},
 	{"BEGIN FOR r IN SELECT id FROM a LOOP DELETE FROM b; END LOOP; END", "{1:DELETE FROM b}"},
 	{"BEGIN DELETE FROM a; EXCEPTION WHEN others THEN DELETE FROM b; END", "{1:DELETE FROM a}catch{1:DELETE FROM b}"},
+	{"BEGIN RAISE NOTICE 'a'; RAISE 'b %', f(); END", "{1:SELECT f(); 1:raise}"},
 	{"BEGIN EXECUTE 'DELETE FROM a WHERE id = $1' USING 7; END", "DELETE FROM a WHERE id = $1"},
 	{"BEGIN EXECUTE 'DELETE FROM ' || name; END", "computed"},
 	{"<<outer>> BEGIN RETURN QUERY UPDATE a SET n = 1 RETURNING *; END outer;", "UPDATE a SET n = 1 RETURNING *"},

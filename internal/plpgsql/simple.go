@@ -28,10 +28,7 @@ func (p *parser) simple(line int) []Statement {
 		p.take("when")
 		return append(p.expression(line, p.until()), Statement{Kind: Exit, Line: line})
 	case p.take("raise"):
-		p.until(",", "using")
-		if p.take(",") {
-			return p.expression(line, p.until("using"))
-		}
+		return p.raise(line)
 	case p.take("assert"):
 		return p.expression(line, p.until())
 	case p.take("open"):
@@ -62,8 +59,22 @@ func (p *parser) expression(line int, tokens []sqltext.Token) []Statement {
 	return []Statement{{Line: line, SQL: "SELECT " + p.text(tokens)}}
 }
 
+func (p *parser) raise(line int) (list []Statement) {
+	isError := !p.sees("debug", "log", "info", "notice", "warning")
+	p.until(",", "using")
+	if p.take(",") {
+		list = p.expression(line, p.until("using"))
+	}
+	if isError {
+		list = append(list, Statement{Kind: Raise, Line: line})
+	}
+	return list
+}
+
 func (p *parser) returning(line int) []Statement {
 	switch {
+	case p.sees("null") && p.token(1).Word == ";":
+		return []Statement{{Kind: Return, Line: line, Null: true}}
 	case p.take("next"):
 		return p.expression(line, p.until())
 	case !p.take("query"):

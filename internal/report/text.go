@@ -150,6 +150,11 @@ func oneFinding(w io.Writer, r *predict.Report, id string) error {
 		lines := slices.Collect(strings.Lines(c.Transaction))
 		writeList(&out, fmt.Sprintf("Transaction %d, with each statement that locks something once", i+1), lines, len(lines))
 	}
+	var fingerprints []string
+	for _, fingerprint := range f.Fingerprints {
+		fingerprints = append(fingerprints, fingerprint.String())
+	}
+	writeList(&out, "The fingerprints of the statements at fault", fingerprints, len(fingerprints))
 	var lines []string
 	for _, step := range f.Steps {
 		lines = append(lines, baseline.Line(baseline.Entry{Step: step})+",")

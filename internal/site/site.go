@@ -3,6 +3,7 @@ package site
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -17,7 +18,7 @@ type Site struct {
 
 	// Strengthens is set if the lock is the statement's own, and the trigger only makes it stronger.
 	Strengthens bool     `json:"-"`
-	Branches    []Branch `json:"-"`
+	Branches    []Branch `json:"-"` // by Choice
 }
 
 // A Branch says that a site is reached only by some arms of one IF or CASE.
@@ -34,14 +35,27 @@ func (s *Site) Excludes(other *Site) bool {
 	if s == nil || other == nil {
 		return false
 	}
-	for _, own := range s.Branches {
-		for _, others := range other.Branches {
-			if own.Choice == others.Choice && own.Arms&others.Arms == 0 {
-				return true
-			}
+	for own, others := s.Branches, other.Branches; len(own) > 0 && len(others) > 0; {
+		switch {
+		case own[0].Choice == others[0].Choice && own[0].Arms&others[0].Arms == 0:
+			return true
+		case own[0].Choice <= others[0].Choice:
+			own = own[1:]
+		default:
+			others = others[1:]
 		}
 	}
 	return false
+}
+
+// maxBranches bounds the branches of a site, since every execution compares them. The earliest are dropped.
+const maxBranches = 32
+
+// AddBranches narrows down a site that is not shared yet.
+func (s *Site) AddBranches(more ...Branch) {
+	all := slices.Concat(s.Branches, more)
+	slices.SortFunc(all, func(a, b Branch) int { return a.Choice - b.Choice })
+	s.Branches = all[max(0, len(all)-maxBranches):]
 }
 
 // String gives, for example, "trigger touch, function touch_parent, line 3".

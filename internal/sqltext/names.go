@@ -31,7 +31,8 @@ func (s *Statement) Reach() Reach {
 		r.Unknown = r.Unknown || w.has("rename", "current_user", "current_role", "session_user")
 	case "function", "procedure", "routine":
 		r.Routines = true
-		r.Unknown = r.Unknown || verb == "drop" && w.has("cascade")
+		// Tables know the functions of their triggers by name.
+		r.Unknown = r.Unknown || verb == "drop" && w.has("cascade") || verb == "alter" && w.has("rename", "set schema")
 	case "type", "domain":
 		r.Routines = true
 		r.Unknown = r.Unknown || verb != "create"

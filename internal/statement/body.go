@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
@@ -13,7 +11,6 @@ import (
 	"pglockorder/internal/event"
 	"pglockorder/internal/need"
 	"pglockorder/internal/plpgsql"
-	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -21,7 +18,10 @@ import (
 // Bounds on the bodies of one plan. What is past them stays hidden.
 const (
 	maxCallDepth      = 8
-	maxBodyStatements = 2000
+	maxBodyStatements = 2000   // of SQL
+	maxBodySteps      = 50_000 // of any kind
+	bytesPerStep      = 32     // what a body that cannot be read counts for
+	tooManySteps      = "too many statements are reached"
 )
 
 // unread notes that the present body, or a part of it, hides its locks.
@@ -48,14 +48,7 @@ func (p *planner) run(f *frame, language, source string) {
 		p.scans = scans
 	}()
 	var err error
-	switch language {
-	case "plpgsql":
-		f.body, err = plpgsql.Parse(source)
-	case "sql":
-		f.body, err = plpgsql.ParseSQL(source)
-	default:
-		err = errors.New("it is written in " + language)
-	}
+	f.body, err = p.outline(language, source)
 	if err != nil {
 		p.unread(err.Error())
 		return
@@ -69,12 +62,35 @@ func (p *planner) run(f *frame, language, source string) {
 	}
 }
 
-// steps plans statements in turn, and reports whether they surely end in a RETURN.
+// outline reads a body, once for each plan.
+func (p *planner) outline(language, source string) (body *plpgsql.Body, err error) {
+	switch {
+	case p.bodySteps > maxBodySteps:
+		return nil, errors.New(tooManySteps)
+	case p.outlines[source] != nil:
+		return p.outlines[source], nil
+	case language == "plpgsql":
+		body, err = plpgsql.Parse(source)
+	case language == "sql":
+		body, err = plpgsql.ParseSQL(source)
+	default:
+		err = errors.New("it is written in " + language)
+	}
+	if err != nil {
+		p.bodySteps += len(source) / bytesPerStep
+		return nil, err
+	}
+	p.outlines[source] = body
+	return body, nil
+}
+
+// steps plans statements in turn, and reports whether they surely end in a RETURN or an error.
 func (p *planner) steps(list []plpgsql.Statement) (returns bool) {
 	f := p.frame
 	for i := range list {
 		s := &list[i]
 		f.site.Line = s.Line
+		p.bodySteps++
 		switch s.Kind {
 		case plpgsql.Run, plpgsql.Assign:
 			p.step(s)
@@ -94,97 +110,16 @@ func (p *planner) steps(list []plpgsql.Statement) (returns bool) {
 			p.leaves = true
 		case plpgsql.Return:
 			p.leaves = true
+			*f.returnsValue = *f.returnsValue || !s.Null
 			return true
+		case plpgsql.Raise:
+			return true // what follows is no less sure, given that the statement succeeds
 		}
 		if returns {
 			return true
 		}
 	}
 	return false
-}
-
-// perhaps plans statements that may not run, and reports whether they end in a RETURN if they do.
-func (p *planner) perhaps(list []plpgsql.Statement, branches ...site.Branch) (returns bool) {
-	f := p.frame
-	before, left := *f, p.leaves
-	p.leaves = false
-	f.doubt()
-	f.variables = maps.Clone(f.variables)
-	f.site.Branches = slices.Concat(f.site.Branches, branches)
-	returns = p.steps(list)
-	*f = before
-	if p.leaves {
-		f.doubt()
-	}
-	p.leaves = p.leaves || left
-	return returns
-}
-
-// block plans a BEGIN ... END. With a handler, an error undoes its locks and the function goes on.
-func (p *planner) block(s *plpgsql.Statement) (returns bool) {
-	if len(s.Handlers) == 0 {
-		return p.steps(s.Body)
-	}
-	p.plan.Catches = true
-	p.plan.CatchesAtCommit = p.plan.CatchesAtCommit || p.frame.firing.deferrable
-	arms := []plpgsql.Arm{{Body: s.Body}}
-	for _, handler := range s.Handlers {
-		arms = append(arms, plpgsql.Arm{Body: handler})
-	}
-	return p.either(arms)
-}
-
-// choice plans an IF or a CASE, without the arms that cannot be taken for this trigger.
-func (p *planner) choice(arms []plpgsql.Arm) (returns bool) {
-	var possible []plpgsql.Arm
-	for _, arm := range arms {
-		holds := always
-		if arm.Condition != "" {
-			holds = p.test(arm, len(possible) > 0)
-		}
-		if holds != never {
-			possible = append(possible, arm)
-		}
-		if holds == always {
-			break
-		}
-	}
-	if len(possible) == 1 {
-		return p.steps(possible[0].Body)
-	}
-	return p.either(possible)
-}
-
-// test plans an arm's condition, and says what is known of its outcome.
-func (p *planner) test(arm plpgsql.Arm, mayBeSkipped bool) truth {
-	sql := "SELECT " + arm.Condition
-	if strings.Contains(sql, "(") {
-		p.frame.site.Line = arm.Line
-		p.step(&plpgsql.Statement{SQL: sql, Lazy: mayBeSkipped})
-	}
-	if p.frame.statics == nil || !strings.Contains(strings.ToLower(sql), "tg_") {
-		return perhaps
-	}
-	return p.frame.truthOf(valueOf(parseWhole(sql)))
-}
-
-// either plans arms of which one is taken. If some of them return, what follows belongs to the others.
-func (p *planner) either(arms []plpgsql.Arm) (returns bool) {
-	const lastBit = 63
-	p.choices++
-	rest := site.Branch{Choice: p.choices}
-	start := *p.frame
-	for i, arm := range arms {
-		bit := uint64(1) << min(i, lastBit)
-		if !p.perhaps(arm.Body, site.Branch{Choice: rest.Choice, Arms: bit}) {
-			rest.Arms |= bit
-		}
-	}
-	if p.leaves {
-		p.frame.doubt()
-		p.frame.site.Branches = slices.Concat(start.site.Branches, []site.Branch{rest})
-	}
-	return rest.Arms == 0
 }
 
 // parseWhole returns the tree of one statement with its literals, or nil.
@@ -222,8 +157,11 @@ func (p *planner) step(s *plpgsql.Statement) {
 	var st sqltext.Statement
 	for sql, next := []byte(s.SQL), 0; next < len(sql); {
 		next = st.Scan(sql, next, sqltext.Dialect{})
-		if len(st.Shape) > 0 && st.Command().Verb == sqltext.Other {
+		switch verb := st.Command().Verb; {
+		case len(st.Shape) > 0 && verb == sqltext.Other:
 			value = p.inner(&st)
+		case verb == sqltext.Set:
+			p.set(st.Setting())
 		}
 	}
 	*f = before
@@ -245,7 +183,7 @@ func (p *planner) using(expressions []string) map[string]term {
 func (p *planner) inner(st *sqltext.Statement) (value term) {
 	p.bodyStatements++
 	if p.bodyStatements > maxBodyStatements {
-		p.unread("too many statements are reached")
+		p.unread(tooManySteps)
 		return term{}
 	}
 	node := parseWhole(string(st.Text))
@@ -253,9 +191,8 @@ func (p *planner) inner(st *sqltext.Statement) (value term) {
 		p.unreadLine(string(cmp.Or(Gap(st.Flaw), NotParsed)))
 		return term{}
 	}
-	// What a body does to the catalog is left to the periodic check, since it may seldom be reached.
 	plan, first := p.plan, len(p.plan.targets)
-	outer, hidden, settings := plan.effects, plan.Hidden, len(plan.settings)
+	outer, hidden := plan.effects, plan.Hidden
 	plan.effects = effects{DDL: st.DDL()}
 	p.scans = 0
 	p.namesTemporary = false
@@ -268,11 +205,12 @@ func (p *planner) inner(st *sqltext.Statement) (value term) {
 	if plan.CreatesTemporary != "" {
 		p.path = p.path.withTemporary(plan.CreatesTemporary)
 	}
+	// DDL that may seldom be reached is left to the catalog's periodic check.
+	if plan.DDL.Changes && !p.frame.site.May {
+		p.bodyChanges = append(p.bodyChanges, changesOf(st, p.path))
+	}
 	plan.effects = outer
 	plan.Hidden = plan.Hidden || hidden
-	if p.frame.site.May {
-		plan.settings = plan.settings[:settings]
-	}
 	p.placeInBody(plan.targets[first:])
 	return value
 }
@@ -280,7 +218,9 @@ func (p *planner) inner(st *sqltext.Statement) (value term) {
 // placeInBody marks the targets that a statement of the present body has added, and not one of a body that it calls.
 func (p *planner) placeInBody(targets []*target) {
 	f := p.frame
-	sure, unsure := f.site, f.site
+	sure := f.site
+	sure.AddBranches(p.released...)
+	unsure := sure
 	unsure.May = true
 	for _, t := range targets {
 		if t.Via.InBody() {

@@ -40,7 +40,8 @@ type expression struct {
 func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool) {
 	name := lastName(call.Funcname)
 	if name == "set_config" && len(call.Args) == 3 {
-		p.plan.settings = append(p.plan.settings, [3]source(p.sources(call.Args, sc)))
+		args := p.sources(call.Args, sc)
+		p.setConfig(args[0], args[1], args[2])
 		return term{}, true
 	}
 	rest, tries := strings.CutPrefix(name, "pg_try_advisory_")
@@ -66,8 +67,10 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 	}
 	if strings.HasPrefix(rest, "unlock") {
 		p.plan.unlocks = append(p.plan.unlocks, t)
+		p.release()
 		return term{}, true
 	}
+	t.untilUnlock = t.Session
 	p.add(t)
 	if tries {
 		t.Proof = lock.Queried

@@ -226,7 +226,7 @@ func (p *planner) truncate(t *pg.TruncateStmt) {
 	}
 	for i := 0; i < len(tables) && i <= maxTargets; i++ {
 		p.lockRelation(tables[i], lock.AccessExclusive)
-		p.fire(write{table: tables[i], event: catalog.OnTruncate}, beforeStatement, afterStatement)
+		p.fire(&write{table: tables[i], event: catalog.OnTruncate}, beforeStatement, afterStatement)
 		cascades := func(*catalog.ForeignKey) bool { return t.Behavior == pg.DropBehavior_DROP_CASCADE }
 		for _, ref := range p.children(tables[i], cascades) {
 			if !slices.Contains(tables, ref.child) {

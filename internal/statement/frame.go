@@ -23,6 +23,13 @@ type frame struct {
 	variables map[string]term
 	// statics has the values of TG_OP and its kin.
 	statics map[string]string
+	// update is the UPDATE that has fired the trigger, if one has.
+	update *write
+	// ownsPath is set under a function's SET search_path, which also undoes a SET LOCAL of it on return.
+	ownsPath bool
+
+	// returnsValue is set once a RETURN is reached that is not RETURN NULL. Copies of the frame share it.
+	returnsValue *bool
 
 	conditional bool // so that it gives no row order: the condition may be what sorts the rows
 	firing      firing
@@ -38,13 +45,14 @@ type firing struct {
 
 // enter returns the frame of a body that the present one, or the client's statement, runs.
 func (p *planner) enter() *frame {
-	f := &frame{caller: p.frame, variables: map[string]term{}}
+	f := &frame{caller: p.frame, variables: map[string]term{}, returnsValue: new(false)}
 	if caller := p.frame; caller != nil {
 		f.site = caller.site
 		f.site.Function = ""
 		f.site.Line = 0
 		f.conditional = caller.conditional
 		f.firing = caller.firing
+		f.ownsPath = caller.ownsPath
 	}
 	return f
 }
@@ -149,60 +157,4 @@ func (p *planner) parameter(ref *pg.ParamRef) term {
 		return value
 	}
 	return unknownValue
-}
-
-// A truth is what is known of a condition before it runs.
-type truth int8
-
-const (
-	never truth = iota - 1
-	perhaps
-	always
-)
-
-// truthOf decides conditions on TG_OP and its kin, by which one function serves several triggers.
-func (f *frame) truthOf(node *pg.Node) truth {
-	if e := node.GetBoolExpr(); e != nil {
-		result := f.truthOf(e.Args[0])
-		for _, arg := range e.Args[1:] {
-			if e.Boolop == pg.BoolExprType_AND_EXPR {
-				result = min(result, f.truthOf(arg))
-			} else {
-				result = max(result, f.truthOf(arg))
-			}
-		}
-		if e.Boolop == pg.BoolExprType_NOT_EXPR {
-			return -result
-		}
-		return result
-	}
-	e := node.GetAExpr()
-	subject, known := f.static(e.GetLexpr())
-	if !known || e.Kind != pg.A_Expr_Kind_AEXPR_OP && e.Kind != pg.A_Expr_Kind_AEXPR_IN {
-		return perhaps
-	}
-	others := e.Rexpr.GetList().GetItems()
-	if e.Kind == pg.A_Expr_Kind_AEXPR_OP {
-		others = []*pg.Node{e.Rexpr}
-	}
-	equal := never
-	for _, other := range others {
-		if value, known := f.static(other); !known {
-			equal = max(equal, perhaps)
-		} else if value == subject {
-			equal = always
-		}
-	}
-	return map[string]truth{"=": equal, "<>": -equal}[lastName(e.Name)]
-}
-
-func (f *frame) static(node *pg.Node) (value string, known bool) {
-	if cast := node.GetTypeCast(); cast != nil && lastName(cast.TypeName.Names) == "text" {
-		node = cast.Arg
-	}
-	if text := node.GetAConst().GetSval(); text != nil {
-		return text.Sval, true
-	}
-	value, known = f.statics[strings.Join(names(node.GetColumnRef().GetFields()), ".")]
-	return value, known
 }

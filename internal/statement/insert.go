@@ -26,7 +26,8 @@ func newRow(into *scan, it *item, columns []*pg.Node, values []output, f *facts)
 }
 
 // newRows adds the locks of inserting a scan's rows, but for the key that an upsert has claimed already.
-func (p *planner) newRows(s *scan, f *facts, claimed *lock.Key) (added []*target) {
+func (p *planner) newRows(w *write, s *scan, f *facts, claimed *lock.Key) (added []*target) {
+	p.applyChecks(s.table)
 	for _, k := range s.table.keys {
 		if len(k.indexes) > 0 && k.lock != claimed {
 			added = append(added, p.newKeys(s, k, f))
@@ -35,6 +36,7 @@ func (p *planner) newRows(s *scan, f *facts, claimed *lock.Key) (added []*target
 	if len(added) == 0 && claimed == nil {
 		added = append(added, p.newKeys(s, nil, f))
 	}
+	p.fireBeforeChecks(w)
 	for _, ref := range p.parents(s.table) {
 		added = append(added, p.checkParent(ref, s, f))
 	}
@@ -58,7 +60,7 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 	into, it := p.written(in.Relation, events, sc, q)
 	if into != nil {
 		s := newRow(into, it, in.Cols, rows.outputs, &rows.facts)
-		w := write{table: into.table, event: catalog.OnInsert, new: rowValues{scan: s, facts: &rows.facts}, listed: rows.listed()}
+		w := &write{table: into.table, event: catalog.OnInsert, new: rowValues{scan: s, facts: &rows.facts}, listed: rows.listed()}
 		w.new.nulls = leftNull(into.table, in.Cols)
 		p.fire(w, beforeStatement, beforeRow)
 		if w.first(beforeRow) != nil {
@@ -72,7 +74,8 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		if into.locked != nil {
 			claimed = into.locked.Key
 		}
-		added := p.newRows(s, &rows.facts, claimed)
+		w.unsure = conflict != nil
+		added := p.newRows(w, s, &rows.facts, claimed)
 		for _, t := range added {
 			t.Doubtful = conflict != nil || !rows.listed() || w.first(beforeRow) != nil // a trigger may drop the row
 			t.several = conflict != nil && !rows.listed() && rows.sort == nil && t.Origin == lock.Insert && givesKey(in, t.Key)
@@ -83,7 +86,6 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		if into.locked == nil && len(added) > 0 && added[0].Origin == lock.Insert {
 			into.locked = added[0]
 		}
-		w.unsure = conflict != nil
 		p.fire(w, afterRow, afterStatement)
 		if events&catalog.OnUpdate != 0 {
 			update := updateOf(into, p.onConflict(conflict, into, it, sc))

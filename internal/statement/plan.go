@@ -37,8 +37,10 @@ type Plan struct {
 	// Learns is set if its result rows say which rows it has locked.
 	Learns bool
 
-	// Catches is set if it runs a body with an exception handler, and CatchesAtCommit if a trigger that can be deferred does.
+	// Catches is set if it runs a body that handles a deadlock, a cancel or a lock timeout, and CatchesAtCommit if a trigger that can be deferred does.
 	Catches, CatchesAtCommit bool
+	// ExpectsTimeout is set if a handler names the lock timeout, so that the body has probably set one.
+	ExpectsTimeout bool
 
 	effects
 	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
@@ -145,6 +147,7 @@ type target struct {
 	byOrigin       bool        // a trigger takes it that does not fire under session_replication_role = replica
 	strengthenedBy *site.Site  // a trigger makes it FOR UPDATE
 	expression     *expression // of a computed advisory key
+	untilUnlock    bool        // a session lock that the plan has not given up yet
 	all            bool        // pg_advisory_unlock_all
 }
 

@@ -7,6 +7,9 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"pglockorder/internal/catalog"
+	"pglockorder/internal/plpgsql"
+	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -34,11 +37,14 @@ type planner struct {
 	// Whether it names relations that are temporary, and ones that others can see.
 	namesTemporary, namesLasting bool
 
-	bodyStatements int
-	choices        int
-	policies       []policyName // that have been applied
-	onlyNames      bool         // a query is looked at for the tables that it names, and does not run
-	commits        bool         // a body ends the transaction
+	outlines                  map[string]*plpgsql.Body // by their source
+	bodyStatements, bodySteps int
+	bodyChanges               []*catalog.Changes // of the DDL that bodies surely run
+	released                  []site.Branch      // see release
+	choices                   int
+	policies                  []policyName // that have been applied
+	onlyNames                 bool         // a query is looked at for the tables that it names, and does not run
+	commits                   bool         // a body ends the transaction
 }
 
 // nesting is the part of a planner that is put back when a body ends.
@@ -73,7 +79,7 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	plan.Analysed = true
 	plan.Source.Gist = st.Gist()
 	plan.Hidden = false
-	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt}
+	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt, outlines: map[string]*plpgsql.Body{}}
 	p.statement(node)
 	p.addReads()
 	plan.basis = p.basis
@@ -83,6 +89,10 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	plan.Learns = len(plan.learners) > 0
 	if plan.DDL.Changes && plan.Changes == nil {
 		plan.Changes = changesOf(st, path)
+	}
+	for _, changes := range p.bodyChanges {
+		plan.DDL.Changes = true
+		plan.Changes = changes.With(plan.Changes)
 	}
 }
 

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
 
 	"pglockorder/internal/catalog"
+	"pglockorder/internal/event"
 	"pglockorder/internal/site"
 )
 
@@ -15,6 +17,10 @@ import (
 func (p *planner) routinesNamed(call *pg.FuncCall) (found []*catalog.Routine) {
 	parts := names(call.Funcname)
 	name := parts[len(parts)-1]
+	if !p.onlyNames && len(parts) > 1 && strings.HasPrefix(parts[len(parts)-2], "pg_temp") {
+		p.miss(Gap(event.UnreadBody + name + ": it is temporary"))
+		return nil
+	}
 	if p.onlyNames || !p.definition(catalog.Key{Kind: catalog.Function, Name: name}).Exists {
 		return nil
 	}
@@ -84,7 +90,7 @@ func (p *planner) callRoutines(routines []*catalog.Routine, call *pg.FuncCall, s
 		f.site.May = f.site.May || r.Strict || sc.conditional || len(sc.items) > 0
 		if len(routines) > 1 {
 			f.doubt()
-			f.site.Branches = slices.Concat(f.site.Branches, []site.Branch{{Choice: overloads, Arms: 1 << min(n, 63)}})
+			f.site.AddBranches(site.Branch{Choice: overloads, Arms: 1 << min(n, 63)})
 		}
 		for i, arg := range call.Args {
 			at := placeOf(r, arg, i)
@@ -121,10 +127,11 @@ func (p *planner) runRoutine(f *frame, r *catalog.Routine) {
 	}
 	if r.SearchPath != nil {
 		p.path = NewPath(*r.SearchPath, p.path.user, p.path.temporary)
+		f.ownsPath = true
 	}
 	source := r.Source
-	if e := p.bodyQuery(r); e != nil {
-		source = e.ViewQuery
+	if r.Revision != "" {
+		source = p.spelled(r.BodyKey())
 	}
 	switch {
 	case recurs:
@@ -141,16 +148,16 @@ func (p *planner) runRoutine(f *frame, r *catalog.Routine) {
 	}
 }
 
-// bodyQuery returns nil unless the routine is in the standard's form, which the server has to spell out.
-func (p *planner) bodyQuery(r *catalog.Routine) *catalog.Entry {
-	if r.Revision == "" {
-		return nil
+// spelled returns SQL that the server has to spell out, or "" if DDL was in the way of that.
+func (p *planner) spelled(key catalog.Key) string {
+	e := p.lookUp(key)
+	if e == nil {
+		return ""
 	}
-	e := p.lookUp(r.BodyKey())
-	if e != nil && e.ViewQuery == "" {
+	if e.ViewQuery == "" {
 		p.plan.absent = append(p.plan.absent, e.Version)
 	}
-	return e
+	return e.ViewQuery
 }
 
 // doBlock plans a DO.

@@ -1,7 +1,11 @@
 package statement
 
 import (
+	"fmt"
 	"slices"
+	"strings"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
 
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/keyvalue"
@@ -18,6 +22,22 @@ type write struct {
 	old, new rowValues
 	listed   bool // its rows come in the order in which the statement lists them
 	unsure   bool // it may not happen, though the statement reports a row
+
+	rewriters []*plpgsql.Body // of the BEFORE triggers so far; nil for one that was not read
+	skipped   bool            // a BEFORE trigger always drops the row
+	checked   bool            // the triggers that fire before those of foreign keys have fired
+}
+
+// mayChange reports whether an UPDATE may give a column a new value.
+func (w *write) mayChange(column string) bool {
+	isPlain := func(c catalog.Column) bool { return c.Name == column && !c.Generated }
+	rewrites := func(body *plpgsql.Body) bool { return body == nil || writes(body, column) }
+	return slices.Contains(w.columns, column) || !slices.ContainsFunc(w.table.Columns, isPlain) || slices.ContainsFunc(w.rewriters, rewrites)
+}
+
+// writes reports whether a trigger's body, which may be nil, gives a value to a column of NEW.
+func writes(body *plpgsql.Body, column string) bool {
+	return body != nil && (body.Writes["new"] > 0 || body.Writes["new."+column] > 0)
 }
 
 // rowValues is what is known of the old or the new rows. The zero value knows nothing.
@@ -63,6 +83,9 @@ func (w *write) fires(trigger *catalog.Trigger, moment catalog.Events) bool {
 	if trigger.Events&w.event == 0 || trigger.Events&(beforeRow|insteadOfRow) != moment {
 		return false
 	}
+	if moment == afterRow && (w.skipped || w.checked && precedesChecks(trigger)) {
+		return false
+	}
 	isSet := func(column string) bool { return slices.Contains(w.columns, column) }
 	return w.event != catalog.OnUpdate || len(trigger.Columns) == 0 || slices.ContainsFunc(trigger.Columns, isSet)
 }
@@ -78,19 +101,38 @@ func (w *write) first(moment catalog.Events) *catalog.Trigger {
 }
 
 // fire plans the triggers of a write at some moments.
-func (p *planner) fire(w write, moments ...catalog.Events) {
+func (p *planner) fire(w *write, moments ...catalog.Events) {
 	for _, moment := range moments {
 		for i := range w.table.Triggers {
 			if trigger := &w.table.Triggers[i]; w.fires(trigger, moment) {
-				p.runTrigger(&w, trigger, moment)
+				p.runTrigger(w, trigger, moment)
 			}
 		}
 	}
 }
 
+// precedesChecks reports whether an AFTER trigger fires before those of foreign keys. All fire in the order of their names.
+func precedesChecks(trigger *catalog.Trigger) bool { return trigger.Name < "RI_ConstraintTrigger" }
+
+// fireBeforeChecks plans the AFTER triggers that precede those of foreign keys, and leaves the rest to fire.
+func (p *planner) fireBeforeChecks(w *write) {
+	for i := range w.table.Triggers {
+		if trigger := &w.table.Triggers[i]; w.fires(trigger, afterRow) && precedesChecks(trigger) {
+			p.runTrigger(w, trigger, afterRow)
+		}
+	}
+	w.checked = true
+}
+
 func (p *planner) runTrigger(w *write, trigger *catalog.Trigger, moment catalog.Events) {
 	byRow := moment&catalog.ForEachRow != 0
 	f := p.enter()
+	if w.event == catalog.OnUpdate && len(w.columns) > 0 {
+		f.update = w
+	}
+	if f.update != nil && f.truthOf(p.when(trigger)) < perhaps {
+		return
+	}
 	f.site.Trigger = trigger.Name
 	f.site.May = f.site.May || w.unsure || byRow && p.frame != nil // the client is not told whether a body's statement matched a row
 	if trigger.Conditional {
@@ -101,19 +143,7 @@ func (p *planner) runTrigger(w *write, trigger *catalog.Trigger, moment catalog.
 	f.firing.deferrable = f.firing.deferrable || trigger.Deferrable
 	f.firing.deferred = f.firing.deferred || trigger.Deferred
 	f.firing.rowsListed = w.listed || f.firing.rowsListed
-	f.statics = map[string]string{
-		"tg_op":    operations[w.event&trigger.Events],
-		"tg_name":  trigger.Name,
-		"tg_when":  map[catalog.Events]string{catalog.Before: "BEFORE", catalog.InsteadOf: "INSTEAD OF", 0: "AFTER"}[moment&^catalog.ForEachRow],
-		"tg_level": map[bool]string{true: "ROW", false: "STATEMENT"}[byRow],
-	}
-	if f.statics["tg_op"] == "" {
-		delete(f.statics, "tg_op") // a MERGE into a view
-	}
-	if w.table.Kind != catalog.PartitionedTable {
-		f.statics["tg_table_name"] = w.table.Name
-		f.statics["tg_table_schema"] = w.table.Schema
-	}
+	f.statics = w.statics(trigger, moment)
 	if byRow {
 		p.give(w.old, f, "old")
 		p.give(w.new, f, "new")
@@ -122,9 +152,45 @@ func (p *planner) runTrigger(w *write, trigger *catalog.Trigger, moment catalog.
 	p.path = path.withTemporary(trigger.Transitions...)
 	p.runNamed(f, trigger.Function)
 	p.path = path
-	if moment == beforeRow && f.body != nil {
-		w.forgetWritten(f.body)
+	if moment != beforeRow {
+		return
 	}
+	w.rewriters = append(w.rewriters, f.body)
+	if f.body != nil {
+		w.forgetWritten(f.body)
+		w.skipped = w.skipped || !trigger.Conditional && !*f.returnsValue
+	}
+}
+
+// when returns a trigger's WHEN, or nil if it has none or that could not be read.
+func (p *planner) when(trigger *catalog.Trigger) *pg.Node {
+	if trigger.Revision == "" {
+		return nil
+	}
+	return parseWhole(p.spelled(trigger.WhenKey())).GetCreateTrigStmt().GetWhenClause()
+}
+
+// statics gives the values of TG_OP and its kin.
+func (w *write) statics(trigger *catalog.Trigger, moment catalog.Events) map[string]string {
+	statics := map[string]string{
+		"tg_name":  trigger.Name,
+		"tg_when":  map[catalog.Events]string{catalog.Before: "BEFORE", catalog.InsteadOf: "INSTEAD OF", 0: "AFTER"}[moment&^catalog.ForEachRow],
+		"tg_level": map[catalog.Events]string{catalog.ForEachRow: "ROW", 0: "STATEMENT"}[moment&catalog.ForEachRow],
+	}
+	// A MERGE into a view is several operations.
+	if operation, known := operations[w.event&trigger.Events]; known {
+		statics["tg_op"] = operation
+	}
+	if w.table.Kind != catalog.PartitionedTable {
+		statics["tg_table_name"] = w.table.Name
+		statics["tg_table_schema"] = w.table.Schema
+	}
+	for i, argument := range trigger.Arguments {
+		if !strings.Contains(argument, `\`) { // the catalog has escaped it
+			statics[fmt.Sprintf("tg_argv[%d]", i)] = argument
+		}
+	}
+	return statics
 }
 
 // forgetWritten drops what is known of the new rows, for later triggers, if this one may change a column.
@@ -132,7 +198,7 @@ func (w *write) forgetWritten(body *plpgsql.Body) {
 	if w.new.scan == nil {
 		return
 	}
-	isWritten := func(column string) bool { return body.Writes["new"] > 0 || body.Writes["new."+column] > 0 }
+	isWritten := func(column string) bool { return writes(body, column) }
 	w.new.nulls = slices.DeleteFunc(slices.Clone(w.new.nulls), isWritten)
 	for c, column := range w.new.scan.table.Columns {
 		found, at := w.new.facts.valuesOf(columnRef{w.new.scan, c})
@@ -150,54 +216,5 @@ func (w *write) strengthen(t *target) {
 	setsKey := func(k *key) bool { return k.lock.Unique && slices.ContainsFunc(k.columns, isSet) }
 	if trigger != nil && !trigger.Conditional && t.Mode < lock.ForUpdate && slices.ContainsFunc(w.table.keys, setsKey) {
 		t.strengthenedBy = &site.Site{Trigger: trigger.Name, Strengthens: true}
-	}
-}
-
-// policyEvents says which events each pg_policy.polcmd is for. Every statement is taken to read.
-var policyEvents = map[string]catalog.Events{"a": catalog.OnInsert, "w": catalog.OnUpdate, "d": catalog.OnDelete}
-
-// applyPolicies plans what a table's row security reads and calls. The event is 0 for a read.
-// Whether it applies to the role is not known.
-func (p *planner) applyPolicies(t *table, event catalog.Events) {
-	for _, policy := range t.Policies {
-		applies := policy.Command == "*" || policy.Command == "r" || policyEvents[policy.Command]&event != 0
-		seen := policyName{t.OID, policy.Name}
-		if !applies || p.onlyNames || slices.Contains(p.policies, seen) {
-			continue
-		}
-		p.policies = append(p.policies, seen)
-		enter := func() *frame {
-			f := p.enter()
-			f.site.Policy = policy.Name
-			f.doubt()
-			return f
-		}
-		p.addReads()
-		for _, oid := range policy.Reads {
-			if read := p.table(oid); read != nil {
-				target := p.add(p.tableLock(read, lock.AccessShare, lock.Read))
-				target.Via = &enter().site
-				target.Doubtful = true
-			}
-		}
-		for _, function := range policy.Functions {
-			p.runNamed(enter(), function)
-		}
-	}
-}
-
-type policyName struct {
-	table uint32
-	name  string
-}
-
-// applyDefaults plans the functions that fill in the columns which an INSERT leaves out.
-func (p *planner) applyDefaults(t *table, isGiven func(column string) bool) {
-	for _, d := range t.Defaults {
-		if !isGiven(d.Column) {
-			f := p.enter()
-			f.site.May = true
-			p.runNamed(f, d.Function)
-		}
 	}
 }

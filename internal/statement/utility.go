@@ -87,10 +87,10 @@ func (p *planner) copy(c *pg.CopyStmt) {
 		p.named(c.Relation, sc, q)
 	default:
 		if s, _ := p.written(c.Relation, catalog.OnInsert, sc, q); s != nil {
-			w := write{table: s.table, event: catalog.OnInsert}
+			w := &write{table: s.table, event: catalog.OnInsert}
 			p.fire(w, beforeStatement, beforeRow)
 			p.applyDefaults(s.table, func(column string) bool { return len(c.Attlist) == 0 || slices.Contains(names(c.Attlist), column) })
-			p.newRows(s, &q.facts, nil)
+			p.newRows(w, s, &q.facts, nil)
 			p.fire(w, afterRow, afterStatement)
 		}
 	}

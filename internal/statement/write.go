@@ -21,7 +21,7 @@ func (p *planner) written(name *pg.RangeVar, events catalog.Events, sc *scope, q
 	}
 	p.read(t, lock.RowExclusive)
 	// The columns that are set are not known yet, and an INSTEAD OF trigger cannot name any.
-	if onView := (write{table: t, event: events}); t.Kind == catalog.View && onView.first(insteadOfRow) != nil {
+	if onView := (&write{table: t, event: events}); t.Kind == catalog.View && onView.first(insteadOfRow) != nil {
 		p.fire(onView, beforeStatement, insteadOfRow, afterStatement)
 		return nil, it
 	}
@@ -93,8 +93,8 @@ func (p *planner) update(u *pg.UpdateStmt, sc *scope) *query {
 	return q
 }
 
-func updateOf(s *scan, set []assignment) write {
-	w := write{table: s.table, event: catalog.OnUpdate}
+func updateOf(s *scan, set []assignment) *write {
+	w := &write{table: s.table, event: catalog.OnUpdate}
 	for _, a := range set {
 		if a.column != rowID {
 			w.columns = append(w.columns, s.table.Columns[a.column].Name)
@@ -110,7 +110,7 @@ func (p *planner) returning(list []*pg.Node, sc *scope, q *query) {
 }
 
 // assign adds what setting columns of the rows of target t leads to.
-func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w write) {
+func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w *write) {
 	// The new row is the old one, but for the assigned columns.
 	after := &facts{}
 	next := &scan{table: s.table}
@@ -131,6 +131,7 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w 
 	w.new = rowValues{scan: next, facts: after}
 	w.strengthen(t)
 	p.fire(w, beforeRow)
+	p.applyChecks(s.table)
 	changes := func(columns []int) (found []change) {
 		for _, a := range set {
 			if !slices.Contains(columns, a.column) {
@@ -177,7 +178,7 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w 
 		cascade.changes = changes(ref.key.columns)
 		cascade.onChange = true
 		cascade.Doubtful = true
-		p.fire(write{table: ref.child, event: catalog.OnUpdate, columns: ref.Columns, unsure: true}, beforeRow, afterRow, afterStatement)
+		p.fire(&write{table: ref.child, event: catalog.OnUpdate, columns: ref.Columns, unsure: true}, beforeRow, afterRow, afterStatement)
 	}
 	p.fire(w, afterRow, afterStatement)
 }
@@ -217,7 +218,7 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	p.condition(d.WhereClause, sc, &q.facts)
 	q.sort = nil
 	if s != nil {
-		w := write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}}
+		w := &write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}}
 		p.fire(w, beforeStatement)
 		p.lockScan(s, q, lock.ForUpdate, lock.Delete)
 		p.deleted(w)
@@ -227,9 +228,11 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 }
 
 // deleted adds what follows from deleting rows that have been locked.
-func (p *planner) deleted(w write) {
+func (p *planner) deleted(w *write) {
 	p.fire(w, beforeRow)
-	p.cascade(w.table, map[*table]*target{})
+	if !w.skipped {
+		p.cascade(w.table, map[*table]*target{})
+	}
 	p.fire(w, afterRow, afterStatement)
 }
 
@@ -244,7 +247,7 @@ func (p *planner) cascade(parent *table, reached map[*table]*target) {
 		if p.plan.Gap == TooComplex {
 			continue
 		}
-		w := write{table: ref.child, event: catalog.OnDelete, unsure: true}
+		w := &write{table: ref.child, event: catalog.OnDelete, unsure: true}
 		t := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
 		t.Doubtful = true
 		if ref.OnDelete != catalog.Cascade {
@@ -301,7 +304,7 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 			p.assign(t, s, set, &q.facts, w)
 		}
 		if len(deletes) > 0 {
-			w := write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}, unsure: true}
+			w := &write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}, unsure: true}
 			p.fire(w, beforeStatement)
 			p.deleted(w)
 		}
@@ -318,10 +321,10 @@ func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
 			matched = s.locked.Key
 		}
 		made := newRow(s, it, when.TargetList, values, &f)
-		w := write{table: s.table, event: catalog.OnInsert, new: rowValues{scan: made, facts: &f}, unsure: true}
+		w := &write{table: s.table, event: catalog.OnInsert, new: rowValues{scan: made, facts: &f}, unsure: true}
 		p.fire(w, beforeStatement, beforeRow)
 		p.applyDefaults(s.table, givenBy(when.TargetList))
-		for _, t := range p.newRows(made, &f, matched) {
+		for _, t := range p.newRows(w, made, &f, matched) {
 			t.Doubtful = true
 		}
 		p.fire(w, afterRow, afterStatement)

@@ -36,6 +36,11 @@ func (t *Tracker) MayCatch() bool {
 	return !known && t.running != nil && (t.running.catching > 0 || t.running.mayCatchAtCommit())
 }
 
+// ExpectsTimeout reports whether the server may be running a body that handles a lock timeout.
+func (t *Tracker) ExpectsTimeout() bool {
+	return t.running != nil && t.running.expectsTimeout && t.running.catching > 0
+}
+
 func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 
 // HasMoreInFlight reports whether more than one statement is in flight, or one whose transaction then ends by itself.
@@ -43,8 +48,11 @@ func (t *Tracker) HasMoreInFlight() bool {
 	count := 0
 	for range t.inFlight {
 		count++
+		if count > 1 {
+			return true
+		}
 	}
-	return count > 1 || t.running != t.sending
+	return t.running != t.sending
 }
 
 // RunningStatement describes the first statement in flight.

@@ -36,7 +36,7 @@ type partSet uint64
 
 func (s partSet) has(part uint16) bool { return s&(1<<part) != 0 }
 
-// Judge compares the locks that a statement asks for with those that are held or pending. It changes nothing.
+// Judge compares the locks that a statement asks for with those that are held or pending. It leaves the ledgers as they were.
 func (t *Tracker) Judge(b *statement.Bound, v *Verdict) {
 	v.reset()
 	txn := t.sending
@@ -67,7 +67,7 @@ func (t *Tracker) Judge(b *statement.Bound, v *Verdict) {
 	}
 	earlier := newReplay(held, requests)
 	for i := range requests {
-		earlier.upTo(i)
+		earlier.addBefore(i)
 		r := &requests[i]
 		if t.Rules.Policy.Check(held, r, &v.found) {
 			v.watched |= 1 << r.Part

@@ -20,8 +20,11 @@ func newReplay(held policy.Held, requests []lock.Request) replay {
 	return replay{held: held, requests: requests, marks: [2]lock.Mark{held.Transaction.Mark(), held.Session.Mark()}}
 }
 
-// upTo leaves on the ledgers what can precede request i, or with their count, all of them.
-func (p *replay) upTo(i int) {
+// addAll puts all the requests on the ledgers.
+func (p *replay) addAll() { p.addBefore(len(p.requests)) }
+
+// addBefore puts on the ledgers the requests that can precede request i, and takes off those that cannot.
+func (p *replay) addBefore(i int) {
 	var context *site.Site
 	if i < len(p.requests) {
 		context = p.requests[i].Via

@@ -96,13 +96,14 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 		txn.catching++
 	}
 	txn.catchesAtCommit = txn.catchesAtCommit || b.Plan.CatchesAtCommit
+	txn.expectsTimeout = txn.expectsTimeout || b.Plan.ExpectsTimeout
 
 	held := t.held(in)
 	audited := t.judges(txn, b.Plan)
 	in.recorder.Checking = t.Rules.Checking
 	earlier := newReplay(held, b.Requests)
 	for i := range b.Requests {
-		earlier.upTo(i)
+		earlier.addBefore(i)
 		r := &b.Requests[i]
 		if v.watched.has(r.Part) {
 			step.watch(r)
@@ -111,7 +112,7 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 			in.recorder.Note(held, record.Request{Request: r, Hint: &b.Hints[i], Statement: step.ref})
 		}
 	}
-	earlier.upTo(len(b.Requests))
+	earlier.addAll()
 	if len(v.found.Violations) > 0 {
 		t.carryOut(v, step)
 	}

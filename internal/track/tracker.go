@@ -3,7 +3,7 @@
 //
 // One UPDATE takes these calls:
 //
-//	Judge   compares its locks with those held. It changes nothing.
+//	Judge   compares its locks with those held. It leaves the ledgers as they were.
 //	Sent    records them as pending, and fills in a Step, which the caller keeps until the reply.
 //	Row     for each result row, if Step.Learns.
 //	Done    settles them. After an error, Failed and then Dropped come instead.

@@ -30,6 +30,8 @@ func TestDoctor(t *testing.T) {
 	testbed.Lacks(t, doctor(0, db.DSN(), "order: [a, pg_advisory, {table: items, guarded_by: a}]"), "warn ", "FAIL", "Remedy")
 	complains(doctor(0, db.DSN(), ""), "warn  order: none")
 	complains(doctor(1, db.DSN(), "state: missing/audit.json\nddl: {retry_for: 1m}"), "FAIL  state: .*missing", "warn  ddl: retry_for")
+	complains(doctor(1, db.DSN(), "baseline: missing.json"), "FAIL  baseline: .*missing")
+	complains(run(t, 1, "doctor", "--upstream", db.DSN(), "--baseline", "testdata/baseline-v1.json"), "FAIL  baseline: .*version 1")
 	complains(doctor(1, strings.Replace(db.DSN(), db.Name+"?sslmode=disable", "none", 1), ""), `FAIL  connection: connecting: FATAL: database "none"`)
 	complains(doctor(1, db.DSN(), "order: [usres, {table: a, key: [ident]}, {table: b, guarded_by: nothing}]"),
 		"FAIL  order: .*usres", "FAIL  order: .*ident", "FAIL  order: .*nothing")

@@ -39,8 +39,10 @@ func TestFindingsAreGroupedAndRanked(t *testing.T) {
 	same(t, "counts", []int64{r.Findings[0].Count, r.Findings[1].Count, r.Findings[2].Count, r.Findings[3].Count}, []int64{3, 1, 6, 5})
 	same(t, "applications", r.Findings[0].Applications, []string{"jobs", "web"})
 	testbed.Contains(t, strings.Join(r.Findings[0].Statements, "\n"), "jobs.go:12")
+	last := r.Applications[0].LastRejectable
+	same(t, "the last that enforce would reject is dated", last.IsZero(), false)
 	same(t, "traffic", r.Applications, []predict.Application{
-		{Name: "jobs", Traffic: store.Traffic{Transactions: 10, Rejectable: 6}}, {Name: "web", Traffic: store.Traffic{Transactions: 15}},
+		{Name: "jobs", Traffic: store.Traffic{Transactions: 10, Rejectable: 6, LastRejectable: last}}, {Name: "web", Traffic: store.Traffic{Transactions: 15}},
 	})
 }
 

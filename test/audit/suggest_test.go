@@ -1,6 +1,7 @@
 package audit_test
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -55,4 +56,47 @@ func TestSuggestedConfigEnforcesTheCommonOrder(t *testing.T) {
 	t.Run("no traffic", func(t *testing.T) {
 		db.Proxy(t, run(t, 0, "suggest", "http://"+db.Proxy(t, "").Admin)).Connect(t).Must(ring)
 	})
+}
+
+func TestASuggestionKeepsWhatIsConfigured(t *testing.T) {
+	t.Parallel()
+	const order = `  - users
+  - orders
+  - table: items
+    guarded_by: orders
+  - table: a
+    key: none
+  - table: b
+    key: [id desc]
+  - products
+`
+	db := testbed.NewDatabase(t, shop)
+	shadow := db.Proxy(t, "order:\n"+order)
+	traffic := script("orders1; "+item1+"; "+item2, "orders1; "+item2+"; "+item1, "a1; a2; b2; b1", "a2; a1")
+	shadow.Connect(t).Must(traffic + script("b1; c1"))
+	suggested := run(t, 0, "suggest", "http://"+shadow.Admin)
+	testbed.Contains(t, suggested, "  - c\n", "Everything seen so far keeps it")
+	testbed.Contains(t, strings.Replace(suggested, "  - c\n", "", 1), order)
+	db.Proxy(t, suggested+"mode: enforce\n").Connect(t).Must(traffic)
+}
+
+func TestWhatEnforceWouldRejectIsForgottenToo(t *testing.T) {
+	t.Parallel()
+	p := testbed.NewDatabase(t, shop).Proxy(t, "order: [a, b]\nforget_after: 720h")
+	p.Connect(t).Must(script("b1; a1"))
+	testbed.Contains(t, run(t, 0, "report", "--since=1h", "http://"+p.Admin), "would reject", "by kind")
+	testbed.Lacks(t, run(t, 0, "report", "--since=2999-01-01", "http://"+p.Admin), "would reject", "by kind")
+	testbed.Contains(t, run(t, 1, "report", "--fail-on=likely", "http://"+p.Admin), "new error")
+}
+
+func TestAStepCanBePastedAtTheEndOfABaseline(t *testing.T) {
+	t.Parallel()
+	p := testbed.NewDatabase(t, shop).Proxy(t, "order: [a, b]")
+	source, path := "http://"+p.Admin, filepath.Join(t.TempDir(), "baseline.json")
+	run(t, 0, "report", "--baseline", path, "--update-baseline", source)
+	p.Connect(t).Must(script("b1; a1"))
+	run(t, 1, "report", "--baseline", path, source)
+	_, line, _ := strings.Cut(run(t, 0, "report", "--finding", p.Report().Findings[0].ID, source), "baseline's steps:")
+	pasted := strings.Replace(read(t, path), `"steps": [`, `"steps": [`+line, 1)
+	run(t, 0, "report", "--baseline", testbed.WriteFile(t, "pasted.json", pasted), source)
 }

@@ -105,9 +105,10 @@ func (t *tally) walk(statements []plpgsql.Statement) (err error) {
 			parse("SELECT " + arm.Condition)
 			err = errors.Join(err, t.walk(arm.Body))
 		}
-		for _, list := range append(s.Handlers, s.Body) {
-			err = errors.Join(err, t.walk(list))
+		for _, handler := range s.Handlers {
+			err = errors.Join(err, t.walk(handler.Body))
 		}
+		err = errors.Join(err, t.walk(s.Body))
 	}
 	return err
 }

@@ -101,6 +101,35 @@ func TestABodyWithAHandlerIsNoVictim(t *testing.T) {
 	first.Must()
 }
 
+func TestAHandlerOfOtherErrorsSparesNobody(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, tables)
+	p := db.Proxy(t, "mode: guard")
+	x := crossing{bump("t", 1), bump("t", 2), bump("t", 2), "DO 'BEGIN " + bump("t", 1) + "; EXCEPTION WHEN unique_violation THEN NULL; END'"}
+	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); ofA != nil || testbed.Code(ofB) != "40P01" {
+		t.Errorf("got %v and %v", ofA, ofB)
+	}
+}
+
+func TestAPartyWithAShortTimeoutFailsNoOther(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{Settings: []string{"deadlock_timeout = 1h"}}), tables+`
+		CREATE FUNCTION insist() RETURNS void LANGUAGE plpgsql SET lock_timeout = '500ms' AS 'BEGIN LOOP BEGIN
+			UPDATE t SET v = 1 WHERE id = 1; UPDATE t SET v = 1 WHERE id = 2; RETURN;
+		EXCEPTION WHEN lock_not_available THEN NULL; END; END LOOP; END'`)
+	p := db.Proxy(t, "mode: guard")
+	a, b := p.Connect(t), p.Connect(t)
+	x := crossing{"SET LOCAL lock_timeout = '30min'; " + bump("t", 1), bump("t", 2), bump("t", 2), bump("t", 1)}
+	if ofA, ofB := x.play(db, a, b); testbed.Code(ofA) != "40P01" || ofB != nil {
+		t.Errorf("got %v and %v", ofA, ofB)
+	}
+	// A function that tries again ends its own cycle, and then nobody fails.
+	b.Must("BEGIN; " + bump("t", 2))
+	retrying := waiting(db, a, "SELECT insist()")
+	b.Must(bump("t", 1) + "; COMMIT")
+	retrying.Must()
+}
+
 func TestAMigrationYieldsToTheApplication(t *testing.T) {
 	t.Parallel()
 	server := testbed.OwnPostgres(t, throwaway.Options{Settings: []string{"deadlock_timeout = 1h"}})

@@ -69,6 +69,19 @@ func TestALockTimeoutNamesTheRootBehindItsBlocker(t *testing.T) {
 	testbed.Contains(t, failure.Detail, "(middle), itself waiting", "(root), idle in transaction", "UPDATE t")
 }
 
+func TestAWaiterIsNotSaidToHoldItsRow(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, tables)
+	p := db.Proxy(t, "")
+	p.Connect(t).Must("BEGIN; " + bump("t", 1))
+	waiting(db, p.Connect(t), bump("t", 1))
+	detail := p.Connect(t).Fails("55P03", "SET lock_timeout = '1s'; "+bump("t", 1)).Detail
+	_, open := p.Get("/api/transactions")
+	if strings.Count(detail, "holds") != 1 || strings.Count(detail, "first in the queue") != 1 || strings.Count(open, `"pending":true`) != 1 {
+		t.Errorf("%s\n%s", detail, open)
+	}
+}
+
 func TestHiddenDDLThatQueuesTrafficTimesOut(t *testing.T) {
 	t.Parallel()
 	const schema = tables + `CREATE TABLE parts (id int REFERENCES t) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF parts FOR VALUES IN (1);

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -118,6 +119,9 @@ func commonGates(s *store.State) map[event.Step]string {
 	return gates
 }
 
+// lastComma is left by pasting a line of a report as the last step.
+var lastComma = regexp.MustCompile(`},\s*]\s*}\s*$`)
+
 // Load reads a baseline file of any version.
 func Load(path string) (*Baseline, error) {
 	data, err := config.ReadFile(path)
@@ -125,7 +129,8 @@ func Load(path string) (*Baseline, error) {
 		return nil, err
 	}
 	b := &Baseline{}
-	switch err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), b); {
+	data = lastComma.ReplaceAll(bytes.TrimPrefix(data, []byte("\ufeff")), []byte("}]}"))
+	switch err := json.Unmarshal(data, b); {
 	case b.Version > formatVersion:
 		return nil, fmt.Errorf("%s has format version %d, from a newer pglockorder; this one reads up to %d", path, b.Version, formatVersion)
 	case err != nil:
@@ -135,6 +140,15 @@ func Load(path string) (*Baseline, error) {
 	}
 	b.Order = cmp.Or(b.Order, &predict.Order{})
 	return b, nil
+}
+
+// LoadToEnforce is Load for a baseline whose steps enforce is to spare.
+func LoadToEnforce(path string) (*Baseline, error) {
+	b, err := Load(path)
+	if err == nil && b.IsVersionOne() {
+		return nil, fmt.Errorf("%s has format version 1, which lists no steps for enforce to spare; upgrade it with pglockorder check --update-baseline", path)
+	}
+	return b, err
 }
 
 // Line spells an entry as the file has it.

@@ -1,6 +1,8 @@
 package predict
 
 import (
+	"slices"
+
 	"pglockorder/internal/audit/store"
 	"pglockorder/policy/lock"
 )
@@ -28,12 +30,19 @@ func serialises(g, other store.Gate) bool {
 func commonGate(e, other *store.Edge) string {
 	for _, gate := range e.Gates {
 		for _, otherGate := range other.Gates {
-			if serialises(gate, otherGate) {
+			if serialises(gate, otherGate) && !gate.Unsure && !otherGate.Unsure {
 				return gate.Table
 			}
 		}
 	}
 	return ""
+}
+
+// mayShareGate is like commonGate, but also counts gates that are taken under a condition.
+func mayShareGate(e, other *store.Edge) bool {
+	return slices.ContainsFunc(e.Gates, func(gate store.Gate) bool {
+		return slices.ContainsFunc(other.Gates, func(otherGate store.Gate) bool { return serialises(gate, otherGate) })
+	})
 }
 
 func claimOf(end store.End) *lock.Claim { return &lock.Claim{Mode: end.Mode, Origin: end.Origin} }

@@ -63,6 +63,7 @@ const (
 	plannerOrder assumption = "the planner takes the same rows in two orders"
 	recheck      assumption = "a second UPDATE of a row checks its foreign key while the parent is locked"
 	overlap      assumption = "conditions that look disjoint match the same row"
+	skippedGate  assumption = "a function skips the lock that otherwise keeps the two apart"
 	twoRunners   assumption = "two migration runners start at once"
 )
 
@@ -79,6 +80,8 @@ func (c cycle) assumption() assumption {
 			return recheck
 		case e.Direction == "" && e.WantsCondition.Excludes(c[(i+1)%len(c)].HeldCondition):
 			return overlap
+		case isAlone(e) && mayShareGate(e, e) || slices.ContainsFunc(c[:i], func(other *store.Edge) bool { return mayShareGate(e, other) }):
+			return skippedGate
 		}
 	}
 	if len(c) == 2 && c[0].Has(store.Loop) != c[1].Has(store.Loop) && c[0].Pair != 0 && c[0].Pair == c[1].Pair {

@@ -37,7 +37,7 @@ func OrderOf(s *store.State) *Order {
 
 func (byPair pairs) order(s *store.State) *Order {
 	o := &Order{arrows: byPair.arrows(), Falling: map[string]FallingKey{}}
-	o.Tables = arrange(byPair.preferParents(o.arrows))
+	o.Tables = arrange(withConfigured(s, byPair.preferParents(o.arrows)))
 	// The listed tables keep the places that they have between them, in their configured order.
 	rank := func(name string) int { return s.Tables[name].Rank }
 	listed := slices.DeleteFunc(slices.Clone(o.Tables), func(name string) bool { return rank(name) == 0 })
@@ -54,6 +54,26 @@ func (byPair pairs) order(s *store.State) *Order {
 		}
 	}
 	return o
+}
+
+// withConfigured adds arrows along the configured order that outweigh all traffic, so that other tables are placed to suit it.
+func withConfigured(s *store.State, arrows []Arrow) []Arrow {
+	var total int64
+	var listed []string
+	for _, a := range arrows {
+		total += a.Count
+		listed = append(listed, a.From, a.To)
+	}
+	rank := func(name string) int { return s.Tables[name].Rank }
+	listed = slices.DeleteFunc(listed, func(name string) bool { return rank(name) == 0 })
+	slices.SortFunc(listed, func(a, b string) int { return cmp.Or(rank(a)-rank(b), cmp.Compare(a, b)) })
+	listed = slices.Compact(listed)
+	for i := 1; i < len(listed); i++ {
+		if rank(listed[i-1]) < rank(listed[i]) {
+			arrows = append(arrows, Arrow{From: listed[i-1], To: listed[i], Count: total + 1})
+		}
+	}
+	return arrows
 }
 
 // preferParents gives the traffic that locks a child before its parent to the other direction, unless it is overwhelming.

@@ -19,6 +19,7 @@ const maxChanges = 10
 // Suggest writes a config with the order of the findings, and the statements that would have to change.
 func Suggest(s *store.State) string {
 	applications, dropped := s.Applications, s.Dropped
+	configured := configuredOrder{listings: s.Order, written: map[int]bool{}}
 	s = joinFamilies(s, Families(s))
 	byPair := pairsOf(s)
 	order := byPair.order(s)
@@ -36,13 +37,23 @@ func Suggest(s *store.State) string {
 	var entries strings.Builder
 	changes := 0
 	for _, name := range order.Tables {
-		entry := suggestEntry(order, name, into[name])
+		listed := configured.find(s.Tables[name])
+		var entry entry
+		if listed < 0 || !isExempt(configured.listings[listed]) {
+			entry = suggestEntry(order, name, into[name])
+		}
+		configured.writeBefore(&entries, listed)
 		against := slices.DeleteFunc(into[name], func(e *store.Edge) bool {
 			return !order.IsAgainst(e) || e.Key != "" && entry.guardedBy != ""
 		})
 		changes += writeChanges(s, &entries, against)
-		entry.write(&entries)
+		if listed >= 0 {
+			configured.write(&entries, listed, entry.guardedBy)
+		} else {
+			entry.write(&entries)
+		}
 	}
+	configured.writeBefore(&entries, len(configured.listings))
 	var out strings.Builder
 	fmt.Fprintf(&out, "# Suggested by pglockorder (transactions seen: %d): parents first, unless nearly all traffic goes the other way.\n", transactions)
 	if changes == 0 {
@@ -57,7 +68,7 @@ func Suggest(s *store.State) string {
 		out.WriteString("# The audit reached one of its limits, so some transactions were left out.\n")
 	}
 	out.WriteString("# Run it in shadow until `pglockorder report` shows nothing to reject, then add `mode: enforce`.\n")
-	if len(order.Tables) == 0 {
+	if entries.Len() == 0 {
 		return out.String() + "# No transaction has taken two locks yet.\norder: []\n"
 	}
 	return out.String() + "order:\n" + entries.String()
@@ -113,10 +124,14 @@ func (e entry) write(out *strings.Builder) {
 	}
 	fmt.Fprintf(out, "  - table: %s\n", scalar(e.table))
 	if e.guardedBy != "" {
-		fmt.Fprintf(out, "    guarded_by: %s  # its rows go in any order, but always under that lock: check that it is the same one\n", scalar(e.guardedBy))
+		writeGuess(out, e.guardedBy)
 		return
 	}
 	fmt.Fprintf(out, "    key: [%s]  # nearly all transactions lock in this direction\n", e.falling)
+}
+
+func writeGuess(out *strings.Builder, guardedBy string) {
+	fmt.Fprintf(out, "    guarded_by: %s  # its rows go in any order, but always under that lock: check that it is the same one\n", scalar(guardedBy))
 }
 
 func writeChanges(s *store.State, out *strings.Builder, against []*store.Edge) (count int) {

@@ -208,7 +208,7 @@ func (a *Auditor) takeBatch() batch {
 	a.folding = false
 	for name, t := range a.sources {
 		if n := t.transactions.Swap(0); n > 0 {
-			taken.AddTraffic(name, store.Traffic{Transactions: n, Rejectable: t.rejectable.Swap(0)})
+			taken.AddTraffic(name, store.Traffic{Transactions: n, Rejectable: t.rejectable.Swap(0), LastRejectable: wallTime(event.Now())})
 		}
 	}
 	return taken
@@ -239,6 +239,16 @@ func (a *Auditor) fold() {
 func (a *Auditor) Forget(before time.Time) {
 	a.With(func(state *store.State, _ uint64) {
 		if state.Forget(before) {
+			a.edition++
+		}
+	})
+}
+
+// NoteOrder records the config's order, so that a suggestion can keep what traffic does not show.
+func (a *Auditor) NoteOrder(order []store.Listing) {
+	a.With(func(state *store.State, _ uint64) {
+		if len(order)+len(state.Order) > 0 {
+			state.Order = order
 			a.edition++
 		}
 	})

@@ -87,7 +87,7 @@ func (q *sequence) addTo(state *store.State) {
 	name, whole := q.describe(texts)
 	f.transaction = state.AddTransaction(whole)
 	if name != "" {
-		state.AddKind(name, store.Traffic{Transactions: q.count, Rejectable: q.rejectable})
+		state.AddKind(name, store.Traffic{Transactions: q.count, Rejectable: q.rejectable, LastRejectable: f.tally.Last})
 	}
 	for j := range q.steps {
 		f.addEdgesTo(j)
@@ -253,19 +253,26 @@ type gateStep struct {
 
 // gates lists the locks that can keep others out, and were held whenever a step could wait.
 func (q *sequence) gates(wants *step, ends []store.End) (gates []gateStep) {
+	var unsure []gateStep // these come last, so that they crowd out no other
 	for g := range q.steps {
 		s := &q.steps[g]
 		keepsOut := s.mode.IsExclusive() || s.mode == lock.ForShare || s.mode == lock.AdvisoryShared || s.mode == lock.Share
-		if !wants.always.has(g) || s.isUnsure() || !keepsOut || s.origin == lock.Cascade {
+		if !wants.always.has(g) || !keepsOut || s.origin == lock.Cascade {
 			continue
 		}
 		gate := store.Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}
-		gates = append(gates, gateStep{gate, g})
+		gate.Unsure = s.isUnsure()
+		switch {
+		case !gate.Unsure:
+			gates = append(gates, gateStep{gate, g})
+		case (gate.Deliberate || s.origin == lock.LockTable) && len(unsure) < store.MaxGates:
+			unsure = append(unsure, gateStep{gate, g})
+		}
 		if len(gates) > store.MaxGates {
 			break
 		}
 	}
-	return gates
+	return append(gates, unsure...)
 }
 
 // guarding picks the gates of the edge from step i to step j.

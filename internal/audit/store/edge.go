@@ -131,6 +131,7 @@ type Gate struct {
 	Row        RowTag
 	Owner      bool // foreign keys lead to it from both ends of the edge
 	Deliberate bool // taken by a statement that does nothing else
+	Unsure     bool // a body takes it only under some condition
 }
 
 var seed = maphash.MakeSeed()
@@ -166,7 +167,7 @@ func (e *Edge) merge(other *Edge) {
 	e.Held.Row, e.Wants.Row = e.Held.Row.With(other.Held.Row), e.Wants.Row.With(other.Wants.Row)
 	for i, g := range other.Gates[:min(len(other.Gates), len(e.Gates))] {
 		own := &e.Gates[i]
-		*own = Gate{own.Table, own.Mode, own.Row.With(g.Row), own.Owner && g.Owner, own.Deliberate && g.Deliberate}
+		*own = Gate{own.Table, own.Mode, own.Row.With(g.Row), own.Owner && g.Owner, own.Deliberate && g.Deliberate, own.Unsure || g.Unsure}
 	}
 	for _, use := range other.Uses {
 		if i := slices.IndexFunc(e.Uses, func(u Use) bool { return u.Held == use.Held && u.Wants == use.Wants }); i >= 0 {

@@ -38,7 +38,7 @@ func (s *State) AddTransaction(text string) TextID {
 	return s.AddText(text)
 }
 
-// Forget drops the edges and the findings that were last seen before some time, and reports whether there were any.
+// Forget drops the edges, the findings and the counts of what enforce would reject that were last seen before some time, and reports whether there were any.
 func (s *State) Forget(before time.Time) bool {
 	count := len(s.Edges) + len(s.Observations)
 	maps.DeleteFunc(s.Observations, func(_ string, o *Observation) bool { return o.Last.Before(before) })
@@ -57,5 +57,19 @@ func (s *State) Forget(before time.Time) bool {
 		s.usedBytes = 0
 		s.MakeRoomForTexts()
 	}
-	return len(s.Edges)+len(s.Observations) < count
+	return s.forgetRejectable(before) || len(s.Edges)+len(s.Observations) < count
+}
+
+func (s *State) forgetRejectable(before time.Time) (forgot bool) {
+	for _, counts := range []map[string]*Traffic{s.Applications, s.Kinds} {
+		for _, t := range counts {
+			// Format version 1 has no time, so its counts last as long as any finding.
+			undated := t.LastRejectable.IsZero() && len(s.Observations) > 0
+			if t.Rejectable > 0 && t.LastRejectable.Before(before) && !undated {
+				*t = Traffic{Transactions: t.Transactions}
+				forgot = true
+			}
+		}
+	}
+	return forgot
 }

@@ -15,7 +15,7 @@ type row struct {
 	broken     bool
 }
 
-// walk is the layout. Version 2 has added to the end of the row, and of each use.
+// walk is the layout. Version 2 has added to the end of the row, and of each gate and use.
 func (r *row) walk(e *Edge) {
 	r.word(&e.Database)
 	for _, end := range [...]*End{&e.Held, &e.Wants} {
@@ -35,6 +35,9 @@ func (r *row) walk(e *Edge) {
 		number(r, &g.Row)
 		r.flag(&g.Owner)
 		r.flag(&g.Deliberate)
+		if r.version >= 2 {
+			r.flag(&g.Unsure)
+		}
 	})
 	number(r, &e.Count)
 	r.time(&e.First)

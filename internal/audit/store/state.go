@@ -48,7 +48,8 @@ type State struct {
 	Observations map[string]*Observation    `json:"observations"` // by finding id
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
 	Tables       map[string]Table           `json:"tables"`
-	Texts        map[TextID]string          `json:"-"` // these two are written piece by piece
+	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
+	Texts        map[TextID]string          `json:"-"`               // these two are written piece by piece
 	Edges        []*Edge                    `json:"-"`
 
 	scale     int // of the limits on edges and texts
@@ -73,8 +74,17 @@ func (c Coverage) Total() int64 { return c.Full + c.Partial + c.None }
 
 // Traffic counts one application's transactions.
 type Traffic struct {
-	Transactions int64 `json:"transactions"`
-	Rejectable   int64 `json:"would_reject"`
+	Transactions   int64     `json:"transactions"`
+	Rejectable     int64     `json:"would_reject"`
+	LastRejectable time.Time `json:"last_would_reject,omitzero"`
+}
+
+// A Listing is an entry of the config's order, as it was written there.
+type Listing struct {
+	Table     string         `json:"table"`
+	Key       []event.Column `json:"key,omitempty"`
+	AnyOrder  bool           `json:"any_order,omitempty"`
+	GuardedBy string         `json:"guarded_by,omitempty"`
 }
 
 // A Table gives the parts of a table's name, and its key.
@@ -353,13 +363,19 @@ func addTraffic(counts map[string]*Traffic, name string, t Traffic) {
 	}
 	counts[name].Transactions += t.Transactions
 	counts[name].Rejectable += t.Rejectable
+	if t.Rejectable > 0 && t.LastRejectable.After(counts[name].LastRejectable) {
+		counts[name].LastRejectable = t.LastRejectable
+	}
 }
 
 // Merge adds what other knows, and shares no memory with it that either may change.
 func (s *State) Merge(other *State) {
 	s.Coverage = Coverage{s.Coverage.Full + other.Coverage.Full, s.Coverage.Partial + other.Coverage.Partial, s.Coverage.None + other.Coverage.None}
-	s.Dropped = s.Dropped + other.Dropped
-	s.Wrappers = s.Wrappers + other.Wrappers
+	s.Dropped += other.Dropped
+	s.Wrappers += other.Wrappers
+	if len(other.Order) > 0 {
+		s.Order = other.Order
+	}
 	for name, t := range other.Applications {
 		s.AddTraffic(name, *t)
 	}

@@ -26,6 +26,7 @@ SELECT json_build_object('Relation', json_build_object(
     SELECT json_agg(json_build_object(
       'Name', a.attname, 'Type', a.atttypid::int8,
       'StartsNull', NOT a.atthasdef AND a.attidentity = '' AND a.atttypid < 10000,
+      'Generated', a.attgenerated <> '',
       'UserType', CASE WHEN a.atttypid >= 10000 THEN {{type "a.atttypid"}} END,
       'Linguistic', a.attcollation <> 0 AND (SELECT NOT {{bytewise "c"}} FROM pg_collation c WHERE c.oid = a.attcollation),
       'Fuzzy', a.attcollation >= 16384 AND (SELECT NOT collisdeterministic FROM pg_collation WHERE oid = a.attcollation)) ORDER BY a.attnum)
@@ -49,17 +50,23 @@ SELECT json_build_object('Relation', json_build_object(
   'Triggers', (
     SELECT json_agg(json_build_object(
       'Name', tgname, 'Events', tgtype, 'Function', {{routine "tgfoid"}}, 'Conditional', tgqual IS NOT NULL OR tgrelid <> r.oid,
+      'OID', oid::int8, 'Revision', CASE WHEN tgqual IS NOT NULL THEN revision END,
+      'Arguments', (string_to_array(encode(tgargs, 'escape'), '\000'))[:tgnargs],
       'Columns', {{columns "tgrelid" "tgattr::int2[]"}}, 'Always', tgenabled = 'A', 'Deferrable', tgdeferrable, 'Deferred', tginitdeferred,
       'Transitions', array_remove(ARRAY[tgoldtable, tgnewtable], NULL)) ORDER BY tgname)
     FROM (
       SELECT DISTINCT ON (t.tgname, t.tgtype, t.tgfoid) t.* FROM tree, LATERAL (
-        SELECT * FROM pg_trigger WHERE tgrelid = tree.oid AND NOT tgisinternal AND tgenabled IN ('O', 'A') OFFSET 0) t
+        SELECT *, xmin::text revision FROM pg_trigger WHERE tgrelid = tree.oid AND NOT tgisinternal AND tgenabled IN ('O', 'A') OFFSET 0) t
       ORDER BY t.tgname, t.tgtype, t.tgfoid, t.tgrelid <> r.oid) triggers),
   'Policies', (
     SELECT json_agg(json_build_object('Name', polname, 'Command', polcmd,
       'Reads', ARRAY(SELECT DISTINCT refobjid::int8 FROM {{dependencies "pg_policy" "o.oid" "pg_class"}} AND refobjid <> r.oid ORDER BY 1),
       'Functions', ARRAY(SELECT {{routine "refobjid"}} FROM {{dependencies "pg_policy" "o.oid" "pg_proc"}} ORDER BY refobjid)) ORDER BY polname)
     FROM pg_policy o WHERE polrelid = r.oid AND r.relrowsecurity),
+  'Checks', (
+    SELECT json_agg({{routine "f.oid"}} ORDER BY o.conname, f.oid)
+    FROM pg_constraint o, LATERAL (SELECT DISTINCT refobjid FROM {{dependencies "pg_constraint" "o.oid" "pg_proc"}} OFFSET 0) f (oid)
+    WHERE o.conrelid = r.oid AND o.contype = 'c'),
   'Defaults', (
     SELECT json_agg(json_build_object('Function', {{routine "f.oid"}},
       'Column', (SELECT attname FROM pg_attribute WHERE attrelid = r.oid AND attnum = o.adnum)) ORDER BY o.adnum, f.oid)

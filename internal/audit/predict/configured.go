@@ -1,0 +1,71 @@
+package predict
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/sqltext"
+)
+
+// configuredOrder puts the config's entries into a suggestion. Traffic cannot show them again:
+// a table may not have been locked, and the rows of one that is exempt from row order are not compared.
+type configuredOrder struct {
+	listings []store.Listing
+	written  map[int]bool
+}
+
+func isExempt(l store.Listing) bool { return l.AnyOrder || l.GuardedBy != "" }
+
+// find returns the entry that stands for a table, or -1.
+func (c configuredOrder) find(t store.Table) int {
+	for _, name := range [][]string{{t.Schema, t.Name}, {t.Name}} {
+		means := func(l store.Listing) bool {
+			return l.Table == strings.Join(name, ".") || slices.Equal(sqltext.Names(l.Table, '.'), name)
+		}
+		if at := slices.IndexFunc(c.listings, means); at >= 0 {
+			return at
+		}
+	}
+	return -1
+}
+
+// writeBefore writes the entries before one, unless that has been done.
+func (c configuredOrder) writeBefore(out *strings.Builder, end int) {
+	for i := range end {
+		c.write(out, i, "")
+	}
+}
+
+// write writes an entry once, with the guard that traffic suggests, if there is one.
+func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
+	if c.written[i] {
+		return
+	}
+	c.written[i] = true
+	l := c.listings[i]
+	if len(l.Key) == 0 && !isExempt(l) && guess == "" {
+		fmt.Fprintf(out, "  - %s\n", scalar(l.Table))
+		return
+	}
+	fmt.Fprintf(out, "  - table: %s\n", scalar(l.Table))
+	var columns []string
+	for _, column := range l.Key {
+		name := sqltext.Identifier(column.Name)
+		if column.Descending {
+			name += " desc"
+		}
+		columns = append(columns, scalar(name))
+	}
+	if l.AnyOrder {
+		out.WriteString("    key: none\n")
+	} else if len(columns) > 0 {
+		fmt.Fprintf(out, "    key: [%s]\n", strings.Join(columns, ", "))
+	}
+	if l.GuardedBy != "" {
+		fmt.Fprintf(out, "    guarded_by: %s\n", scalar(l.GuardedBy))
+	} else if guess != "" {
+		writeGuess(out, guess)
+	}
+}
