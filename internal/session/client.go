@@ -179,7 +179,7 @@ func (s *Session) pushSync(kind byte, hidden bool) *request {
 func (s *Session) sync(size int) wait {
 	var x execution
 	p := s.prepared.unexecuted
-	if in := s.tracker.Sending(); p != nil && p.command.Verb == sqltext.Other && in.Explicit && !in.Failed && !s.queue.Skipping() {
+	if in := s.tracker.Sending(); p != nil && p.command.Verb == sqltext.Ordinary && in.Explicit && !in.Failed && !s.queue.Skipping() {
 		x = p.execution()
 		if reason := s.resolve(&x); reason != notWaiting {
 			return reason

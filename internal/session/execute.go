@@ -46,7 +46,7 @@ func (s *Session) startPortal(name []byte, p *portal, size int) wait {
 			return s.migratePortal(name, p.prepared, x.ddl, size)
 		}
 	}
-	if x.command.Verb == sqltext.Other {
+	if x.command.Verb == sqltext.Ordinary {
 		x.parameters = p.read(s.call.borrow(), s.planner.database.Schema())
 	}
 	r := s.push(wire.Execute)

@@ -31,7 +31,7 @@ type planner struct {
 
 // resolve finds an execution's plans.
 func (s *Session) resolve(x *execution) (reason wait) {
-	if x.command.Verb != sqltext.Other {
+	if x.command.Verb != sqltext.Ordinary {
 		return notWaiting
 	}
 	x.plan, reason = s.planOf(x.statement, x.plan)

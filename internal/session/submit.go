@@ -34,7 +34,7 @@ func (x *execution) changes() *catalog.Changes {
 
 // submit judges and records a statement that has been resolved. If it returns a refusal, that must be sent in its place.
 func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
-	if x.command.Verb != sqltext.Other {
+	if x.command.Verb != sqltext.Ordinary {
 		s.submitCommand(x, r)
 		return ""
 	}

@@ -9,9 +9,9 @@ import (
 // A Verb is a kind of statement that its keywords give away.
 type Verb uint8
 
-// The verbs. Those after Other need no parser.
+// The verbs. Only an Ordinary statement, such as a query or DDL, needs the parser.
 const (
-	Other Verb = iota
+	Ordinary Verb = iota
 	Begin
 	Commit
 	Rollback

@@ -158,7 +158,7 @@ func (p *planner) step(s *plpgsql.Statement) {
 	for sql, next := []byte(s.SQL), 0; next < len(sql); {
 		next = st.Scan(sql, next, sqltext.Dialect{})
 		switch verb := st.Command().Verb; {
-		case len(st.Shape) > 0 && verb == sqltext.Other:
+		case len(st.Shape) > 0 && verb == sqltext.Ordinary:
 			value = p.inner(&st)
 		case verb == sqltext.Set:
 			p.set(st.Setting())

@@ -107,7 +107,7 @@ func (t *Tracker) Done(step *Step, c Completion) {
 	}
 	t.reach(step.txn)
 	step.leave()
-	if step.verb != sqltext.Other {
+	if step.verb != sqltext.Ordinary {
 		t.settle(step, lock.Outcome{Rows: NoCount})
 		t.commandDone(step, c.RolledBack)
 		return

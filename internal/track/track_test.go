@@ -101,7 +101,7 @@ func (c *connection) send(sql string) {
 	}
 	var st sqltext.Statement
 	st.Scan([]byte(sql), 0, sqltext.Dialect{})
-	if command := st.Command(); command.Verb != sqltext.Other {
+	if command := st.Command(); command.Verb != sqltext.Ordinary {
 		c.tracker.SentCommand(command, &st, &r.Step)
 		return
 	}
