@@ -7,21 +7,25 @@ import (
 	"time"
 )
 
-// limitGarbage makes the collector run sooner as the heap grows. Most of a large heap is plans and the audit,
-// which stay, and by default as much again could lie unused beside them.
+// limitGarbage makes the collector run sooner than by default, when as much again as is live could lie unused.
+// Most of the heap stays: connections, plans and the audit. So garbage gets the room that one tick fills, within bounds.
 func limitGarbage(ctx context.Context) {
-	const room, leastPercent, usualPercent = 10 << 20, 8, 100
-	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	const mostRoom, leastPercent, usualPercent = 10 << 20, 8, 100
+	heap := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
 	tick := time.NewTicker(time.Second / 4)
 	defer tick.Stop()
+	var allocatedBefore uint64
 	for present := uint64(usualPercent); ; {
 		select {
 		case <-ctx.Done():
 			return
 		case <-tick.C:
 		}
-		metrics.Read(live)
-		if percent := min(max(100*room/(live[0].Value.Uint64()+1), leastPercent), usualPercent); percent != present {
+		metrics.Read(heap)
+		live, allocated := heap[0].Value.Uint64(), heap[1].Value.Uint64()
+		room := min(allocated-allocatedBefore, mostRoom)
+		allocatedBefore = allocated
+		if percent := min(max(100*room/(live+1), leastPercent), usualPercent); percent != present {
 			debug.SetGCPercent(int(percent))
 			present = percent
 		}

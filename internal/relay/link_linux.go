@@ -120,7 +120,6 @@ func emptied(buffer []byte) []byte {
 
 // deliver gives received bytes to the machine. TLS is read until it has none left, since epoll cannot see those it holds.
 func (l *loop) deliver(s *side, data []byte) {
-	s.Socket.unread = nil
 	if s.TLS == nil {
 		l.feed(s, data)
 		return

@@ -16,7 +16,7 @@ type loop struct {
 	driver  *loops
 	epoll   int
 	eventFD int // wakes the loop when its inbox has something
-	sides   map[int32]*side
+	sides   []*side // by descriptor
 
 	received, decrypted []byte
 	encrypted           []byte
@@ -44,7 +44,7 @@ type message struct {
 }
 
 func newLoop(d *loops, batching bool) (*loop, error) {
-	l := &loop{driver: d, sides: map[int32]*side{}}
+	l := &loop{driver: d}
 	var epollErr, eventErr error
 	l.epoll, epollErr = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	l.eventFD, eventErr = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
@@ -92,7 +92,7 @@ func (l *loop) run() {
 		}
 		signalled := false
 		for _, e := range events[:n] {
-			if s := l.sides[e.Fd]; s != nil {
+			if s := l.sideOf(int(e.Fd)); s != nil {
 				l.serve(s, e.Events)
 			} else {
 				signalled = signalled || int(e.Fd) == l.eventFD
@@ -149,7 +149,15 @@ func (l *loop) readInbox() (running bool) {
 	return true
 }
 
-func (l *loop) owns(k *link) bool { return l.sides[int32(k.client.fd)] == &k.client }
+func (l *loop) owns(k *link) bool { return l.sideOf(k.client.fd) == &k.client }
+
+// sideOf returns nil for a descriptor that the loop does not serve.
+func (l *loop) sideOf(fd int) *side {
+	if fd >= len(l.sides) {
+		return nil
+	}
+	return l.sides[fd]
+}
 
 // adopt starts serving a link, and sends what its machine made while it was away.
 func (l *loop) adopt(k *link) {
@@ -158,7 +166,10 @@ func (l *loop) adopt(k *link) {
 		l.decrypted = make([]byte, readSize)
 	}
 	for _, s := range k.both() {
-		l.sides[int32(s.fd)] = s
+		for len(l.sides) <= s.fd {
+			l.sides = append(l.sides, nil)
+		}
+		l.sides[s.fd] = s
 	}
 	l.out.State = k.slowOutput.State
 	l.out.ToClient = append(l.out.ToClient, k.slowOutput.ToClient...)
@@ -167,8 +178,12 @@ func (l *loop) adopt(k *link) {
 	if !k.started {
 		// The handshake may have read ahead.
 		k.started = true
-		l.deliver(&k.server, k.server.Socket.unread)
-		l.deliver(&k.client, k.client.Socket.unread)
+		for _, s := range [...]*side{&k.server, &k.client} {
+			l.deliver(s, s.Socket.unread)
+			if s.TLS == nil {
+				s.Socket = nil // the descriptor is all that is needed, and an idle connection is a fifth smaller
+			}
+		}
 	}
 	l.resume(k)
 }
@@ -183,7 +198,7 @@ func (l *loop) resume(k *link) {
 func (l *loop) leave(k *link) {
 	for _, s := range k.both() {
 		l.watch(s, 0)
-		delete(l.sides, int32(s.fd))
+		l.sides[s.fd] = nil
 	}
 }
 

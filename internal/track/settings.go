@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unique"
 
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
@@ -64,7 +65,7 @@ type Settings struct {
 
 type variables struct {
 	Settings
-	defaults Defaults
+	defaults unique.Handle[Defaults] // nearly all sessions have the same
 
 	path    *statement.Path
 	pathFor *overrides // that path was made under
@@ -88,7 +89,7 @@ func (v *variables) change(local bool, change func(*overrides)) {
 
 // SetDefaults gives the values that the session started with.
 func (t *Tracker) SetDefaults(defaults Defaults) {
-	t.variables.defaults = defaults
+	t.variables.defaults = unique.Make(defaults)
 	t.variables.path = nil
 }
 
@@ -108,7 +109,7 @@ func (t *Tracker) Value(v Variable) string {
 	if t.IsSet(v) {
 		return *t.variables.local.values[v]
 	}
-	return t.variables.defaults[v]
+	return t.variables.defaults.Value()[v]
 }
 
 // Timeout returns the value of LockTimeout or StatementTimeout.

@@ -69,7 +69,9 @@ type Tracker struct {
 
 // New returns the tracker of a connection that has sent nothing yet.
 func New(client event.Client, observer Observer) Tracker {
-	return Tracker{Client: client, observer: observer}
+	t := Tracker{Client: client, observer: observer}
+	t.SetDefaults(Defaults{})
+	return t
 }
 
 // SetTime gives the time of the calls that follow, on any clock that starts above 0.
