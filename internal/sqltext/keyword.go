@@ -1,7 +1,5 @@
 package sqltext
 
-import "slices"
-
 // after is what the last token means for the next one.
 type after uint8
 
@@ -21,10 +19,9 @@ const (
 
 func (s *Statement) word(start, stop int, last after) after {
 	mark := len(s.Shape)
-	spelled := s.sql[start:stop]
-	s.Shape = slices.Grow(s.Shape, len(spelled))[:mark+len(spelled)]
-	text := s.Shape[mark:][:len(spelled)]
-	for i, c := range spelled {
+	s.Shape = append(s.Shape, s.sql[start:stop]...)
+	text := s.Shape[mark:]
+	for i, c := range text {
 		text[i] = lower[c]
 	}
 	next, literal := afterOther, end
