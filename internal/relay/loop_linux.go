@@ -15,7 +15,7 @@ import (
 type loop struct {
 	driver  *loops
 	epoll   int
-	eventFD int // wakes the loop when its inbox has something
+	eventFD int     // wakes the loop when its inbox has something
 	sides   []*side // by descriptor
 
 	received, decrypted []byte

@@ -3,13 +3,10 @@ package store
 
 import (
 	"cmp"
-	"hash/fnv"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
-	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
 	"pglockorder/policy/lock"
 )
@@ -58,9 +55,6 @@ type State struct {
 	textBytes int
 	usedBytes int // of the texts that edges used when the others were last dropped
 }
-
-// A TextID names a statement's text.
-type TextID = event.Fingerprint
 
 // Coverage counts statements by how much of their locking is known.
 type Coverage struct {
@@ -119,74 +113,6 @@ func (t *Tally) AddTally(other Tally) {
 	}
 }
 
-// Kind is a rule's name or one of the constants.
-type Kind string
-
-// The kinds of finding that are not rules.
-const (
-	Deadlock          Kind = "deadlock"
-	PotentialDeadlock Kind = "potential_deadlock"
-	RetryStorm        Kind = "retry_storm"
-	IdleHoldingLocks  Kind = "idle_holding_locks"
-	DDLWithoutTimeout Kind = "ddl_without_timeout"
-)
-
-// Severity says whether a finding fails `check`.
-type Severity string
-
-// The severities.
-const (
-	Error  Severity = "error"
-	Advice Severity = "advice"
-)
-
-// A Column is a transaction of a deadlock, which takes one lock and then waits for the next column's.
-type Column struct {
-	Name         string   `json:"name,omitempty"` // of its action, job or route
-	Applications []string `json:"applications"`
-	Takes        Move     `json:"takes"`
-	WaitsFor     Move     `json:"waits_for"`
-	// Change is set if its second move is the one to change.
-	Change bool `json:"change,omitempty"`
-	// Transaction is the first run of each of its statements that locked something.
-	Transaction string `json:"transaction,omitempty"`
-}
-
-// A Move is a lock with a statement that takes it.
-type Move struct {
-	Table     string `json:"table"`
-	Lock      string `json:"lock"`
-	Statement string `json:"statement"`
-	File      string `json:"file,omitempty"`
-	Line      int    `json:"line,omitempty"`
-}
-
-// NewMove reads the place from the statement's comments.
-func NewMove(table, lock, statement string) Move {
-	site := callsite.Of(statement)
-	return Move{Table: table, Lock: lock, Statement: statement, File: site.File, Line: site.Line}
-}
-
-// An Observation is a finding that was seen happening, unlike a potential deadlock.
-type Observation struct {
-	Kind       Kind     `json:"kind"`
-	Severity   Severity `json:"severity"`
-	Summary    string   `json:"summary"`
-	Tables     []string `json:"tables"`
-	Statements []string `json:"statements"`
-	Tally
-	Fix string `json:"fix"`
-	// Fingerprints are those of the statements at fault, if listing them under `ignore` ends the finding.
-	Fingerprints []event.Fingerprint `json:"fingerprints,omitempty"`
-	// Steps are what a baseline has to accept for the finding to pass.
-	Steps     []event.Step `json:"steps,omitempty"`
-	Databases []string     `json:"databases,omitempty"`
-	// Interleaving has a column for each transaction of a deadlock.
-	Interleaving []Column `json:"interleaving,omitempty"`
-	// Novel is set if an audit of format version 1 would not have made it an error.
-	Novel bool `json:"novel,omitempty"`
-}
-
 // A Gap is a statement whose locks are not all known.
 type Gap struct {
 	Statement string `json:"statement"`
@@ -202,63 +128,6 @@ func NewState() *State {
 		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }
-
-// Hash names a list of words. Its values are in users' files, so it must never change.
-func Hash(parts ...string) event.Fingerprint {
-	h := fnv.New64a()
-	h.Write([]byte(strings.Join(parts, "\x00")))
-	return event.Fingerprint(h.Sum64())
-}
-
-// Shorten keeps both ends of a long statement, since call-site comments stand at either.
-func Shorten(text string) string { return ShortenTo(text, maxText) }
-
-// ShortenTo is Shorten to some length. A comment at the end is kept whole, if it takes no more than half.
-func ShortenTo(text string, length int) string {
-	if len(text) <= length {
-		return text
-	}
-	tail := length / 4
-	if comment := len(text) - strings.LastIndex(text, "/*"); comment <= length/2 {
-		tail = max(tail, comment)
-	}
-	return event.Clip(text, length-tail-len(" ... ")) + " " + strings.ToValidUTF8(text[len(text)-tail:], "")
-}
-
-// AddText keeps a statement's text, if there is room.
-func (s *State) AddText(text string) TextID {
-	id := Hash(text)
-	if _, known := s.Texts[id]; !known && s.textBytes < s.scale*maxTextBytes {
-		s.Texts[id] = text
-		s.textBytes = s.textBytes + len(text) + textCost
-	}
-	return id
-}
-
-// MakeRoomForTexts drops the texts that no edge uses. A comment with a trace id makes every text a new one.
-func (s *State) MakeRoomForTexts() {
-	const worthwhile = maxTextBytes / 16
-	if s.textBytes < s.usedBytes+worthwhile {
-		return
-	}
-	used := make(map[TextID]string, len(s.Texts))
-	s.textBytes = 0
-	for _, e := range s.Edges {
-		for _, use := range e.Uses {
-			for _, id := range [...]TextID{use.Held, use.Wants, use.Transaction, e.Statement} {
-				if text, kept := s.Texts[id]; kept && used[id] == "" {
-					used[id] = text
-					s.textBytes = s.textBytes + len(text) + textCost
-				}
-			}
-		}
-	}
-	s.Texts = used
-	s.usedBytes = s.textBytes
-}
-
-// Text returns the text with an id.
-func (s *State) Text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
 
 // AddTable notes a table, and returns the name that edges call it by.
 func (s *State) AddTable(t *lock.Table) string {
@@ -288,38 +157,6 @@ func (s *State) AddEdge(e *Edge) {
 	default:
 		s.Drop(OnEdges)
 	}
-}
-
-// AddObservation counts an observation under its finding's id.
-func (s *State) AddObservation(id string, o *Observation) {
-	known := s.Observations[id]
-	if known == nil {
-		if room := maxObservations - len(s.Observations); room <= 0 || room <= errorRoom && o.Severity != Error {
-			s.Drop(OnFindings)
-			return
-		}
-		known = new(*o)
-		s.Observations[id] = known
-		known.Tally = Tally{}
-	}
-	known.AddTally(o.Tally)
-	if o.Severity == Error {
-		known.Severity = Error
-	}
-	known.Novel = known.Novel && o.Novel
-	known.Statements = Union(known.Statements, o.Statements, maxNamed)
-	known.Databases = Union(known.Databases, o.Databases, maxNamed)
-	known.Steps = Union(known.Steps, o.Steps, maxSteps)
-}
-
-// Union returns a list with the items of another that it lacks, up to some length. It changes neither.
-func Union[T comparable](list, more []T, most int) []T {
-	for _, item := range more {
-		if len(list) < most && !slices.Contains(list, item) {
-			list = append(slices.Clip(list), item)
-		}
-	}
-	return list
 }
 
 // AddGap counts a gap. With no room left, the rarer half are forgotten.

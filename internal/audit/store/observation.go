@@ -1,0 +1,108 @@
+package store
+
+import (
+	"slices"
+
+	"pglockorder/internal/callsite"
+	"pglockorder/internal/event"
+)
+
+// Kind is a rule's name or one of the constants.
+type Kind string
+
+// The kinds of finding that are not rules.
+const (
+	Deadlock          Kind = "deadlock"
+	PotentialDeadlock Kind = "potential_deadlock"
+	RetryStorm        Kind = "retry_storm"
+	IdleHoldingLocks  Kind = "idle_holding_locks"
+	DDLWithoutTimeout Kind = "ddl_without_timeout"
+)
+
+// Severity says whether a finding fails `check`.
+type Severity string
+
+// The severities.
+const (
+	Error  Severity = "error"
+	Advice Severity = "advice"
+)
+
+// A Column is a transaction of a deadlock, which takes one lock and then waits for the next column's.
+type Column struct {
+	Name         string   `json:"name,omitempty"` // of its action, job or route
+	Applications []string `json:"applications"`
+	Takes        Move     `json:"takes"`
+	WaitsFor     Move     `json:"waits_for"`
+	// Change is set if its second move is the one to change.
+	Change bool `json:"change,omitempty"`
+	// Transaction is the first run of each of its statements that locked something.
+	Transaction string `json:"transaction,omitempty"`
+}
+
+// A Move is a lock with a statement that takes it.
+type Move struct {
+	Table     string `json:"table"`
+	Lock      string `json:"lock"`
+	Statement string `json:"statement"`
+	File      string `json:"file,omitempty"`
+	Line      int    `json:"line,omitempty"`
+}
+
+// NewMove reads the place from the statement's comments.
+func NewMove(table, lock, statement string) Move {
+	site := callsite.Of(statement)
+	return Move{Table: table, Lock: lock, Statement: statement, File: site.File, Line: site.Line}
+}
+
+// An Observation is a finding that was seen happening, unlike a potential deadlock.
+type Observation struct {
+	Kind       Kind     `json:"kind"`
+	Severity   Severity `json:"severity"`
+	Summary    string   `json:"summary"`
+	Tables     []string `json:"tables"`
+	Statements []string `json:"statements"`
+	Tally
+	Fix string `json:"fix"`
+	// Fingerprints are those of the statements at fault, if listing them under `ignore` ends the finding.
+	Fingerprints []event.Fingerprint `json:"fingerprints,omitempty"`
+	// Steps are what a baseline has to accept for the finding to pass.
+	Steps     []event.Step `json:"steps,omitempty"`
+	Databases []string     `json:"databases,omitempty"`
+	// Interleaving has a column for each transaction of a deadlock.
+	Interleaving []Column `json:"interleaving,omitempty"`
+	// Novel is set if an audit of format version 1 would not have made it an error.
+	Novel bool `json:"novel,omitempty"`
+}
+
+// AddObservation counts an observation under its finding's id.
+func (s *State) AddObservation(id string, o *Observation) {
+	known := s.Observations[id]
+	if known == nil {
+		if room := maxObservations - len(s.Observations); room <= 0 || room <= errorRoom && o.Severity != Error {
+			s.Drop(OnFindings)
+			return
+		}
+		known = new(*o)
+		s.Observations[id] = known
+		known.Tally = Tally{}
+	}
+	known.AddTally(o.Tally)
+	if o.Severity == Error {
+		known.Severity = Error
+	}
+	known.Novel = known.Novel && o.Novel
+	known.Statements = Union(known.Statements, o.Statements, maxNamed)
+	known.Databases = Union(known.Databases, o.Databases, maxNamed)
+	known.Steps = Union(known.Steps, o.Steps, maxSteps)
+}
+
+// Union returns a list with the items of another that it lacks, up to some length. It changes neither.
+func Union[T comparable](list, more []T, most int) []T {
+	for _, item := range more {
+		if len(list) < most && !slices.Contains(list, item) {
+			list = append(slices.Clip(list), item)
+		}
+	}
+	return list
+}

@@ -1,0 +1,69 @@
+package store
+
+import (
+	"cmp"
+	"hash/fnv"
+	"strings"
+
+	"pglockorder/internal/event"
+)
+
+// A TextID names a statement's text.
+type TextID = event.Fingerprint
+
+// Hash names a list of words. Its values are in users' files, so it must never change.
+func Hash(parts ...string) event.Fingerprint {
+	h := fnv.New64a()
+	h.Write([]byte(strings.Join(parts, "\x00")))
+	return event.Fingerprint(h.Sum64())
+}
+
+// Shorten keeps both ends of a long statement, since call-site comments stand at either.
+func Shorten(text string) string { return ShortenTo(text, maxText) }
+
+// ShortenTo is Shorten to some length. A comment at the end is kept whole, if it takes no more than half.
+func ShortenTo(text string, length int) string {
+	if len(text) <= length {
+		return text
+	}
+	tail := length / 4
+	if comment := len(text) - strings.LastIndex(text, "/*"); comment <= length/2 {
+		tail = max(tail, comment)
+	}
+	return event.Clip(text, length-tail-len(" ... ")) + " " + strings.ToValidUTF8(text[len(text)-tail:], "")
+}
+
+// AddText keeps a statement's text, if there is room.
+func (s *State) AddText(text string) TextID {
+	id := Hash(text)
+	if _, known := s.Texts[id]; !known && s.textBytes < s.scale*maxTextBytes {
+		s.Texts[id] = text
+		s.textBytes = s.textBytes + len(text) + textCost
+	}
+	return id
+}
+
+// MakeRoomForTexts drops the texts that no edge uses. A comment with a trace id makes every text a new one.
+func (s *State) MakeRoomForTexts() {
+	const worthwhile = maxTextBytes / 16
+	if s.textBytes < s.usedBytes+worthwhile {
+		return
+	}
+	used := make(map[TextID]string, len(s.Texts))
+	s.textBytes = 0
+	for _, e := range s.Edges {
+		for _, use := range e.Uses {
+			for _, id := range [...]TextID{use.Held, use.Wants, use.Transaction, e.Statement} {
+				if text, kept := s.Texts[id]; kept && used[id] == "" {
+					used[id] = text
+					s.textBytes = s.textBytes + len(text) + textCost
+				}
+			}
+		}
+	}
+	s.Texts = used
+	s.usedBytes = s.textBytes
+}
+
+// Text returns the text with an id.
+func (s *State) Text(id TextID) string { return cmp.Or(s.Texts[id], "(statement not kept)") }
