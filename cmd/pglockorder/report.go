@@ -33,7 +33,7 @@ type sources struct {
 type since time.Time
 
 func (s *since) UnmarshalText(text []byte) error {
-	if age, err := time.ParseDuration(string(text)); err == nil {
+	if age, err := time.ParseDuration(string(text)); err == nil && age >= 0 {
 		*s = since(time.Now().Add(-age))
 		return nil
 	}

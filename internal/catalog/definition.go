@@ -186,15 +186,16 @@ type RoutineName struct {
 // A Routine is a function or a procedure in any language but C.
 type Routine struct {
 	RoutineName
-	Language   string
-	Source     string // empty if it is in the standard's form, or too long
-	Revision   string // set if it is in the standard's form
-	Parameters []Parameter
-	Optional   int // how many of the last have a default
-	Variadic   bool
-	Strict     bool
-	ReturnsSet bool
-	SearchPath *string // of its SET clause
+	Language    string
+	Source      string // empty if it is in the standard's form, or too long
+	Revision    string // set if it is in the standard's form
+	Parameters  []Parameter
+	Optional    int // how many of the last have a default
+	Variadic    bool
+	Strict      bool
+	ReturnsSet  bool
+	SetsTimeout bool    // its SET clause has lock_timeout
+	SearchPath  *string // of its SET clause
 }
 
 // A Parameter is one that a call gives a value.

@@ -52,7 +52,7 @@ func (c *Cluster) candidates(look *monitor.Look, cycle monitor.Cycle) []*monitor
 	givesUp := map[*monitor.Wait]bool{}
 	for _, w := range victims {
 		if m := c.Member(w.PID); m != nil {
-			if standing := m.Standing(); standing.ExpectsTimeout || timesOutFirst(look, standing) {
+			if standing := m.Standing(); standing.BodySetsTimeout || timesOutFirst(look, standing) {
 				givesUp[w] = true
 			}
 		}

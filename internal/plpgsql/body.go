@@ -57,9 +57,9 @@ func (h Handler) Catches(conditions ...string) bool {
 	return slices.ContainsFunc(h.Conditions, func(listed string) bool { return slices.Contains(conditions, listed) })
 }
 
-// Raises reports whether the handler always ends in another error.
-func (h Handler) Raises() bool {
-	for _, s := range h.Body {
+// Raises reports whether statements run straight into an error.
+func Raises(list []Statement) bool {
+	for _, s := range list {
 		if s.Kind != Run && s.Kind != Assign {
 			return s.Kind == Raise
 		}
@@ -72,6 +72,8 @@ type Body struct {
 	Statements []Statement
 	// Writes counts the places that give a value to each variable, and to each field such as "new.id". One that is only declared has 0.
 	Writes map[string]int
+	// ReturnsOther is set if, as a trigger, it can return a row that is not plainly NEW or OLD.
+	ReturnsOther bool
 	// PrefersVariables is set if a name that is both a column's and a variable's means the variable.
 	PrefersVariables bool
 }

@@ -116,6 +116,7 @@ func (p *parser) declaration() []Statement {
 	case isCursor:
 		return []Statement{{Line: line, SQL: p.text(p.until()), Lazy: true}}
 	}
+	p.body.ReturnsOther = p.body.ReturnsOther || len(head) > 0 && head[0].Word == "alias" && p.sees("new")
 	return p.assignment(line, name) // or an ALIAS FOR, which comes to the same
 }
 

@@ -78,7 +78,9 @@ func (p *parser) returning(line int) []Statement {
 	case p.take("next"):
 		return p.expression(line, p.until())
 	case !p.take("query"):
-		return append(p.expression(line, p.until()), Statement{Kind: Return, Line: line})
+		value := p.until()
+		p.body.ReturnsOther = p.body.ReturnsOther || len(value) != 1 || value[0].Name != "new" && value[0].Name != "old"
+		return append(p.expression(line, value), Statement{Kind: Return, Line: line})
 	case p.take("execute"):
 		return p.execute(line)
 	}

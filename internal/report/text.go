@@ -83,7 +83,10 @@ func headlines(findings []predict.Finding) (lines []string) {
 		if place := PlaceOf(f); place.File != "" {
 			line += " (" + place.Place() + ")"
 		}
-		lines = append(lines, strings.TrimSpace(line+"  "+f.Note))
+		if f.Note != "" {
+			line += ". " + f.Note
+		}
+		lines = append(lines, line)
 	}
 	return lines
 }

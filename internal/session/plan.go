@@ -45,6 +45,8 @@ func (s *Session) resolve(x *execution) (reason wait) {
 	}
 	if x.ddl.Procedural {
 		x.ddl = x.statement.Block(s.tracker.View.Dialect)
+		// Keywords cannot tell that its DDL is all on temporary tables.
+		x.ddl.Blocks = x.ddl.Blocks && (x.plan == nil || x.plan.Hidden || x.plan.BodiesBlock)
 	}
 	if x.ddl.OnDatabase {
 		return s.makeWay(x.statement)

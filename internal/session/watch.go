@@ -15,8 +15,8 @@ type Standing struct {
 	Guarded bool
 	// MayCatch is set if it may be running a body with an exception handler. WHEN OTHERS catches a deadlock, and not a cancel.
 	MayCatch bool
-	// ExpectsTimeout is set if such a handler is for a lock timeout. The body may have set one that the proxy cannot see.
-	ExpectsTimeout bool
+	// BodySetsTimeout is set if it may be under a lock_timeout that a body has set, and LockTimeout does not show.
+	BodySetsTimeout bool
 	// Pipelined is set if another statement, or a commit, follows it without the client's doing anything more.
 	Pipelined bool
 
@@ -44,12 +44,12 @@ func (s *Session) Standing() Standing {
 		return Standing{}
 	}
 	standing := Standing{
-		Guarded:        s.behaviour.Mode != config.Shadow,
-		MayCatch:       s.tracker.MayCatch(),
-		ExpectsTimeout: s.tracker.ExpectsTimeout(),
-		Pipelined:      s.tracker.HasMoreInFlight(),
-		LockTimeout:    s.tracker.LockTimeout(),
-		DDLTimeout:     s.behaviour.DDL.LockTimeout,
+		Guarded:         s.behaviour.Mode != config.Shadow,
+		MayCatch:        s.tracker.MayCatch(),
+		BodySetsTimeout: s.tracker.BodySetsTimeout(),
+		Pipelined:       s.tracker.HasMoreInFlight(),
+		LockTimeout:     s.tracker.LockTimeout(),
+		DDLTimeout:      s.behaviour.DDL.LockTimeout,
 	}
 	if m := s.migration; m != nil && m.LockWait > 0 {
 		standing.LockTimeout = m.LockWait

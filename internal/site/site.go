@@ -17,8 +17,10 @@ type Site struct {
 	May bool `json:"may,omitempty"`
 
 	// Strengthens is set if the lock is the statement's own, and the trigger only makes it stronger.
-	Strengthens bool     `json:"-"`
-	Branches    []Branch `json:"-"` // by Choice
+	Strengthens bool `json:"-"`
+	// Undone is set if an error surely follows, so that the lock is not held afterwards.
+	Undone   bool     `json:"-"`
+	Branches []Branch `json:"-"` // by Choice
 }
 
 // A Branch says that a site is reached only by some arms of one IF or CASE.

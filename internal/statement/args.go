@@ -138,10 +138,10 @@ func (b *Binder) Forward(out []Parameter, p *Plan, args *Args) []Parameter {
 // appendSettings appends the effect of each set_config of a plan.
 func (b *Binder) appendSettings(out []sqltext.Setting, p *Plan) []sqltext.Setting {
 	for _, call := range p.settings {
-		name, named := b.text(call[0])
-		value, known := b.text(call[1])
+		name, named := b.text(call.name)
+		value, known := b.text(call.value)
 		if named {
-			out = append(out, sqltext.Setting{Name: strings.ToLower(name), Value: value, Local: b.isTrue(call[2]), Unknown: !known})
+			out = append(out, sqltext.Setting{Name: strings.ToLower(name), Value: value, Local: b.isTrue(call.isLocal), Unknown: !known})
 		}
 	}
 	return out

@@ -104,8 +104,10 @@ func (p *planner) steps(list []plpgsql.Statement) (returns bool) {
 		case plpgsql.Loop:
 			p.perhaps(s.Body)
 		case plpgsql.Block:
-			returns = p.block(s)
+			exits := p.exits
+			returns = p.block(s) && p.exits == exits // an EXIT may lead past its RETURN
 		case plpgsql.Exit:
+			p.exits++
 			f.doubt()
 			p.leaves = true
 		case plpgsql.Return:
@@ -163,6 +165,7 @@ func (p *planner) step(s *plpgsql.Statement) {
 		case verb == sqltext.Set:
 			p.set(st.Setting())
 		}
+		p.followPath()
 	}
 	*f = before
 	if s.Kind == plpgsql.Assign && f.body.Writes[s.Target] == 1 && value.kind == constantTerm {
@@ -209,6 +212,7 @@ func (p *planner) inner(st *sqltext.Statement) (value term) {
 	if plan.DDL.Changes && !p.frame.site.May {
 		p.bodyChanges = append(p.bodyChanges, changesOf(st, p.path))
 	}
+	plan.BodiesBlock = plan.BodiesBlock || plan.DDL.Blocks
 	plan.effects = outer
 	plan.Hidden = plan.Hidden || hidden
 	p.placeInBody(plan.targets[first:])

@@ -9,11 +9,13 @@ import (
 	"pglockorder/internal/site"
 )
 
-// The conditions, by name and by SQLSTATE, and with their classes.
-var (
-	deadlockOrCancel = []string{"others", "deadlock_detected", "40p01", "transaction_rollback", "40000", "query_canceled", "57014", "operator_intervention", "57000"}
-	lockTimeout      = []string{"lock_not_available", "55p03", "object_not_in_prerequisite_state", "55000"}
-)
+// endsOfWaits are the conditions by which a wait for a lock can end: by name and by SQLSTATE, and with their classes.
+var endsOfWaits = []string{
+	"others",
+	"deadlock_detected", "40p01", "transaction_rollback", "40000",
+	"query_canceled", "57014", "operator_intervention", "57000",
+	"lock_not_available", "55p03", "object_not_in_prerequisite_state", "55000",
+}
 
 // perhaps plans statements that may not run, and reports whether they end in a RETURN if they do.
 func (p *planner) perhaps(list []plpgsql.Statement, branches ...site.Branch) (returns bool) {
@@ -22,6 +24,7 @@ func (p *planner) perhaps(list []plpgsql.Statement, branches ...site.Branch) (re
 	p.leaves = false
 	f.doubt()
 	f.variables = maps.Clone(f.variables)
+	f.site.Undone = f.site.Undone || plpgsql.Raises(list)
 	f.site.AddBranches(branches...)
 	returns = p.steps(list)
 	*f = before
@@ -42,7 +45,7 @@ func (p *planner) block(s *plpgsql.Statement) (returns bool) {
 	for _, handler := range s.Handlers {
 		p.noteHandler(handler)
 		arms = append(arms, plpgsql.Arm{Body: handler.Body})
-		allRaise = allRaise && handler.Raises()
+		allRaise = allRaise && plpgsql.Raises(handler.Body)
 	}
 	if !allRaise {
 		return p.either(arms)
@@ -59,9 +62,7 @@ func (p *planner) block(s *plpgsql.Statement) (returns bool) {
 
 // noteHandler notes one that would treat a cancel differently from the error that it stands for.
 func (p *planner) noteHandler(handler plpgsql.Handler) {
-	expectsTimeout := handler.Catches(lockTimeout...)
-	p.plan.ExpectsTimeout = p.plan.ExpectsTimeout || expectsTimeout
-	if expectsTimeout || handler.Catches(deadlockOrCancel...) {
+	if handler.Catches(endsOfWaits...) {
 		p.plan.Catches = true
 		p.plan.CatchesAtCommit = p.plan.CatchesAtCommit || p.frame.firing.deferrable
 	}

@@ -39,8 +39,8 @@ type Plan struct {
 
 	// Catches is set if it runs a body that handles a deadlock, a cancel or a lock timeout, and CatchesAtCommit if a trigger that can be deferred does.
 	Catches, CatchesAtCommit bool
-	// ExpectsTimeout is set if a handler names the lock timeout, so that the body has probably set one.
-	ExpectsTimeout bool
+	// SetsTimeout is set if a body sets lock_timeout, and BodiesBlock if one has DDL that can block others.
+	SetsTimeout, BodiesBlock bool
 
 	effects
 	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
@@ -50,9 +50,9 @@ type Plan struct {
 	constants []constant
 	targets   []*target
 	unlocks   []*target
-	settings  [][3]source // the arguments of each set_config
-	arguments []source    // of EXECUTE
-	columns   int         // in a result row
+	settings  []setting
+	arguments []source // of EXECUTE
+	columns   int      // in a result row
 	learners  []learner
 
 	origin
@@ -68,6 +68,9 @@ type effects struct {
 	UntilCommit      bool     // that is dropped when the transaction ends
 	DropsTemporary   []string // likewise
 }
+
+// A setting is the arguments of a set_config.
+type setting struct{ name, value, isLocal source }
 
 // A constant is a literal of a body. If As is Unreadable, its place decides its type.
 type constant struct{ keyvalue.Datum }

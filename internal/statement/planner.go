@@ -41,6 +41,8 @@ type planner struct {
 	bodyStatements, bodySteps int
 	bodyChanges               []*catalog.Changes // of the DDL that bodies surely run
 	released                  []site.Branch      // see release
+	changedPath               *string            // the search_path that a body has set; empty if that is not known
+	exits                     int
 	choices                   int
 	policies                  []policyName // that have been applied
 	onlyNames                 bool         // a query is looked at for the tables that it names, and does not run

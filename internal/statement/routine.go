@@ -128,7 +128,11 @@ func (p *planner) runRoutine(f *frame, r *catalog.Routine) {
 	if r.SearchPath != nil {
 		p.path = NewPath(*r.SearchPath, p.path.user, p.path.temporary)
 		f.ownsPath = true
+		callersChange := p.changedPath
+		p.changedPath = nil
+		defer func() { p.changedPath = callersChange }()
 	}
+	p.plan.SetsTimeout = p.plan.SetsTimeout || r.SetsTimeout
 	source := r.Source
 	if r.Revision != "" {
 		source = p.spelled(r.BodyKey())

@@ -13,24 +13,29 @@ const searchPath = "search_path"
 // setConfig follows a call of set_config: for the rest of the body that it is in, and for the session.
 func (p *planner) setConfig(name, value, isLocal source) {
 	f := p.frame
-	variable, _ := p.literalText(name)
-	setsPath := f != nil && strings.EqualFold(variable, searchPath)
-	if setsPath {
-		// An empty path resolves nothing, which is better than another tenant's tables.
-		path, known := p.literalText(value)
-		if !known || f.site.May {
-			path = ""
+	variable := strings.ToLower(p.literalText(name))
+	p.plan.SetsTimeout = p.plan.SetsTimeout || variable == "lock_timeout"
+	switch {
+	case f == nil:
+	case variable == searchPath:
+		// A path that is not known resolves nothing, which is better than another tenant's tables.
+		if f.site.May || f.firing.byRow {
+			value = computed
 		}
-		p.path = NewPath(path, p.path.user, p.path.temporary)
+		p.changedPath = new(p.literalText(value))
+		if f.ownsPath && p.literalText(isLocal) == "true" {
+			return
+		}
+	case f.site.May:
+		return
 	}
-	if f == nil || !f.site.May && (!setsPath || !f.ownsPath) {
-		p.plan.settings = append(p.plan.settings, [3]source{name, value, isLocal})
-	}
+	p.plan.settings = append(p.plan.settings, setting{name, value, isLocal})
 }
 
-// set follows a SET in a body. Only search_path decides which locks are taken.
+// set follows a SET or a RESET in a body. Only search_path decides which locks are taken.
 func (p *planner) set(to sqltext.Setting) {
-	if to.Name != searchPath || to.Current {
+	p.plan.SetsTimeout = p.plan.SetsTimeout || to.Name == "lock_timeout" && !to.Reset
+	if to.Name != searchPath && to.Name != "all" || to.Current {
 		return
 	}
 	text := func(value string) source { return p.keep(constant{keyvalue.Datum{Data: []byte(value)}}).source }
@@ -38,14 +43,20 @@ func (p *planner) set(to sqltext.Setting) {
 	if !to.Reset && !to.Unknown {
 		value = text(to.Value)
 	}
-	p.setConfig(text(to.Name), value, text(strconv.FormatBool(to.Local)))
+	p.setConfig(text(searchPath), value, text(strconv.FormatBool(to.Local)))
 }
 
-// literalText returns the text of a constant that a body spells out.
-func (p *planner) literalText(s source) (text string, known bool) {
-	if s.slot > firstConstant {
-		return "", false
+// followPath comes after each statement of a body, since one that is running has resolved its names already.
+func (p *planner) followPath() {
+	if p.changedPath != nil {
+		p.path = NewPath(*p.changedPath, p.path.user, p.path.temporary)
 	}
-	value := p.plan.constants[firstConstant-s.slot]
-	return string(value.Data), !value.Null
+}
+
+// literalText returns the text of a constant that a body spells out, or "".
+func (p *planner) literalText(s source) string {
+	if s.slot > firstConstant {
+		return ""
+	}
+	return string(p.plan.constants[firstConstant-s.slot].Data)
 }

@@ -31,7 +31,7 @@ type write struct {
 // mayChange reports whether an UPDATE may give a column a new value.
 func (w *write) mayChange(column string) bool {
 	isPlain := func(c catalog.Column) bool { return c.Name == column && !c.Generated }
-	rewrites := func(body *plpgsql.Body) bool { return body == nil || writes(body, column) }
+	rewrites := func(body *plpgsql.Body) bool { return body == nil || body.ReturnsOther || writes(body, column) }
 	return slices.Contains(w.columns, column) || !slices.ContainsFunc(w.table.Columns, isPlain) || slices.ContainsFunc(w.rewriters, rewrites)
 }
 
@@ -198,7 +198,7 @@ func (w *write) forgetWritten(body *plpgsql.Body) {
 	if w.new.scan == nil {
 		return
 	}
-	isWritten := func(column string) bool { return writes(body, column) }
+	isWritten := func(column string) bool { return body.ReturnsOther || writes(body, column) }
 	w.new.nulls = slices.DeleteFunc(slices.Clone(w.new.nulls), isWritten)
 	for c, column := range w.new.scan.table.Columns {
 		found, at := w.new.facts.valuesOf(columnRef{w.new.scan, c})

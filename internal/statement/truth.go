@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
+	"google.golang.org/protobuf/proto"
 )
 
 // A truth is what is known of a condition before it runs. NOT negates it, AND takes the least and OR the greatest.
@@ -58,16 +59,38 @@ func truthOfSame(e *pg.A_Expr) truth {
 	return perhaps
 }
 
-// isUnchanged reports whether two expressions are OLD's and NEW's values of columns that the UPDATE leaves alone.
+// isUnchanged reports whether two expressions differ only in OLD and NEW, and name only columns that the UPDATE leaves alone.
 func (f *frame) isUnchanged(left, right *pg.Node) bool {
-	return f.update != nil && slices.EqualFunc(rowItems(left), rowItems(right), func(a, b *pg.Node) bool {
-		one, other := fieldsOf(a), fieldsOf(b)
-		if len(one) != 2 || len(other) != 2 || one[1] != other[1] {
-			return false
-		}
-		records := one[0] + " " + other[0]
-		return (records == "old new" || records == "new old") && !f.update.mayChange(one[1]) && !writes(f.body, one[1])
-	})
+	if f.update == nil {
+		return false
+	}
+	columns, unchanged := 0, true
+	spell := func(node *pg.Node) (tokens []string) {
+		walk(node, func(m proto.Message) bool {
+			tokens = append(tokens, string(m.ProtoReflect().Descriptor().Name()))
+			switch n := m.(type) {
+			case *pg.ColumnRef:
+				fields := names(n.Fields)
+				columns++
+				unchanged = unchanged && f.isLeftAlone(fields)
+				tokens = append(tokens, fields[1:]...)
+				return false
+			case *pg.String, *pg.Integer, *pg.Float, *pg.Boolean:
+				tokens = append(tokens, fmt.Sprint(n))
+			case *pg.SubLink, *pg.BoolExpr, *pg.NullTest, *pg.BooleanTest, *pg.MinMaxExpr:
+				unchanged = false // their tokens do not say all
+			}
+			return true
+		})
+		return tokens
+	}
+	return slices.Equal(spell(left), spell(right)) && unchanged && columns > 0
+}
+
+// isLeftAlone reports whether a name is that of a field of OLD or NEW which the UPDATE does not change.
+func (f *frame) isLeftAlone(fields []string) bool {
+	isField := len(fields) == 2 && (fields[0] == "old" || fields[0] == "new")
+	return isField && !f.update.mayChange(fields[1]) && !writes(f.body, fields[1])
 }
 
 // truthOfStatic decides a comparison of TG_OP, or one of its kin, with constants.

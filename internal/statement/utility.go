@@ -22,8 +22,11 @@ func (p *planner) utility(node *pg.Node) {
 		p.creates(n.CreateTableAsStmt.Into.Rel, n.CreateTableAsStmt.Into.OnCommit)
 	case *pg.Node_DeclareCursorStmt:
 		// Its rows are locked as they are fetched, which may be never.
-		first := len(p.plan.targets)
+		first, settings := len(p.plan.targets), len(p.plan.settings)
 		p.indirect(n.DeclareCursorStmt.Query)
+		for i := settings; i < len(p.plan.settings); i++ {
+			p.plan.settings[i].value = computed
+		}
 		if slices.ContainsFunc(p.plan.targets[first:], func(t *target) bool { return t.Origin != lock.Read }) {
 			p.plan.targets = p.plan.targets[:first]
 			p.miss(HiddenLocks)

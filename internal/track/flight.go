@@ -36,10 +36,8 @@ func (t *Tracker) MayCatch() bool {
 	return !known && t.running != nil && (t.running.catching > 0 || t.running.mayCatchAtCommit())
 }
 
-// ExpectsTimeout reports whether the server may be running a body that handles a lock timeout.
-func (t *Tracker) ExpectsTimeout() bool {
-	return t.running != nil && t.running.expectsTimeout && t.running.catching > 0
-}
+// BodySetsTimeout reports whether the running transaction has run a body that sets lock_timeout.
+func (t *Tracker) BodySetsTimeout() bool { return t.running != nil && t.running.bodySetsTimeout }
 
 func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 

@@ -96,7 +96,7 @@ func (t *Tracker) Sent(b *statement.Bound, v *Verdict, step *Step) {
 		txn.catching++
 	}
 	txn.catchesAtCommit = txn.catchesAtCommit || b.Plan.CatchesAtCommit
-	txn.expectsTimeout = txn.expectsTimeout || b.Plan.ExpectsTimeout
+	txn.bodySetsTimeout = txn.bodySetsTimeout || b.Plan.SetsTimeout
 
 	held := t.held(in)
 	audited := t.judges(txn, b.Plan)

@@ -49,7 +49,7 @@ type progress struct {
 
 	catching        int  // statements in flight that run a body with an exception handler
 	catchesAtCommit bool // a deferred trigger has one
-	expectsTimeout  bool // one of those bodies has had a handler for a lock timeout
+	bodySetsTimeout bool // a body has set lock_timeout
 
 	settingsBefore *overrides // the lasting settings at its start
 	settingsAfter  *overrides // and when its end was sent

@@ -50,6 +50,9 @@ func changeCases() map[string]bodyCase {
 		"early RETURN for the same value":  {columns + onB("", "IF NEW.id = OLD.id THEN RETURN NEW; END IF; "+lockA), traffic, ""},
 		"a trigger changes the column":     {inIf("NEW.note <> OLD.note") + before("NEW.note := 'x';"), traffic, store.Error},
 		"a trigger changes another column": {inIf("NEW.id <> OLD.id") + before("NEW.note := 'x';"), traffic, ""},
+		"a trigger returns another row":    {when("NEW.note <> OLD.note") + before("RETURN jsonb_populate_record(NEW, '{\"note\": \"x\"}');"), traffic, store.Error},
+		"the same with defaults":           {inIf("coalesce(NEW.note, 'x') <> coalesce(OLD.note, 'x')"), traffic, ""},
+		"different defaults":               {inIf("coalesce(NEW.note, 'x') <> coalesce(OLD.note, 'y')"), traffic, store.Error},
 		"another argument":                 {inIf("TG_ARGV[0] = 'y'"), traffic, ""},
 		"this argument":                    {inIf("TG_ARGV[1] = 'y'"), traffic, store.Error},
 		"other operations":                 {inIf("TG_OP = ANY (ARRAY['INSERT', 'DELETE'])"), traffic, ""},
@@ -73,6 +76,10 @@ func flowCases() map[string]bodyCase {
 	deletes := []string{"DELETE FROM orders WHERE id = 1; a1", "a1; " + item1}
 	return map[string]bodyCase{
 		"an arm that raises":               {f("IF k < 0 THEN " + lockB + " RAISE 'no'; END IF; " + lockA), againstOrder, ""},
+		"the statement after such an arm":  {f("IF k < 0 THEN " + lockB + " RAISE 'no'; END IF;"), []string{"SELECT f(1); a1", "a1; b1"}, ""},
+		"an EXIT past a RETURN":            {f(lockB + " <<l>> BEGIN EXIT l WHEN k > 0; RETURN; END; " + lockA), againstOrder, store.Error},
+		"a callee's search_path":           {tenant + function("g() RETURNS void", "SET LOCAL search_path = s;") + f(lockB+" PERFORM g(); "+lockA), againstOrder, ""},
+		"search_path under a condition":    {tenant + f("IF k > 0 THEN SET LOCAL search_path = s; END IF;"), []string{"b1; SELECT f(1); a1", "a1; b1"}, ""},
 		"an arm that only says so":         {f("IF k < 0 THEN " + lockB + " RAISE NOTICE 'no'; END IF; " + lockA), againstOrder, store.Error},
 		"a block that is rolled back":      {f("BEGIN " + lockB + " RAISE 'undo'; EXCEPTION WHEN others THEN NULL; END; " + lockA), againstOrder, ""},
 		"a gate whose handler raises":      {f(gate + " EXCEPTION WHEN lock_not_available THEN RAISE 'busy';"), gated, ""},

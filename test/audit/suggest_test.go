@@ -80,6 +80,18 @@ func TestASuggestionKeepsWhatIsConfigured(t *testing.T) {
 	db.Proxy(t, suggested+"mode: enforce\n").Connect(t).Must(traffic)
 }
 
+func TestASuggestionKeepsQuotesAndTellsSchemasApart(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, shop+`CREATE SCHEMA s CREATE TABLE a (id int PRIMARY KEY, n int); ALTER TABLE b ADD "Row Id" int`)
+	shadow := db.Proxy(t, `order: [a, {table: b, key: ['"Row Id" desc']}]`)
+	traffic := script("s.a1; c1; a1; b1")
+	shadow.Connect(t).Must(traffic)
+	suggested := run(t, 0, "suggest", "http://"+shadow.Admin)
+	testbed.Contains(t, suggested, `key: ['"Row Id" desc']`)
+	db.Proxy(t, suggested+"mode: enforce\n").Connect(t).Must(traffic)
+	run(t, 2, "suggest", "--since=-1h", "http://"+shadow.Admin)
+}
+
 func TestWhatEnforceWouldRejectIsForgottenToo(t *testing.T) {
 	t.Parallel()
 	p := testbed.NewDatabase(t, shop).Proxy(t, "order: [a, b]\nforget_after: 720h")

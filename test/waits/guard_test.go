@@ -111,6 +111,27 @@ func TestAHandlerOfOtherErrorsSparesNobody(t *testing.T) {
 	}
 }
 
+func TestAHandlerWithoutATimeoutLeavesGuardAVictim(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, tables)
+	p := db.Proxy(t, "mode: guard")
+	x := crossing{bump("t", 1), bump("t", 2), bump("t", 2), "DO 'BEGIN " + bump("t", 1) + "; EXCEPTION WHEN lock_not_available THEN NULL; END'"}
+	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); testbed.Code(ofA) != "40P01" || ofB != nil {
+		t.Errorf("got %v and %v", ofA, ofB)
+	}
+}
+
+func TestABlockWithOnlyTemporaryDDLHasNoTimeout(t *testing.T) {
+	t.Parallel()
+	c := testbed.NewDatabase(t, tables+"CREATE TABLE seen (timeout text)").Proxy(t, "mode: enforce").Connect(t)
+	const note = "INSERT INTO seen VALUES (current_setting('lock_timeout'));"
+	c.Must("DO $$BEGIN CREATE TEMP TABLE own (i int); CREATE INDEX ON own (i); " + note + " END$$")
+	c.Must("DO $$BEGIN CREATE INDEX ON u (v); " + note + " END$$")
+	if got := c.Value("SELECT string_agg(timeout, ' ') FROM seen"); got != "0 2s" {
+		t.Errorf("the timeouts were %s", got)
+	}
+}
+
 func TestAPartyWithAShortTimeoutFailsNoOther(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{Settings: []string{"deadlock_timeout = 1h"}}), tables+`

@@ -44,7 +44,24 @@ func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
 		return
 	}
 	c.written[i] = true
-	l := c.listings[i]
+	writeListing(out, c.listings[i], guess)
+}
+
+// writeFor writes the entry of a table. If a later table has the same entry, by a bare name, this one gets its own.
+func (c configuredOrder) writeFor(out *strings.Builder, s *store.State, tables []string, guess string) {
+	t := s.Tables[tables[0]]
+	i := c.find(t)
+	sharesEntry := func(name string) bool { return s.Tables[name].Name == t.Name && c.find(s.Tables[name]) == i }
+	if !slices.ContainsFunc(tables[1:], sharesEntry) {
+		c.write(out, i, guess)
+		return
+	}
+	own := c.listings[i]
+	own.Table = sqltext.Identifier(t.Schema) + "." + sqltext.Identifier(t.Name)
+	writeListing(out, own, guess)
+}
+
+func writeListing(out *strings.Builder, l store.Listing, guess string) {
 	if len(l.Key) == 0 && !isExempt(l) && guess == "" {
 		fmt.Fprintf(out, "  - %s\n", scalar(l.Table))
 		return
@@ -52,7 +69,7 @@ func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
 	fmt.Fprintf(out, "  - table: %s\n", scalar(l.Table))
 	var columns []string
 	for _, column := range l.Key {
-		name := sqltext.Identifier(column.Name)
+		name := column.Name // as it was typed
 		if column.Descending {
 			name += " desc"
 		}

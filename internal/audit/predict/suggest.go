@@ -36,7 +36,7 @@ func Suggest(s *store.State) string {
 
 	var entries strings.Builder
 	changes := 0
-	for _, name := range order.Tables {
+	for i, name := range order.Tables {
 		listed := configured.find(s.Tables[name])
 		var entry entry
 		if listed < 0 || !isExempt(configured.listings[listed]) {
@@ -48,7 +48,7 @@ func Suggest(s *store.State) string {
 		})
 		changes += writeChanges(s, &entries, against)
 		if listed >= 0 {
-			configured.write(&entries, listed, entry.guardedBy)
+			configured.writeFor(&entries, s, order.Tables[i:], entry.guardedBy)
 		} else {
 			entry.write(&entries)
 		}

@@ -138,7 +138,7 @@ func (rec *Recorder) note(held policy.Held, r Request) int {
 	case wait == need.Now && !rows.MaybeFound:
 		rec.noteWait(held, r, at, &rows, earlier.exists)
 	}
-	if !s.deferred && r.Origin != lock.Recheck {
+	if !s.deferred && r.Origin != lock.Recheck && (r.Via == nil || !r.Via.Undone) {
 		rec.hold(at, r)
 	}
 	return at

@@ -4,6 +4,7 @@ SELECT json_build_object('Routines', json_agg(json_build_object(
     'Revision', CASE WHEN p.prosqlbody IS NOT NULL THEN p.xmin::text END,
     'Optional', p.pronargdefaults, 'Variadic', p.provariadic <> 0, 'Strict', p.proisstrict, 'ReturnsSet', p.proretset,
     'SearchPath', (SELECT substr(setting, 13) FROM unnest(p.proconfig) setting WHERE setting LIKE 'search\_path=%'),
+    'SetsTimeout', EXISTS (SELECT FROM unnest(p.proconfig) setting WHERE setting LIKE 'lock\_timeout=%'),
     -- A procedure's call has a place for its OUT parameters too.
     'Parameters', (
       SELECT json_agg(json_build_object('Name', a.name, 'Type', a.type::int8) ORDER BY a.place)
