@@ -15,6 +15,9 @@ const (
 	BodyQuery                // the SQL of the function with an OID that was written in the standard's form; Name is its revision
 	TriggerQuery             // the CREATE TRIGGER of the trigger with an OID; Name is its revision
 	UserType                 // the enums and domains with a name, in any schema
+	// plainlyDefined is a way to read Defined for a table with only columns and keys. The server plans its query in a third
+	// of the time, which counts because making or dropping any schema has it plan every query again.
+	plainlyDefined
 	kindCount
 )
 
@@ -29,13 +32,14 @@ type Key struct {
 // A Definition is the answer to a key, in the field for its kind. The zero value says that there is no such thing.
 // It is not changed once read.
 type Definition struct {
-	Named     *Summary
-	Relation  *Relation
-	ViewQuery string // or the body of a function, or the definition of a trigger
-	Namesakes []Summary
-	Exists    bool // of a schema or a function
-	Routines  []Routine
-	Types     []Type
+	Named      *Summary
+	SeemsPlain bool // of a name: see plainlyDefined
+	Relation   *Relation
+	ViewQuery  string // or the body of a function, or the definition of a trigger
+	Namesakes  []Summary
+	Exists     bool // of a schema or a function
+	Routines   []Routine
+	Types      []Type
 }
 
 // A Summary says what a name stands for. For an index, it describes the table.

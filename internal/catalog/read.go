@@ -61,17 +61,21 @@ func (c *Catalog) read(ctx context.Context, conn *own.Conn, keys []Key, withPare
 	var answers []answer
 	defer func() { c.endRead(answers) }()
 	asked := map[Key]bool{}
+	plain := map[Key]bool{}
 	for round := 0; len(keys) > 0; round++ {
 		for _, key := range keys {
 			asked[key] = true
 		}
-		found, err := lookUp(ctx, conn, keys)
+		found, err := lookUpPlainFirst(ctx, conn, keys, plain)
 		if err != nil {
 			return fmt.Errorf("reading the catalog: %w", err)
 		}
 		answers = append(answers, found...)
 		keys = nil
 		for _, a := range found {
+			if a.SeemsPlain {
+				plain[Key{Kind: Defined, OID: a.Named.OID}] = true
+			}
 			for _, key := range a.leadsTo(withParents && round < 2) {
 				if !asked[key] && !c.isCurrent(key) {
 					asked[key] = true
@@ -172,6 +176,33 @@ func (c *Catalog) setFailing(failing bool) {
 
 func summaryDigest(s *Summary) uint64 { return maphash.Comparable(seed, *s) }
 
+// lookUpPlainFirst is lookUp, but tries the short query on the tables that seem plain.
+func lookUpPlainFirst(ctx context.Context, conn *own.Conn, keys []Key, plain map[Key]bool) ([]answer, error) {
+	var tried, rest []Key
+	for _, key := range keys {
+		if plain[key] {
+			tried = append(tried, Key{Kind: plainlyDefined, OID: key.OID})
+		} else {
+			rest = append(rest, key)
+		}
+	}
+	found, err := lookUp(ctx, conn, tried)
+	if err != nil {
+		return nil, err
+	}
+	var answers []answer
+	for _, a := range found {
+		a.key.Kind = Defined
+		if a.Relation == nil {
+			rest = append(rest, a.key)
+		} else {
+			answers = append(answers, a)
+		}
+	}
+	found, err = lookUp(ctx, conn, rest)
+	return append(answers, found...), err
+}
+
 // lookUp asks for each kind of key in one query. A name that is not ASCII goes by itself, since the server may be unable to spell it.
 func lookUp(ctx context.Context, conn *own.Conn, keys []Key) (answers []answer, err error) {
 	var groups [kindCount][]Key
@@ -216,6 +247,10 @@ func lookUpAlike(ctx context.Context, conn *own.Conn, keys []Key) ([]answer, err
 		}
 		if err := json.Unmarshal(row, &a.Definition); err != nil {
 			return nil, err
+		}
+		if a.Relation != nil {
+			// Two queries read these, and must give one digest.
+			row, _ = json.Marshal(a.Relation) // it has just been decoded
 		}
 		a.digest = maphash.Bytes(seed, row)
 		if a.Named != nil {

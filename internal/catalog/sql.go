@@ -42,6 +42,10 @@ var fragments = template.FuncMap{
 	"usable": fragment(`%[1]s.relkind IN ('r', 'p', 'v', 'm', 'f', 'S') AND %[1]s.relpersistence <> 't'
 		AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'pg_toast')`),
 
+	// Foreign keys are triggers, at both ends.
+	"plain": fragment(`%[1]s.relkind = 'r' AND %[1]s.relchecks = 0
+		AND NOT (%[1]s.relhastriggers OR %[1]s.relhasrules OR %[1]s.relrowsecurity OR %[1]s.relhassubclass OR %[1]s.relispartition)`),
+
 	// A function's language is C or internal if its OID is 13 or 12.
 	"mayLock": fragment(`%[1]s.oid >= 16384 AND %[1]s.prolang NOT IN (12, 13)`),
 
@@ -101,16 +105,17 @@ func perKey(file string) string {
 
 var (
 	lookupSQL = [kindCount]string{
-		Named:        perKey("named.sql"),
-		Defined:      perKey("relation.sql"),
-		ViewQuery:    perKey("view.sql"),
-		Namesakes:    perKey("namesakes.sql"),
-		Schema:       perKey("schema.sql"),
-		Function:     perKey("function.sql"),
-		Routines:     perKey("routines.sql"),
-		BodyQuery:    perKey("body.sql"),
-		TriggerQuery: perKey("trigger.sql"),
-		UserType:     perKey("type.sql"),
+		Named:          perKey("named.sql"),
+		Defined:        perKey("relation.sql"),
+		plainlyDefined: perKey("plain.sql"),
+		ViewQuery:      perKey("view.sql"),
+		Namesakes:      perKey("namesakes.sql"),
+		Schema:         perKey("schema.sql"),
+		Function:       perKey("function.sql"),
+		Routines:       perKey("routines.sql"),
+		BodyQuery:      perKey("body.sql"),
+		TriggerQuery:   perKey("trigger.sql"),
+		UserType:       perKey("type.sql"),
 	}
 	inventorySQL = expand("inventory.sql")
 	stampSQL     = expand("stamp.sql")

@@ -1,4 +1,4 @@
-SELECT json_build_object('Named', json_build_object(
+SELECT json_build_object('SeemsPlain', {{plain "r"}}, 'Named', json_build_object(
     'OID', r.oid::int8, 'Root', {{root "r"}}, 'Schema', n.nspname, 'Name', r.relname, 'Kind', r.relkind, 'Index', r.oid <> c.oid))
 FROM pg_namespace n
 JOIN pg_class c ON c.relname = wanted.name AND c.relnamespace = n.oid

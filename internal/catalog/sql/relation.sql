@@ -22,22 +22,6 @@ SELECT json_build_object('Relation', json_build_object(
   'Rules', EXISTS (SELECT FROM pg_rewrite WHERE ev_class = r.oid AND ev_type <> '1'),
   -- This is here only to differ once a view has been replaced.
   'Revision', (SELECT xmin::text FROM pg_rewrite WHERE ev_class = r.oid AND ev_type = '1'),
-  'Columns', (
-    SELECT json_agg(json_build_object(
-      'Name', a.attname, 'Type', a.atttypid::int8,
-      'StartsNull', NOT a.atthasdef AND a.attidentity = '' AND a.atttypid < 10000,
-      'Generated', a.attgenerated <> '',
-      'UserType', CASE WHEN a.atttypid >= 10000 THEN {{type "a.atttypid"}} END,
-      'Linguistic', a.attcollation <> 0 AND (SELECT NOT {{bytewise "c"}} FROM pg_collation c WHERE c.oid = a.attcollation),
-      'Fuzzy', a.attcollation >= 16384 AND (SELECT NOT collisdeterministic FROM pg_collation WHERE oid = a.attcollation)) ORDER BY a.attnum)
-    FROM pg_attribute a WHERE a.attrelid = r.oid AND a.attnum > 0 AND NOT a.attisdropped AND r.relkind <> 'S'),
-  'Keys', (
-    SELECT json_agg(json_build_object(
-      'Name', (SELECT relname FROM pg_class WHERE oid = i.indexrelid), 'Primary', i.indisprimary,
-      'Loose', NOT i.indimmediate OR i.indpred IS NOT NULL,
-      'Columns', {{columns "i.indrelid" "(i.indkey::int2[])[:i.indnkeyatts - 1]"}})
-      ORDER BY NOT i.indisprimary, i.indpred IS NOT NULL, i.indexrelid)
-    FROM pg_index i WHERE i.indrelid = r.oid AND i.indisunique AND i.indisvalid AND i.indexprs IS NULL),
   'ForeignKeys', (SELECT json_agg({{foreignKey "f"}} ORDER BY f.oid) FROM own_keys f),
   'Referrers', (SELECT json_agg({{foreignKey "f"}} ORDER BY f.conrelid, f.oid) FROM referrers f),
   'Owners', ARRAY(SELECT DISTINCT {{parent "f"}} FROM own_keys f ORDER BY 1),
@@ -67,10 +51,6 @@ SELECT json_build_object('Relation', json_build_object(
     SELECT json_agg({{routine "f.oid"}} ORDER BY o.conname, f.oid)
     FROM pg_constraint o, LATERAL (SELECT DISTINCT refobjid FROM {{dependencies "pg_constraint" "o.oid" "pg_proc"}} OFFSET 0) f (oid)
     WHERE o.conrelid = r.oid AND o.contype = 'c'),
-  'Defaults', (
-    SELECT json_agg(json_build_object('Function', {{routine "f.oid"}},
-      'Column', (SELECT attname FROM pg_attribute WHERE attrelid = r.oid AND attnum = o.adnum)) ORDER BY o.adnum, f.oid)
-    FROM pg_attrdef o, LATERAL (SELECT refobjid FROM {{dependencies "pg_attrdef" "o.oid" "pg_proc"}} OFFSET 0) f (oid)
-    WHERE o.adrelid = r.oid)))
+  {{template "parts" true}}))
 FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace
 WHERE r.oid = wanted.oid AND {{usable "r"}}
