@@ -64,7 +64,7 @@ func TestTwoReplicasBehindHAProxy(t *testing.T) {
 	}, "haproxy", "-db", "-f")
 	through := func(p *testbed.Proxy) (c *testbed.Conn) {
 		testbed.Eventually(t, "a client reaches the replica", func() bool {
-			c = balancer.Connect(t)
+			c = balancer.Connect(t, "deadlock_timeout=1h") // only guard can end a deadlock
 			c.Must("BEGIN; " + book(20))
 			p.Token = "shared"
 			_, open := p.Get("/api/transactions")
@@ -82,13 +82,16 @@ func TestTwoReplicasBehindHAProxy(t *testing.T) {
 	cancels(t, db, first) // the request goes to the replica with fewer connections, which is the other
 	second := through(b)
 	// On a busy machine a replica may miss its 80 ms.
+	var deadlocks float64
 	testbed.Eventually(t, "a deadlock is explained in full", func() bool {
+		deadlocks++
 		detail := cross(t, first, second)
 		return strings.Contains(detail, "site a") && strings.Contains(detail, "site b")
 	})
-	if n := a.Metric(`pglockorder_deadlocks_total{source="proxy"`) + b.Metric(`pglockorder_deadlocks_total{source="proxy"`); n != 0 {
-		t.Errorf("guard broke %v cycles that it cannot have seen whole", n)
-	}
+	testbed.Eventually(t, "each deadlock is counted once, as broken by guard", func() bool {
+		const broken = `pglockorder_deadlocks_total{source="proxy"`
+		return a.Metric(broken)+b.Metric(broken) == deadlocks
+	})
 	testbed.Lacks(t, a.Log.String()+b.Log.String(), "connection refused")
 
 	a.Stop()
