@@ -5,7 +5,6 @@ import (
 	"io"
 	"sync/atomic"
 	"syscall"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -28,13 +27,14 @@ type link struct {
 
 type side struct {
 	Leg
-	link    *link
-	fd      int
-	watched uint32
-	pending []byte // bytes that the socket would not take yet
-	batched bool   // it has a send in the loop's batch
-	ended   bool   // nothing more can be read
-	broken  bool   // nothing more can be written
+	link      *link
+	fd        int
+	watched   uint32
+	pending   []byte // bytes that the socket would not take yet
+	batched   bool   // it has a send in the loop's batch
+	streaming bool   // its last read was large, so the next is not batched
+	ended     bool   // nothing more can be read
+	broken    bool   // nothing more can be written
 }
 
 // newLink takes two sockets out of the runtime's poller, which would otherwise wake for them too.
@@ -80,12 +80,6 @@ func (s *side) wants(reading bool) (events uint32) {
 		events |= unix.EPOLLOUT
 	}
 	return events
-}
-
-// receive skips the scheduler's bookkeeping, since the sockets never block.
-func receive(fd int, buffer []byte) (int, unix.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)), 0, 0, 0)
-	return int(n), errno
 }
 
 // write sends and empties one of the loop's output buffers.

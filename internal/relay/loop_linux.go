@@ -22,6 +22,7 @@ type loop struct {
 	encrypted           []byte
 	out                 Output
 	batch               batch
+	readBatch           readBatch
 	served              []*link // those served in this round
 
 	mu      sync.Mutex
@@ -98,6 +99,7 @@ func (l *loop) run() {
 				signalled = signalled || int(e.Fd) == l.eventFD
 			}
 		}
+		l.readBatched()
 		// Messages come last, so that no event of this round can be taken for a new link with the same descriptor.
 		l.endRound()
 		if signalled && !l.readInbox() {
@@ -164,6 +166,7 @@ func (l *loop) adopt(k *link) {
 	if l.received == nil {
 		l.received = make([]byte, readSize)
 		l.decrypted = make([]byte, readSize)
+		l.readBatch.buffer = make([]byte, maxBatchedReads*batchedReadSize)
 	}
 	for _, s := range k.both() {
 		for len(l.sides) <= s.fd {
@@ -219,23 +222,15 @@ func (l *loop) watch(s *side, events uint32) {
 	}
 }
 
-// serve makes one read of a socket, so that a busy one cannot keep the loop from the others.
+// serve handles what epoll says of a socket. An error or a hang-up counts for both reading and writing.
 func (l *loop) serve(s *side, events uint32) {
-	k := s.link
-	l.out.State = k.state
 	if events&^unix.EPOLLOUT != 0 && s.watched&unix.EPOLLIN != 0 {
-		switch n, errno := receive(s.fd, l.received); {
-		case errno == unix.EAGAIN || errno == unix.EINTR:
-		case errno != 0 || n == 0:
-			l.ended(s, errno == 0)
-		default:
-			l.deliver(s, l.received[:n])
-		}
+		l.read(s)
 	}
 	if events&^unix.EPOLLIN != 0 {
 		l.batch.add(s, nil)
+		l.noteServed(s.link)
 	}
-	l.collect(k)
 }
 
 // collect takes the machine's output.
@@ -243,6 +238,10 @@ func (l *loop) collect(k *link) {
 	k.state = l.out.State
 	l.write(&k.server, &l.out.ToServer)
 	l.write(&k.client, &l.out.ToClient)
+	l.noteServed(k)
+}
+
+func (l *loop) noteServed(k *link) {
 	if !k.served {
 		k.served = true
 		l.served = append(l.served, k)

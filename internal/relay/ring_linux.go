@@ -10,12 +10,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The parts of linux/io_uring.h that sending needs.
+// The parts of linux/io_uring.h that sending and receiving need.
 const (
-	opSend           = 26
 	enterGetEvents   = 1
 	featureSingleMap = 1
 	entriesOffset    = 0x10000000
+)
+
+type opcode uint8
+
+const (
+	opSend    opcode = 26
+	opReceive opcode = 27
 )
 
 type ringParameters struct {
@@ -32,7 +38,7 @@ type ringParameters struct {
 }
 
 type submission struct {
-	opcode        uint8
+	opcode        opcode
 	fd            int32
 	_, address    uint64
 	length, flags uint32
@@ -46,8 +52,8 @@ type completion struct {
 	_      uint32
 }
 
-// A ring is an io_uring that makes several sends in one system call. Each send wakes a process, which may take the
-// core as soon as the call returns, so this saves context switches more than calls. Its sends never wait.
+// A ring is an io_uring that makes several transfers in one system call. Each send wakes a process, which may take the
+// core as soon as the call returns, so this saves context switches as well as calls. Its transfers never wait.
 type ring struct {
 	fd                         int
 	maps                       [2][]byte
@@ -87,8 +93,8 @@ func newRing(size int) (r *ring, err error) {
 		order[i] = i
 	}
 
-	trial := []send{{fd: -1, data: []byte{0}}}
-	if r.submit(trial) != 1 || trial[0].errno != unix.EBADF {
+	trial := []transfer{{fd: -1, data: []byte{0}}}
+	if r.submit(opSend, trial) != 1 || trial[0].errno != unix.EBADF {
 		r.close()
 		return nil, fmt.Errorf("io_uring cannot send: %w", errors.ErrUnsupported)
 	}
@@ -104,17 +110,17 @@ func (r *ring) close() {
 	closeAll(r.fd)
 }
 
-// submit tries at most as many sends as the ring's size, and returns how many of the first have their outcome.
-func (r *ring) submit(sends []send) (tried int) {
+// submit tries at most as many transfers as the ring's size, and returns how many of the first have their outcome.
+func (r *ring) submit(op opcode, transfers []transfer) (tried int) {
 	first := r.submitted.Load()
-	for i, p := range sends {
+	for i, t := range transfers {
 		r.submissions[(first+uint32(i))%uint32(len(r.submissions))] = submission{
-			opcode: opSend, fd: int32(p.fd), address: uint64(uintptr(unsafe.Pointer(&p.data[0]))), length: uint32(len(p.data)),
+			opcode: op, fd: int32(t.fd), address: uint64(uintptr(unsafe.Pointer(&t.data[0]))), length: uint32(len(t.data)),
 			flags: unix.MSG_NOSIGNAL | unix.MSG_DONTWAIT, id: uint64(i),
 		}
 	}
-	r.submitted.Store(first + uint32(len(sends)))
-	if n, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(len(sends)), 0, 0, 0, 0); errno == 0 {
+	r.submitted.Store(first + uint32(len(transfers)))
+	if n, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(len(transfers)), 0, 0, 0, 0); errno == 0 {
 		tried = int(n)
 	}
 	r.submitted.Store(first + uint32(tried)) // the rest are withdrawn
@@ -126,11 +132,11 @@ func (r *ring) submit(sends []send) (tried int) {
 		}
 		c := r.completions[seen%uint32(len(r.completions))]
 		// The result is a count of bytes, or a negated errno.
-		sends[c.id].sent = int(max(c.result, 0))
-		sends[c.id].errno = unix.Errno(max(-c.result, 0))
+		transfers[c.id].moved = int(max(c.result, 0))
+		transfers[c.id].errno = unix.Errno(max(-c.result, 0))
 		seen++
 		r.seen.Store(seen)
 	}
-	runtime.KeepAlive(sends)
+	runtime.KeepAlive(transfers)
 	return tried
 }

@@ -1,11 +1,5 @@
 package relay
 
-import (
-	"unsafe"
-
-	"golang.org/x/sys/unix"
-)
-
 const (
 	// maxEvents bounds the sockets that a loop serves in one round, and maxBatchedSends its sends that wait for the round's end.
 	maxEvents       = 128
@@ -14,19 +8,10 @@ const (
 	maxBatchedSize = 4 << 10
 )
 
-// A send is one write to a socket, with its outcome.
-type send struct {
-	to    *side
-	fd    int
-	data  []byte
-	sent  int
-	errno unix.Errno
-}
-
 // A batch collects a round's small sends, at most one for each socket.
 type batch struct {
 	ring  *ring // nil if sends are made one by one
-	sends []send
+	sends []transfer
 	bytes []byte
 }
 
@@ -39,52 +24,45 @@ func (b *batch) add(s *side, data []byte) {
 	case s.broken || len(data)+len(s.pending) == 0:
 		s.pending = nil
 	case len(s.pending) > 0:
-		p := send{to: s, fd: s.fd, data: append(s.pending, data...)}
-		p.transmit()
-		s.pending = p.rest()
+		write := s.transfer(append(s.pending, data...))
+		write.send()
+		s.pending = write.unsent()
 	case b.ring != nil && len(data) <= maxBatchedSize:
 		b.bytes = append(b.bytes, data...)
-		b.sends = append(b.sends, send{to: s, fd: s.fd, data: b.bytes[len(b.bytes)-len(data):]})
+		b.sends = append(b.sends, s.transfer(b.bytes[len(b.bytes)-len(data):]))
 		s.batched = true
 	default:
-		p := send{to: s, fd: s.fd, data: data}
-		p.transmit()
-		s.pending = append([]byte(nil), p.rest()...)
+		write := s.transfer(data)
+		write.send()
+		s.pending = append([]byte(nil), write.unsent()...)
 	}
 }
 
 func (b *batch) flush() {
 	tried := 0
 	if len(b.sends) > 1 {
-		tried = b.ring.submit(b.sends)
+		tried = b.ring.submit(opSend, b.sends)
 	}
 	for i := range b.sends {
-		p := &b.sends[i]
+		write := &b.sends[i]
 		if i >= tried {
-			p.transmit()
+			write.send()
 		}
-		p.to.pending = append([]byte(nil), p.rest()...)
-		p.to.batched = false
+		write.side.pending = append([]byte(nil), write.unsent()...)
+		write.side.batched = false
 	}
 	clear(b.sends)
 	b.sends = b.sends[:0]
 	b.bytes = b.bytes[:0]
 }
 
-// transmit skips the scheduler's bookkeeping, since the sockets never block.
-func (p *send) transmit() {
-	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(p.fd), uintptr(unsafe.Pointer(&p.data[0])), uintptr(len(p.data)), unix.MSG_NOSIGNAL, 0, 0)
-	p.errno = errno
-	if errno == 0 {
-		p.sent = int(n)
+// unsent returns what the socket may take later, and marks a socket that never will.
+func (t *transfer) unsent() []byte {
+	if t.errno != 0 && !t.mayRetry() {
+		t.side.broken = true
 	}
-}
-
-// rest returns what the socket may take later, and marks a socket that never will.
-func (p *send) rest() []byte {
-	p.to.broken = p.to.broken || p.errno != 0 && p.errno != unix.EAGAIN && p.errno != unix.EINTR
-	if p.to.broken || p.sent == len(p.data) {
+	if t.side.broken || t.moved == len(t.data) {
 		return nil
 	}
-	return p.data[p.sent:]
+	return t.data[t.moved:]
 }
