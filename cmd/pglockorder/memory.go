@@ -10,7 +10,12 @@ import (
 // limitGarbage makes the collector run sooner than by default, when as much again as is live could lie unused.
 // Most of the heap stays: connections, plans and the audit. So garbage gets the room that one tick fills, within bounds.
 func limitGarbage(ctx context.Context) {
-	const mostRoom, leastPercent, usualPercent = 10 << 20, 8, 100
+	const (
+		leastRoom    = 1 << 20
+		mostRoom     = 10 << 20
+		leastPercent = 8
+		usualPercent = 100
+	)
 	heap := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/heap/allocs:bytes"}}
 	tick := time.NewTicker(time.Second / 4)
 	defer tick.Stop()
@@ -23,7 +28,7 @@ func limitGarbage(ctx context.Context) {
 		}
 		metrics.Read(heap)
 		live, allocated := heap[0].Value.Uint64(), heap[1].Value.Uint64()
-		room := min(allocated-allocatedBefore, mostRoom)
+		room := min(max(allocated-allocatedBefore, leastRoom), mostRoom)
 		allocatedBefore = allocated
 		if percent := min(max(100*room/(live+1), leastPercent), usualPercent); percent != present {
 			debug.SetGCPercent(int(percent))

@@ -120,5 +120,9 @@ func BenchmarkIdleMemory(b *testing.B) {
 		return residentKilobytes(b, p.Process.Process.Pid, "VmRSS")
 	}
 	before := residentAfter(1)
-	b.ReportMetric((residentAfter(connections)-before)/connections, "KB/connection")
+	halfway := residentAfter(connections / 2)
+	after := residentAfter(connections / 2)
+	b.ReportMetric((after-before)/connections, "KB/connection")
+	// The first half also pays for what the latest connections leave for a moment: garbage, and finished transactions.
+	b.ReportMetric((after-halfway)/(connections/2), "KB/further-connection")
 }
