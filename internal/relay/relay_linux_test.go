@@ -110,6 +110,63 @@ func TestNoByteIsLostOrMoved(t *testing.T) {
 	}
 }
 
+// A stalling copier holds up its loop at its first piece, so that the next round finds every other socket ready.
+type stalling struct {
+	copier
+	reached chan struct{}
+	release chan struct{}
+}
+
+func (s *stalling) FromClient(data []byte, out *Output) {
+	close(s.reached)
+	<-s.release
+	s.copier.FromClient(data, out)
+}
+
+func TestReadsOfOneRoundStayApart(t *testing.T) {
+	driver, err := newLoops(1, true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer driver.Close()
+	relay := func(m Machine) (client, server *net.UnixConn) {
+		front, back := narrowPair(t), narrowPair(t)
+		t.Cleanup(func() { _ = errors.Join(front[0].Close(), back[1].Close()) })
+		driver.Relay(Leg{Socket: NewSocket(front[1])}, Leg{Socket: NewSocket(back[0])}, m)
+		return front[0], back[1]
+	}
+	write := func(conn *net.UnixConn, data []byte) {
+		err := conn.SetWriteBuffer(4 * len(data))
+		if _, writeErr := conn.Write(data); err != nil || writeErr != nil {
+			t.Error(err, writeErr)
+		}
+	}
+	const links = 2*maxBatchedReads + 1
+	var clients, servers [links]*net.UnixConn
+	for i := range links {
+		clients[i], servers[i] = relay(&copier{moved: func() {}})
+	}
+	stall := &stalling{copier{moved: func() {}}, make(chan struct{}), make(chan struct{})}
+	last, _ := relay(stall)
+	write(last, []byte{0})
+	<-stall.reached
+
+	sizes := []int{1, batchedReadSize - 1, batchedReadSize, batchedReadSize + 1, readSize + batchedReadSize}
+	var sent [links][]byte
+	for i := range links {
+		sent[i] = make([]byte, sizes[i%len(sizes)])
+		_, _ = rand.NewChaCha8([32]byte{byte(i)}).Read(sent[i])
+		write(clients[i], sent[i])
+	}
+	close(stall.release)
+	for i := range links {
+		got := make([]byte, len(sent[i]))
+		if _, err := io.ReadFull(servers[i], got); err != nil || !bytes.Equal(got, sent[i]) {
+			t.Errorf("link %d did not get its own %d bytes: %v", i, len(got), err)
+		}
+	}
+}
+
 // A greeter holds bytes for the client from before it started.
 type greeter struct {
 	copier
