@@ -198,7 +198,10 @@ func TestWhatGuardBreaksDoesDeadlock(t *testing.T) {
 	p := db.Proxy(t, "mode: guard")
 	broken := 0
 	for _, s := range examples(rapid.OneOf(schedules(anyTransaction(promised[:3])), schedules(anyTransaction(anySpelling)))) {
+		// On a busy machine, the server's short timeout would end each cycle before guard has looked.
+		db.Admin.Must("ALTER DATABASE " + db.Name + " SET deadlock_timeout = '5s'")
 		failures := s.play(t, db, p.Endpoint)
+		db.Admin.Must("ALTER DATABASE " + db.Name + " RESET deadlock_timeout")
 		if at := firstWith("40P01", failures); at >= 0 && failures[at].Routine == "pglockorder" {
 			if broken++; firstWith("40P01", s.play(t, db, db.Endpoint)) < 0 {
 				t.Fatalf("%v was broken at turn %d, but runs through directly:\n%s", s, at+1, failures[at].Detail)
