@@ -19,6 +19,7 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/deadlock"
+	"pglockorder/internal/event"
 )
 
 const (
@@ -93,7 +94,7 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 			return
 		}
 		for _, d := range dossiers {
-			if d != nil && slices.Contains(pids, d.PID) && d.Import(cfg.Values) {
+			if slices.Contains(pids, d.PID) {
 				found[d.PID] = d
 			}
 		}
@@ -111,7 +112,7 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 			for _, host := range hosts[:min(len(hosts), maxReplicas)] {
 				ask(func() {
 					from := &url.URL{Scheme: "http", Host: net.JoinHostPort(host, port), Path: partiesPath, RawQuery: query.Encode()}
-					dossiers, err := p.fetch(ctx, from, cfg.AdminToken)
+					dossiers, err := p.fetch(ctx, from, cfg)
 					note(from.Host, dossiers, err)
 				})
 			}
@@ -124,12 +125,17 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 	return found
 }
 
-func (p *Peers) fetch(ctx context.Context, from *url.URL, token string) (dossiers []*deadlock.Dossier, err error) {
-	body, err := get(ctx, p.transport, from, token)
+// fetch returns the sound dossiers of one replica's answer.
+func (p *Peers) fetch(ctx context.Context, from *url.URL, cfg *config.Config) (dossiers []*deadlock.Dossier, err error) {
+	asked := event.Now()
+	body, err := get(ctx, p.transport, from, cfg.AdminToken)
 	if err != nil {
 		return nil, err
 	}
 	defer body.Close()
-	err = json.NewDecoder(io.LimitReader(body, maxDossiers)).Decode(&dossiers)
-	return dossiers, err
+	copied := deadlock.Span{From: asked, To: event.Now()}
+	if err := json.NewDecoder(io.LimitReader(body, maxDossiers)).Decode(&dossiers); err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(dossiers, func(d *deadlock.Dossier) bool { return d == nil || !d.Import(cfg.Values, copied) }), nil
 }

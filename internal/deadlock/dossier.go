@@ -20,13 +20,16 @@ type Dossier struct {
 	Statements []Statement `json:"statements"`
 	Locks      []Lock      `json:"locks"`
 
-	view event.View
-	// victimSent is the age of the victim's statement. Whatever waited in its cycle was answered since.
-	victimSent time.Duration
+	view   event.View
+	copied Span
+	cycle  *Span // when the cycle that it is to explain stood, if that is known
 }
 
 // session stands, as a Statement's Transaction, for the locks that outlive transactions.
 const session = 0
+
+// unknownAge stands, as a Statement's Sent, for a Parse that has not been answered.
+const unknownAge = time.Nanosecond
 
 // A Statement is a statement of a dossier. Times are ages at the moment of the copy; 0 means not yet.
 type Statement struct {
@@ -121,8 +124,8 @@ func (d *Dossier) mayHaveTakenEarlier(held Lock) bool {
 func (p *Party) Dossier() *Dossier {
 	p.Lock()
 	defer p.Unlock()
-	d := &Dossier{Client: p.Tracker.Client, view: p.Tracker.View}
 	now := event.Now()
+	d := &Dossier{Client: p.Tracker.Client, view: p.Tracker.View, copied: Span{From: now, To: now}}
 	d.add(p.Tracker.SessionLocks(), session, 0, now)
 	recent := p.Tracker.Recent()
 	for i, t := range []*track.Ledger{recent[0], recent[1], p.Tracker.Running()} {
@@ -133,7 +136,7 @@ func (p *Party) Dossier() *Dossier {
 	// A statement takes its tables' locks as it is parsed, before the ledger hears of it.
 	if sql := p.Parsing(); sql != nil && d.sent() == 0 {
 		parsed := &lock.Statement{Number: p.Tracker.Statements() + 1, At: now, Text: sqltext.Redact(nil, sql, d.view.Dialect)}
-		d.Statements = append(d.Statements, Statement{Transaction: len(recent) + 1, Sent: 1, Hidden: true, source: parsed})
+		d.Statements = append(d.Statements, Statement{Transaction: len(recent) + 1, Sent: unknownAge, Hidden: true, source: parsed})
 	}
 	return d
 }
@@ -257,8 +260,9 @@ func (d *Dossier) Export() *Dossier {
 	return d
 }
 
-// Import readies a replica's dossier for use, and reports whether it is sound.
-func (d *Dossier) Import(values config.Values) bool {
+// Import readies a replica's dossier, which was copied within a span, for use, and reports whether it is sound.
+func (d *Dossier) Import(values config.Values, copied Span) bool {
+	d.copied = copied
 	d.view.Values = values
 	for i := range d.Statements {
 		d.Statements[i].Redacted = d.Statements[i].Text

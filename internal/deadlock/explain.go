@@ -46,7 +46,7 @@ func (c *Cycle) Explain(order Order, at time.Time) (*event.Deadlock, []Bulk) {
 			continue
 		}
 		if dossier(0) != nil {
-			dossier(i).victimSent = dossier(0).sent()
+			dossier(i).cycle = dossier(0).cycleSpan()
 		}
 		if likely := dossier(i).waiting(); len(likely) > 0 {
 			waiting[i] = likely[0]

@@ -47,13 +47,15 @@ type lockName struct {
 func (d *Dossier) waiting() []int {
 	var running, finished []int
 	for i, s := range d.Statements {
-		if s.Done == 0 && s.Ended == 0 {
+		switch {
+		case d.beganAfterCycle(s):
+		case s.Done == 0 && s.Ended == 0:
 			running = append(running, i)
-		} else if s.Done < grace {
+		case s.Done < grace:
 			finished = append(finished, i)
 		}
 	}
-	overlaps := func(i int) int { return score(d.Statements[i].Done <= d.victimSent) }
+	overlaps := func(i int) int { return score(!d.endedBeforeCycle(d.Statements[i])) }
 	slices.SortStableFunc(finished, func(a, b int) int { return cmp.Or(overlaps(b)-overlaps(a), cmp.Compare(d.ran(b), d.ran(a))) })
 	return append(running, finished[:min(len(finished), maxFinished)]...)
 }
@@ -65,16 +67,6 @@ func (d *Dossier) ran(i int) time.Duration {
 		s.Sent = min(s.Sent, d.Statements[i-1].Done)
 	}
 	return s.Sent - s.Done
-}
-
-// sent is the age of the oldest statement that is still running, or 0.
-func (d *Dossier) sent() (age time.Duration) {
-	for _, s := range d.Statements {
-		if s.Done == 0 && s.Ended == 0 {
-			age = max(age, s.Sent)
-		}
-	}
-	return age
 }
 
 // conflicts reports whether want must wait for hold, if they are on the same thing, in a wait of this kind.
@@ -159,7 +151,7 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 			continue
 		}
 		// A branch that may not have run is too little to blame a statement that seems to have ended before the victim's began.
-		if isUnsure(want) && waiter.victimSent > 0 && waiter.Statements[from].Done > waiter.victimSent {
+		if isUnsure(want) && waiter.endedBeforeCycle(waiter.Statements[from]) {
 			continue
 		}
 		candidates := byName[lockName{want.Root, want.Digest}]
@@ -172,7 +164,7 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 			m := match{quality: e.judge(want, hold), want: w, hold: h, waitingFrom: from}
 			asked := waiter.Statements[from]
 			taken := holder.Statements[hold.Statement]
-			if m.quality == unexplained || taken.Sent < asked.Done || taken.Ended > asked.Sent {
+			if m.quality == unexplained || !mayHaveWaited(waiter, asked, holder, taken) {
 				continue
 			}
 			// A holder usually took its lock in a finished statement, and early; a waiter asks late.
@@ -269,6 +261,9 @@ func (e Edge) suspects(holder *Dossier, transaction int, wantIsHidden bool) []Lo
 	var found []suspect
 	add := func(l Lock, rank int) {
 		s := holder.Statements[l.Statement]
+		if holder.beganAfterCycle(s) {
+			return
+		}
 		if transaction == anyTransaction && s.Ended == 0 || s.Transaction == transaction || s.Transaction == session {
 			// The statement that is itself waiting comes last.
 			found = append(found, suspect{l, rank - waitingPenalty*score(s.Done == 0)})

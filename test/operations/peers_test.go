@@ -2,9 +2,16 @@ package operations
 
 import (
 	"fmt"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"pglockorder/internal/testbed"
 )
@@ -61,6 +68,35 @@ func TestDeadlockAcrossReplicasIsExplainedInFull(t *testing.T) {
 			})
 		})
 	})
+}
+
+// distant returns an address that passes each question on to a replica after a network's delay.
+func distant(t *testing.T, p *testbed.Proxy, delay time.Duration) string {
+	forward := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: p.Admin})
+	forward.ErrorLog = log.New(io.Discard, "", 0) // questions are dropped once another replica has answered
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		time.Sleep(delay)
+		forward.ServeHTTP(w, r)
+	}))
+	t.Cleanup(server.Close)
+	return server.Listener.Addr().String()
+}
+
+// By the time that a distant replica copies its ledgers, its party has long committed.
+func TestDistantReplicaExplainsAsSurelyAsANearOne(t *testing.T) {
+	const delay = 30 * time.Millisecond
+	db := testbed.NewDatabase(t, seats)
+	config := "mode: guard\nadmin_token_file: " + testbed.WriteFile(t, "token", "shared") + "\n"
+	a, b := db.Proxy(t, config), db.Proxy(t, config)
+	a.Reload(config + "peers: [" + distant(t, b, delay) + "]")
+	b.Reload(config + "peers: [" + distant(t, a, delay) + "]")
+	var detail string
+	testbed.Eventually(t, "the replica answers in time", func() bool {
+		detail = ring(t, a, b)
+		return !strings.Contains(detail, "not seen by this proxy")
+	})
+	testbed.Contains(t, detail, "/* took 0 */", "/* took 1 */")
+	testbed.Lacks(t, detail, "a guess")
 }
 
 func TestFailingPeersAreLoggedAndHoldNothingBack(t *testing.T) {
