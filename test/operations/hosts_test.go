@@ -99,7 +99,10 @@ func TestDeclinedTLSNeedsNoSecondConnection(t *testing.T) {
 					return
 				}
 				defer far.Close()
-				go io.Copy(near, far) //nolint:errcheck // it ends with either side
+				go func() {
+					defer near.Close() // pgconn waits for the server's close
+					_, _ = io.Copy(near, far)
+				}()
 				sent, _ := io.ReadAll(io.TeeReader(near, far))
 				if strings.HasPrefix(string(sent), "\x00\x00\x00\x08\x04\xd2\x16\x2f") && strings.Contains(string(sent), "shopper") {
 					logins.Add(1)
