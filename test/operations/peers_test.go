@@ -16,11 +16,19 @@ import (
 	"pglockorder/internal/testbed"
 )
 
+// A breaker is the setting that decides who ends a cycle.
+type breaker string
+
+const (
+	byServer breaker = "deadlock_timeout=100"
+	byGuard  breaker = "deadlock_timeout=1h" // on a busy machine, the server could otherwise come first
+)
+
 // ring deadlocks one client of each proxy, and returns the victim's Detail.
-func ring(t *testing.T, proxies ...*testbed.Proxy) string {
+func ring(t *testing.T, breaker breaker, proxies ...*testbed.Proxy) string {
 	var clients []*testbed.Conn
 	for i, p := range proxies {
-		clients = append(clients, p.Connect(t, fmt.Sprint("application_name=party", i)))
+		clients = append(clients, p.Connect(t, fmt.Sprint("application_name=party", i), string(breaker)))
 		defer clients[i].Close()
 		clients[i].Must(fmt.Sprintf("BEGIN; UPDATE seats /* took %d */ SET holder = 'private' WHERE id = %d", i, i+1))
 	}
@@ -51,7 +59,7 @@ func TestDeadlockAcrossReplicasIsExplainedInFull(t *testing.T) {
 	// On a busy machine a replica may miss its 80 ms.
 	var detail string
 	testbed.Eventually(t, "the replicas answer in time", func() bool {
-		detail = ring(t, replicas...)
+		detail = ring(t, byGuard, replicas...)
 		return !strings.Contains(detail, "not seen by this proxy")
 	})
 	testbed.Contains(t, detail, "(party0)", "(party1)", "(party2)", "/* took 0 */", "/* took 1 */", "/* took 2 */")
@@ -92,7 +100,7 @@ func TestDistantReplicaExplainsAsSurelyAsANearOne(t *testing.T) {
 	b.Reload(config + "peers: [" + distant(t, a, delay) + "]")
 	var detail string
 	testbed.Eventually(t, "the replica answers in time", func() bool {
-		detail = ring(t, a, b)
+		detail = ring(t, byGuard, a, b)
 		return !strings.Contains(detail, "not seen by this proxy")
 	})
 	testbed.Contains(t, detail, "/* took 0 */", "/* took 1 */")
@@ -107,7 +115,7 @@ func TestFailingPeersAreLoggedAndHoldNothingBack(t *testing.T) {
 		a, b := db.Proxy(t, withToken("alpha")), db.Proxy(t, withToken("beta"))
 		a.Reload(withToken("alpha") + fmt.Sprintf("peers: [%s, %s, %s]", dead, silent, b.Admin))
 		b.Reload(withToken("beta") + fmt.Sprintf("peers: [%s, %s, %s]", dead, silent, a.Admin))
-		testbed.Contains(t, ring(t, a, b), "this transaction", "not seen by this proxy")
+		testbed.Contains(t, ring(t, byServer, a, b), "this transaction", "not seen by this proxy")
 		a.Stop()
 		b.Stop()
 		complaints := append(a.Events("cannot ask a peer"), b.Events("cannot ask a peer")...)
