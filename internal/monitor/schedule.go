@@ -12,6 +12,8 @@ const (
 	creditACycle = 20 * time.Millisecond
 	// Looks that a timeout calls for are taken without credit, for up to a tenth of the time.
 	urgentShare = 10
+	// They may overrun that by this much, so that one look which a busy machine has held up does not put off the next.
+	allowedOverrun = 500 * time.Millisecond
 )
 
 const (
@@ -29,6 +31,7 @@ type schedule struct {
 	credit     time.Duration
 	lookedAt   time.Duration // when the last look ended
 	cost       time.Duration // of the last look
+	overrun    time.Duration // what looks have lately taken beyond urgentShare
 	hotUntil   time.Duration
 	lastClosed Microseconds // of the cycles that have earned credit
 }
@@ -47,13 +50,19 @@ func (s *schedule) affordable(patience time.Duration) time.Duration {
 	if s.credit >= 0 {
 		return s.lookedAt
 	}
-	return s.lookedAt + max(min(-s.credit*timeShare, patience), s.cost*(urgentShare-1))
+	pause := min(-s.credit*timeShare, patience)
+	if s.overrun > allowedOverrun {
+		pause = max(pause, s.cost*(urgentShare-1))
+	}
+	return s.lookedAt + pause
 }
 
 func (s *schedule) spend(began, ended time.Duration) {
 	s.cost = ended - began
 	s.credit = min(mostCredit, s.credit+(ended-s.lookedAt)/timeShare) - s.cost
 	s.credit = max(s.credit, -slowest/timeShare) // looks that were urgent leave no lasting debt
+	s.overrun += s.cost - (ended-s.lookedAt)/urgentShare
+	s.overrun = min(max(s.overrun, 0), 2*allowedOverrun)
 	s.lookedAt = ended
 }
 

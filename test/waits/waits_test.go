@@ -54,6 +54,7 @@ func TestARequestThatWaitsForItself(t *testing.T) {
 	p.Connect(t, "application_name=web").Must("BEGIN; /* first connection */ " + bump("t", 1))
 	failure := p.Connect(t, "application_name=web", "lock_timeout=2s").Fails("55P03", bump("t", 1))
 	testbed.Contains(t, failure.Detail, "idle in transaction", "first connection", "same client host and application")
+	waiting(db, p.Connect(t, "application_name=web"), bump("t", 1))
 	if root := p.Await("lock wait").Root; !root.SameClient {
 		t.Errorf("the root is %+v", root)
 	}
