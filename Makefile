@@ -11,7 +11,7 @@ endif
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 POSTGRES = PG_BIN=$$(scripts/postgres $(PG)) && export PG_BIN
 
-.PHONY: build demo test test-quick test-clients test-tools test-image lint apidiff fuzz bench dist
+.PHONY: build demo test test-quick test-clients test-tools test-image lint fuzz bench dist
 
 build:
 	go build -ldflags '-X main.version=$(VERSION)' -o bin/pglockorder ./cmd/pglockorder
@@ -46,9 +46,6 @@ test-image:
 
 lint:
 	scripts/lint
-
-apidiff:
-	scripts/apidiff
 
 fuzz:
 	$(POSTGRES) && scripts/fuzz $(or $(FUZZTIME),30s)
