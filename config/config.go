@@ -73,6 +73,10 @@ type Config struct {
 	// Checking is set when the proxy serves a test suite, where seeing every statement matters more than latency.
 	Checking bool
 
+	// RequiresSCRAM admits clients only by SCRAM, with a server that offers channel binding.
+	// It stands in for the channel_binding=require of a test suite, which has no TLS to bind to.
+	RequiresSCRAM bool
+
 	// Warnings lists settings that are valid, and may not do what their author expects.
 	Warnings []string
 
@@ -94,8 +98,14 @@ type OrderEntry struct {
 // TLS holds the settings toward clients.
 type TLS struct {
 	Certificate *tls.Certificate // nil turns TLS off
-	Required    bool
+	Required    *bool            // nil if the file does not say
 }
+
+// IsRequiredOfAll reports whether even clients on this host need TLS.
+func (t TLS) IsRequiredOfAll() bool { return t.Required != nil && *t.Required }
+
+// IsWaived reports whether the file lets clients on other hosts do without TLS, though the server's leg has it.
+func (t TLS) IsWaived() bool { return t.Required != nil && !*t.Required }
 
 // Limits bounds connections in number and time.
 type Limits struct {

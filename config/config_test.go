@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -27,7 +28,10 @@ func load(t testing.TB, text string, flags Flags) (*Config, error) {
 	if err := errors.Join(os.WriteFile(flags.Config, []byte(text), 0o600), os.WriteFile(filepath.Join(dir, "token"), []byte("\ufeffsesame\r\n"), 0o600)); err != nil {
 		t.Fatal(err)
 	}
-	return LoadWithFallback(flags, dsn)
+	if !regexp.MustCompile(`(?i)upstream: *\w`).MatchString(text) {
+		flags.Upstream = cmp.Or(flags.Upstream, dsn)
+	}
+	return Load(flags)
 }
 
 func mustLoad(t *testing.T, text string, flags Flags) *Config {

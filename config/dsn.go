@@ -29,9 +29,9 @@ var (
 var errMalformed = errors.New("it is malformed (percent-encode any @, / or % in a password)")
 
 func (c *Config) setUpstream(dsn string) error {
-	parsed, err := parseDSN(dsn)
+	parsed, err := ParseDSN(dsn)
 	if err != nil {
-		return fmt.Errorf("cannot use the DSN: %w; write it as postgres://USER@HOST:5432/DATABASE?sslmode=MODE", err)
+		return err
 	}
 	if name := unmetVariable(parsed); name != "" {
 		return fmt.Errorf("the variable %s is not supported, and would silently not be obeyed; unset it", name)
@@ -78,7 +78,20 @@ func (c *Config) loops() bool {
 	return port == fmt.Sprint(c.Upstream.Port) && (host == server || anywhere && net.ParseIP(server).IsLoopback())
 }
 
-func parseDSN(dsn string) (*pgconn.Config, error) {
+// ParseDSN reads a libpq URL or keyword string. Its error never holds a password.
+func ParseDSN(dsn string) (*pgconn.Config, error) {
+	parsed, err := parseStrictly(dsn)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use the DSN: %w; write it as postgres://USER@HOST:5432/DATABASE?sslmode=MODE", err)
+	}
+	if parsed.ChannelBinding == "require" && parsed.RequireAuth == "" {
+		// Unlike libpq, pgconn would send the password in the clear if the server asked, and only then give up.
+		parsed.RequireAuth = "scram-sha-256"
+	}
+	return parsed, nil
+}
+
+func parseStrictly(dsn string) (*pgconn.Config, error) {
 	if foreignStart.MatchString(dsn) {
 		return nil, errors.New("it does not start with postgres://")
 	}

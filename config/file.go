@@ -203,8 +203,12 @@ func (c *Config) readToken(path string) (err error) {
 
 func (c *Config) readTLS(n node, dir string) error {
 	var cert, key string
-	err := fields{"cert": beside(dir, text(&cert)), "key": beside(dir, text(&key)), "required": boolean(&c.TLS.Required)}.read(n)
-	if err != nil || cert == "" && key == "" && !c.TLS.Required {
+	required := func(n node) error {
+		c.TLS.Required = new(bool)
+		return boolean(c.TLS.Required)(n)
+	}
+	err := fields{"cert": beside(dir, text(&cert)), "key": beside(dir, text(&key)), "required": required}.read(n)
+	if err != nil || cert == "" && key == "" && !c.TLS.IsRequiredOfAll() {
 		return err
 	}
 	if cert == "" || key == "" {

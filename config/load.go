@@ -1,7 +1,6 @@
 package config
 
 import (
-	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
@@ -26,10 +25,7 @@ type Flags struct {
 }
 
 // Load reads the file that f names, if any, and applies f over it. A mistake is an *Error.
-func Load(f Flags) (*Config, error) { return LoadWithFallback(f, "") }
-
-// LoadWithFallback is Load with a DSN to use if neither f nor the file has one.
-func LoadWithFallback(f Flags, upstream string) (*Config, error) {
+func Load(f Flags) (*Config, error) {
 	c := &Config{
 		Listen: defaultListen, Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true,
 		Limits: Limits{Connections: 10_000, LoginTimeout: time.Minute, ShutdownTimeout: 25 * time.Second},
@@ -39,9 +35,6 @@ func LoadWithFallback(f Flags, upstream string) (*Config, error) {
 		if err := c.readFile(f.Config); err != nil {
 			return nil, err
 		}
-	}
-	if c.Upstream == nil {
-		f.Upstream = cmp.Or(f.Upstream, upstream)
 	}
 	written := c.base.mode
 	if err := c.apply(f); err != nil {

@@ -14,6 +14,7 @@ import (
 
 	"pglockorder/internal/contain"
 	"pglockorder/internal/message"
+	"pglockorder/internal/osuser"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/session"
 	"pglockorder/internal/telemetry"
@@ -77,7 +78,7 @@ func (s *Server) greet(conn net.Conn, hasFiles bool) (handedOver bool) {
 	case s.shared.Draining.Load():
 		// With this code, a client that knows another replica tries it.
 		sendLast(client, message.Fatal(message.CannotConnectNow, "pglockorder is shutting down"))
-	case e.TLS.Required && client.TLS == nil:
+	case e.TLS.IsRequiredOfAll() && client.TLS == nil:
 		refusal := message.Fatal(message.NotAuthorized, "pglockorder requires TLS")
 		refusal.Hint = "Connect with sslmode=require or stricter."
 		s.refuse(client, telemetry.Plaintext, refusal)
@@ -100,6 +101,7 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 			s.leave(nil)
 		}
 	}()
+	caller := s.callers.Identify(client.Socket)
 	c.endLogin = s.makeWayForLogin(cmp.Or(startup.Parameters["database"], startup.Parameters["user"]))
 	server, err := s.upstream.connect(ctx, e, startup.Packet)
 	if isOutOfFiles(err) {
@@ -110,17 +112,44 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 		s.refuse(client, telemetry.Unreachable, message.Fatal(message.CannotConnectNow, "pglockorder cannot reach the PostgreSQL server: "+err.Error()))
 		return false
 	}
+	if caller == osuser.OtherHost && client.TLS == nil && server.TLS != nil && !e.TLS.IsWaived() {
+		server.close()
+		s.refuse(client, telemetry.Plaintext, plaintextRefusal(e))
+		return false
+	}
 	c.host = server.host
 	deadline, _ := ctx.Deadline()
 	login := session.Login{
 		Address:   client.Socket.RemoteAddr().String(),
-		Local:     isLocal(client.Socket),
+		Trusted:   isTrusted(caller, server.Socket.RemoteAddr()),
 		ClientTLS: client.TLS != nil,
 		ServerTLS: server.TLS != nil,
 		Deadline:  deadline,
 	}
 	s.driver.Relay(client, server.Leg, session.New(&s.shared, c, startup.Parameters, server.greeting, login))
 	return true
+}
+
+// isTrusted reports whether a client may have a login that the server grants to the proxy without a challenge.
+func isTrusted(caller osuser.Caller, server net.Addr) bool {
+	if caller == osuser.UnknownUser {
+		// Whoever it is could connect to such a server directly, and would look the same to a trust line.
+		tcp, isTCP := server.(*net.TCPAddr)
+		return isTCP && tcp.IP.IsLoopback()
+	}
+	return caller == osuser.OwnUser
+}
+
+// plaintextRefusal is for a client that the server would take to have TLS. Many drivers show only the message.
+func plaintextRefusal(e *epoch) *pgproto3.ErrorResponse {
+	remedy := "connect with sslmode=require"
+	if e.TLS.Certificate == nil {
+		remedy = "give pglockorder a certificate with tls.cert and tls.key"
+	}
+	refusal := message.Fatal(message.NotAuthorized,
+		"pglockorder requires TLS of a client on another host; "+remedy+", or set tls.required: false")
+	refusal.Detail = "The proxy reaches PostgreSQL over TLS, so pg_hba.conf and pg_stat_ssl would take this connection to be encrypted."
+	return refusal
 }
 
 func tooMany(e *epoch) *pgproto3.ErrorResponse {
@@ -169,12 +198,6 @@ func (s *Server) refuse(client relay.Leg, reason telemetry.Refusal, why *pgproto
 // sendLast sends a last error, which is small enough never to wait for the client to read.
 func sendLast(client relay.Leg, why *pgproto3.ErrorResponse) {
 	_, _ = client.Conn().Write(message.Append(nil, why)) // the connection ends either way
-}
-
-func isLocal(conn net.Conn) bool {
-	remote := conn.RemoteAddr().(*net.TCPAddr)
-	local := conn.LocalAddr().(*net.TCPAddr)
-	return remote.IP.IsLoopback() || remote.IP.Equal(local.IP)
 }
 
 func (s *Server) admit(e *epoch) bool {

@@ -95,10 +95,10 @@ func (s *Server) save() error {
 
 func (s *Server) saveIfChanged() (err error) {
 	s.auditor.With(func(state *store.State, edition uint64) {
-		if s.statePath == "" || edition == s.savedEdition {
+		if edition == s.savedEdition {
 			return
 		}
-		err = state.Save(s.statePath)
+		err = s.stateFile.Replace(state)
 		if err == nil {
 			s.savedEdition = edition
 		}

@@ -39,6 +39,9 @@ func (c *connection) Started(s *session.Session) {
 
 func (c *connection) Database(client event.Client) session.Database {
 	c.database = c.server.acquire(client.Database)
+	if c.database.tally != nil {
+		c.database.tally.Logins.Add(1)
+	}
 	// Nearly every search_path begins with the role's own schema.
 	c.database.Find(catalog.Key{Kind: catalog.Schema, Name: client.Role})
 	return c.database

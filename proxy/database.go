@@ -30,6 +30,7 @@ type database struct {
 	*catalog.Database
 	schema  atomic.Pointer[statement.Schema]
 	history statement.History
+	tally   *session.Tally
 
 	clients int // guarded by the server's mutex, as is used
 	used    time.Time
@@ -42,6 +43,8 @@ type database struct {
 
 func (d *database) Schema() *statement.Schema { return d.schema.Load() }
 
+func (d *database) Tally() *session.Tally { return d.tally }
+
 func (d *database) applyOrder(e *epoch) {
 	d.schema.Store(statement.NewSchema(d.Catalog, e.Order, e.edition, &d.history))
 }
@@ -52,12 +55,30 @@ func (s *Server) acquire(name string) *database {
 	defer s.mu.Unlock()
 	d := s.databases[name]
 	if d == nil || d.Database != read {
-		d = &database{Database: read}
+		d = &database{Database: read, tally: s.tallyOf(name)}
 		d.applyOrder(s.epoch.Load())
 		s.databases[name] = d
 	}
 	d.clients++
 	return d
+}
+
+// maxTallies bounds the databases that check compares with the server's counters.
+const maxTallies = 100_000
+
+// tallyOf returns nil outside check. The caller holds the mutex.
+func (s *Server) tallyOf(name string) *session.Tally {
+	if s.tallies[name] == nil && s.epoch.Load().Checking && len(s.tallies) < maxTallies {
+		s.tallies[name] = new(session.Tally)
+	}
+	return s.tallies[name]
+}
+
+// Tallies gives, by database, what has come through a proxy that serves check.
+func (s *Server) Tallies() map[string]*session.Tally {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.tallies)
 }
 
 // catalogOf returns nil for a database that has no clients.

@@ -69,7 +69,7 @@ func TestTrustedLoginFromAnotherHostNeedsAllowTrust(t *testing.T) {
 			err = errors.Join(client.Ping(t.Context()), client.Close(t.Context()))
 		}
 		refusal, ok := errors.AsType[*pgconn.PgError](err)
-		if explained := ok && refusal.Code == "28000" && strings.Contains(refusal.Hint, "allow_trust"); explained != c.refused || !c.refused && err != nil {
+		if explained := ok && refusal.Code == "28000" && strings.Contains(refusal.Message, "allow_trust"); explained != c.refused || !c.refused && err != nil {
 			t.Errorf("%+v: got %v", c, err)
 		}
 		must(s.Shutdown(context.Background()))

@@ -25,6 +25,7 @@ import (
 	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
+	"pglockorder/internal/osuser"
 	"pglockorder/internal/own"
 	"pglockorder/internal/relay"
 	"pglockorder/internal/session"
@@ -51,6 +52,7 @@ type Server struct {
 	upstream    upstream
 	driver      relay.Driver
 	listener    net.Listener
+	callers     osuser.Identifier
 	admin       *admin.Server
 	peers       *admin.Peers
 
@@ -63,7 +65,7 @@ type Server struct {
 	arriving atomic.Int32   // those that have not sent their start-up packet
 
 	learned      learnedOrder
-	statePath    string
+	stateFile    *store.File
 	savedEdition uint64
 	saveFailing  bool
 
@@ -72,7 +74,8 @@ type Server struct {
 	connections map[*connection]bool
 	byPID       map[uint32]*connection
 	databases   map[string]*database
-	clusters    map[string]*watched // by address
+	tallies     map[string]*session.Tally // these outlast the databases
+	clusters    map[string]*watched       // by address
 	deadlocks   []*event.Deadlock
 }
 
@@ -93,11 +96,12 @@ func start(cfg *config.Config, logTo io.Writer, around func(contain.Container) c
 	if err != nil {
 		return nil, err
 	}
-	state, err := store.Open(cfg.State)
+	stateFile, state, err := store.Own(cfg.State)
 	if err != nil {
 		return nil, &config.Error{Where: "state", Problem: err.Error()}
 	}
 	s := newServer(cfg, state, logTo, around)
+	s.stateFile = stateFile
 	s.shared.Accepted.Store(accepted)
 	if err := s.listen(cfg); err != nil {
 		s.release()
@@ -115,11 +119,11 @@ func start(cfg *config.Config, logTo io.Writer, around func(contain.Container) c
 func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around func(contain.Container) contain.Container) *Server {
 	s := &Server{
 		log:         telemetry.NewLog(logTo),
-		statePath:   cfg.State,
 		connections: map[*connection]bool{},
 		clusters:    map[string]*watched{},
 		byPID:       map[uint32]*connection{},
 		databases:   map[string]*database{},
+		tallies:     map[string]*session.Tally{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.closing, s.drain = context.WithCancel(s.ctx)
@@ -158,6 +162,7 @@ func (s *Server) listen(cfg *config.Config) (err error) {
 	if err != nil {
 		return fmt.Errorf("%w; choose another address with --listen", err)
 	}
+	s.callers = osuser.NewIdentifier(s.listener)
 	if cfg.Admin != config.AdminOff {
 		s.admin, err = admin.Start(cfg.Admin, inspector{s}, s.reporter.Registry, s.auditor, s.container, s.log.Logger)
 		if err != nil {
@@ -194,8 +199,8 @@ func (s *Server) WriteState(w io.Writer) (err error) {
 func (s *Server) Reload(load func() (*config.Config, error)) error {
 	cfg, err := load()
 	old := s.epoch.Load()
-	if err == nil && cfg.AdminToken == "" && old.Admin != config.AdminOff && !config.OnLoopback(old.Admin) {
-		err = errors.New("admin_token_file cannot be removed while the old admin address is in use; restart instead")
+	if err == nil {
+		err = refuseWeakening(old.Config, cfg)
 	}
 	var accepted *map[event.Step]string
 	if err == nil {
@@ -227,6 +232,17 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	s.checkOwnDatabase()
 	s.warnAbout(cfg)
 	s.log.Info("config reloaded", zap.String("mode", string(cfg.Mode())))
+	return nil
+}
+
+// refuseWeakening keeps a file that has been overwritten by mistake from opening up a running proxy.
+func refuseWeakening(old, next *config.Config) error {
+	switch {
+	case next.AdminToken == "" && old.Admin != config.AdminOff && !config.OnLoopback(old.Admin):
+		return errors.New("admin_token_file cannot be removed while the old admin address is in use; restart instead")
+	case next.TLS.Certificate == nil && old.TLS.Certificate != nil:
+		return errors.New("a reload cannot turn TLS off; put tls back in the file, or restart instead")
+	}
 	return nil
 }
 
@@ -280,6 +296,7 @@ func (s *Server) release() {
 		w.pool.Close()
 	}
 	s.shared.Plans.Close()
+	s.stateFile.Close()
 	s.log.Close()
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"go.yaml.in/yaml/v3"
 
+	"pglockorder/internal/event"
 	"pglockorder/internal/testbed"
 )
 
@@ -132,7 +133,12 @@ func (s *scenario) run(t *testing.T, mode string, how style) {
 	if s.Deadlocks && victim < 0 {
 		t.Error("nothing deadlocked")
 	} else if s.Deadlocks {
-		s.expectCycle(t, mode, failures[victim], p.Await("deadlock"))
+		logged := p.Events("deadlock")
+		at := slices.IndexFunc(logged, func(e testbed.Event) bool { return strings.Contains(failures[victim].Detail, string(e.ID)) })
+		if at < 0 {
+			t.Fatalf("the log lacks the id in:\n%s", failures[victim].Detail)
+		}
+		s.expectCycle(t, mode, failures[victim], logged[at])
 	}
 }
 
@@ -168,10 +174,17 @@ func (s *scenario) expectCycle(t *testing.T, mode string, failure *pgconn.PgErro
 	for _, party := range logged.Cycle {
 		holders += party.Holds.Text
 	}
+	victim := logged.Cycle[0]
+	withholds := slices.ContainsFunc(logged.Cycle, func(p event.Party) bool { return p.ChangedRole })
 	for i, step := range s.Steps {
-		if step.Culprit {
+		if !step.Culprit {
+			continue
+		}
+		testbed.Contains(t, holders, marker(i))
+		if withholds && !strings.Contains(victim.Holds.Text, marker(i)) {
+			testbed.Lacks(t, failure.Detail, marker(i))
+		} else {
 			testbed.Contains(t, failure.Detail, marker(i))
-			testbed.Contains(t, holders, marker(i))
 		}
 	}
 }

@@ -5,6 +5,9 @@ import (
 	"context"
 	"io"
 	"os"
+	"slices"
+
+	"github.com/alecthomas/kong"
 
 	"pglockorder/config"
 	"pglockorder/internal/check"
@@ -22,27 +25,38 @@ type checkCommand struct {
 }
 
 func (checkCommand) Help() string {
-	return "The command gets PGHOST, PGPORT and DATABASE_URL that lead through the proxy. Without --upstream, DATABASE_URL names the server. " +
+	return "The command gets PGHOST, PGPORT and DATABASE_URL that lead through the proxy. " +
+		"Without --upstream, the suite's own variables name the server; a config file never does. " +
 		"Unless their flags are given, the proxy listens on a free port and has no admin page.\n\n" +
 		"  pglockorder check --baseline deadlocks.json -- make test"
 }
 
-func (c *checkCommand) Run(ctx context.Context) error {
-	// The config file may be production's, whose addresses and state are not for a test run.
+func (c *checkCommand) Run(ctx context.Context, commandLine *kong.Context) error {
+	isUpstream := func(word *kong.Path) bool { return word.Flag != nil && word.Flag.Name == "upstream" && !word.Resolved }
+	target, err := check.ChooseTarget(c.Upstream, c.Upstream != "" && slices.ContainsFunc(commandLine.Path, isUpstream))
+	if err != nil {
+		return err
+	}
+	// The config file may be production's. Its server, addresses, peers and state are not for a test run.
+	c.Upstream = target.DSN
 	c.Listen = cmp.Or(c.Listen, "127.0.0.1:0")
 	c.Admin = cmp.Or(c.Admin, config.AdminOff)
-	cfg, err := config.LoadWithFallback(c.Flags, check.Upstream())
+	cfg, err := config.Load(c.Flags)
 	if err != nil {
 		return err
 	}
 	cfg.State = ""
+	cfg.Peers = nil
+	if cfg.TLS.IsRequiredOfAll() {
+		cfg.TLS.Required = nil // the suite is on this host
+	}
 	cfg.Checking = true
 	cfg.SavepointDepth = int(c.SavepointDepth)
 	if c.SavepointsAsTransactions {
 		cfg.SavepointDepth = max(cfg.SavepointDepth, 1)
 	}
 	cfg.ForgetAfter = 0
-	suite := check.Suite{Gate: c.Gate, Config: cfg, Command: c.Command, State: c.State, SARIF: c.SARIF, JUnit: c.JUnit, Log: io.Discard}
+	suite := check.Suite{Gate: c.Gate, Config: cfg, Target: target, Command: c.Command, State: c.State, SARIF: c.SARIF, JUnit: c.JUnit, Log: io.Discard}
 	if c.Log {
 		suite.Log = os.Stderr
 	}

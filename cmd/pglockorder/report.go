@@ -46,7 +46,8 @@ func (s *since) UnmarshalText(text []byte) error {
 	return fmt.Errorf("%q is neither an age such as 36h nor a date such as 2026-01-31", text)
 }
 
-func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
+// merge reads all the sources. It tells each one's blind spots to note, which may be nil.
+func (s *sources) merge(ctx context.Context, note func(source string, spots []store.BlindSpot)) (merged *store.State, err error) {
 	// These commands keep nearly all that they read, and soon exit.
 	debug.SetGCPercent(400)
 	var token string
@@ -56,7 +57,8 @@ func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
 			return nil, &config.Error{Where: "--token-file", Problem: err.Error()}
 		}
 	}
-	for _, source := range s.Sources {
+	names := s.names()
+	for i, source := range s.Sources {
 		var state *store.State
 		if strings.Contains(source, "://") {
 			state, err = admin.FetchState(ctx, source, token)
@@ -66,12 +68,15 @@ func (s *sources) merge(ctx context.Context) (merged *store.State, err error) {
 				err = fmt.Errorf("%w; for a running proxy, write http://%s", err, source)
 			}
 		}
-		switch {
-		case err != nil:
+		if err != nil {
 			return nil, err
-		case merged == nil:
+		}
+		if note != nil {
+			note(names[i], state.BlindSpots(time.Time(s.Since)))
+		}
+		if merged == nil {
 			merged = state
-		default:
+		} else {
 			merged.Merge(state)
 		}
 	}
@@ -107,7 +112,7 @@ func (c *reportCommand) Run(ctx context.Context) error {
 	if err := c.Load(); err != nil {
 		return err
 	}
-	state, err := c.merge(ctx)
+	state, err := c.merge(ctx, c.NoteBlindSpots)
 	if err != nil {
 		return err
 	}

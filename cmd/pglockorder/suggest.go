@@ -3,16 +3,32 @@ package main
 import (
 	"context"
 	"fmt"
+	"strings"
 
+	"pglockorder/config"
 	"pglockorder/internal/audit/predict"
 )
 
-type suggestCommand struct{ sources }
+type suggestCommand struct {
+	Write string `placeholder:"FILE" help:"Replace the order in this config file, and keep the rest of it."`
+	sources
+}
 
 func (c *suggestCommand) Run(ctx context.Context) error {
-	state, err := c.merge(ctx)
-	if err == nil {
-		_, err = fmt.Print(predict.Suggest(state))
+	state, err := c.merge(ctx, nil)
+	if err != nil {
+		return err
 	}
+	suggestion := predict.Suggest(state)
+	if c.Write == "" {
+		_, err = fmt.Print(suggestion)
+		return err
+	}
+	if err := config.WriteOrder(c.Write, suggestion, predict.IsSuggestionComment); err != nil {
+		return err
+	}
+	// The comments at its top say what to do next.
+	heading, _, _ := strings.Cut(suggestion, "\norder:")
+	_, err = fmt.Printf("%s\nThe order is now in %s.\n", heading, c.Write)
 	return err
 }

@@ -1,6 +1,9 @@
 # Two replicas behind a Service. Set the image to your own build of the Dockerfile, and make the secret first:
 #   kubectl create secret generic pglockorder --from-literal=admin-token="$(openssl rand -hex 32)" \
 #     --from-literal=upstream='postgres://watcher:PASSWORD@HOST:5432/DATABASE?sslmode=require'
+# The server's leg has TLS, so clients need it too. Give the proxy the database's certificate, or else
+# another, with which clients need channel_binding=disable (see docs/access.md):
+#   kubectl create secret tls pglockorder-tls --cert=server.crt --key=server.key
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -10,6 +13,7 @@ data:
     listen: :6433
     admin: :9433
     admin_token_file: /run/secrets/pglockorder/admin-token
+    tls: {cert: /run/secrets/pglockorder-tls/tls.crt, key: /run/secrets/pglockorder-tls/tls.key}
     state: /var/lib/pglockorder/audit.json
     peers: [pglockorder-peers:9433]
     mode: shadow
@@ -77,6 +81,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/pglockorder, readOnly: true}
             - {name: token, mountPath: /run/secrets/pglockorder, readOnly: true}
+            - {name: tls, mountPath: /run/secrets/pglockorder-tls, readOnly: true}
             - {name: state, mountPath: /var/lib/pglockorder}
       volumes:
         - name: config
@@ -85,6 +90,8 @@ spec:
           secret:
             secretName: pglockorder
             items: [{key: admin-token, path: admin-token}]
+        - name: tls
+          secret: {secretName: pglockorder-tls}
         - name: state
           emptyDir: {} # the audit outlives a restart of the container, but not the pod
 ---

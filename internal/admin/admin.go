@@ -24,6 +24,7 @@ import (
 	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
 	"pglockorder/internal/history"
+	"pglockorder/internal/osuser"
 	"pglockorder/internal/page"
 )
 
@@ -34,6 +35,8 @@ const (
 	// maxAnswers bounds the answers that are built and sent at once, since each may copy the whole audit.
 	maxAnswers = 2
 )
+
+const otherUser = "without admin_token_file, only the proxy's own OS user and root are served; set admin_token_file, and give its token"
 
 // A Proxy is what the pages show.
 type Proxy interface {
@@ -52,6 +55,7 @@ type Server struct {
 	proxy    Proxy
 	auditor  *record.Auditor
 	listener net.Listener
+	callers  osuser.Identifier
 	http     *http.Server
 	serving  sync.WaitGroup
 	turns    chan struct{}
@@ -63,7 +67,7 @@ func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *reco
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{proxy: proxy, auditor: auditor, listener: listener, turns: make(chan struct{}, maxAnswers)}
+	s := &Server{proxy: proxy, auditor: auditor, listener: listener, callers: osuser.NewIdentifier(listener), turns: make(chan struct{}, maxAnswers)}
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 	routes.HandleFunc("GET /healthz", probe(func() bool { return true }))
@@ -78,6 +82,9 @@ func Start(addr string, proxy Proxy, metrics *prometheus.Registry, auditor *reco
 	routes.Handle("GET "+StatePath, s.answer(jsonType, s.state))
 	s.http = &http.Server{
 		Handler: contained(routes, container), ErrorLog: zap.NewStdLog(log), MaxHeaderBytes: 64 << 10,
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, conn)
+		},
 		ReadTimeout: 10 * time.Second, WriteTimeout: requestTimeout, IdleTimeout: 2 * requestTimeout,
 	}
 	s.serving.Go(func() { _ = s.http.Serve(listener) }) // it ends with Close
@@ -111,7 +118,17 @@ func probe(ok func() bool) http.HandlerFunc {
 	}
 }
 
+// connKey finds a request's connection in its context.
+type connKey struct{}
+
+// isFromOwnUser also holds for any local user, where the system cannot tell them apart.
+func (s *Server) isFromOwnUser(r *http.Request) bool {
+	caller := s.callers.Identify(r.Context().Value(connKey{}).(net.Conn))
+	return caller == osuser.OwnUser || caller == osuser.UnknownUser
+}
+
 // guard admits requests that bear the token, as a bearer token or as a browser's password.
+// Without a token, it admits the proxy's own OS user and root.
 func (s *Server) guard(next http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		token := s.proxy.Config().AdminToken
@@ -123,6 +140,8 @@ func (s *Server) guard(next http.HandlerFunc) http.HandlerFunc {
 		case token == "" && !config.OnLoopback(r.Host):
 			// A web page can point a name of its own at 127.0.0.1, and so read from it.
 			http.Error(w, "without admin_token_file, use the address 127.0.0.1 or localhost", http.StatusForbidden)
+		case token == "" && !s.isFromOwnUser(r):
+			http.Error(w, otherUser, http.StatusForbidden)
 		case token != "" && subtle.ConstantTimeCompare([]byte(given), []byte(token)) != 1:
 			w.Header().Set("WWW-Authenticate", `Basic realm="pglockorder"`)
 			problem := "give the token in admin_token_file, as a bearer token or as the password"

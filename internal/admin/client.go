@@ -41,6 +41,9 @@ func get(ctx context.Context, transport http.RoundTripper, from *url.URL, token 
 	if response.StatusCode == http.StatusUnauthorized {
 		return nil, errors.New("it needs its admin token; pass --token-file")
 	}
+	if response.StatusCode == http.StatusForbidden {
+		return nil, errors.New("without admin_token_file, it serves only its own OS user and root, at 127.0.0.1 or localhost; set that, and pass --token-file")
+	}
 	return nil, fmt.Errorf("it answered %s; give the admin address of a pglockorder", response.Status)
 }
 

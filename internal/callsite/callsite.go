@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"net/url"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -34,7 +33,6 @@ func (s Site) Place() string {
 var (
 	tagPattern   = regexp.MustCompile(`(?:^|,)\s*(\w+)(?:='([^']*)'|:([^,]*))`)
 	placePattern = regexp.MustCompile(`([^\s'":,=()]+\.\w+):(\d+)`)
-	traceTags    = []string{"traceparent", "tracestate", "trace_id", "traceid", "span_id", "spanid", "request_id", "requestid", "correlation_id", "jid", "job_id", "pid"}
 )
 
 // Of reads a statement's comments. Besides tags, any file:line in one counts.
@@ -68,19 +66,4 @@ func unescape(value string) string {
 		return plain
 	}
 	return value
-}
-
-// WithoutTraces drops the tags that differ from request to request, so that one statement has one text.
-func WithoutTraces(sql string) string {
-	for _, comment := range sqltext.Comments(sql) {
-		if kept := strings.Join(slices.DeleteFunc(strings.Split(comment, ","), isTrace), ","); kept != comment {
-			sql = strings.Replace(sql, comment, kept, 1)
-		}
-	}
-	return sql
-}
-
-func isTrace(tag string) bool {
-	end := strings.IndexAny(tag, ":=")
-	return end > 0 && slices.Contains(traceTags, strings.TrimSpace(tag[:end]))
 }

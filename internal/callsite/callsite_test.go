@@ -3,6 +3,8 @@ package callsite
 import (
 	"strings"
 	"testing"
+
+	"pglockorder/internal/sqltext"
 )
 
 var sites = map[string]Site{
@@ -22,10 +24,12 @@ func TestOf(t *testing.T) {
 	}
 }
 
-func TestTracesGoAndTheRestStays(t *testing.T) {
-	got := WithoutTraces("SELECT 'trace_id:1' /*action='a',traceparent='00-4bf9-00f0-01',controller='c'*/")
-	if want := "SELECT 'trace_id:1' /*action='a',controller='c'*/"; got != want {
-		t.Errorf("got %s", got)
+func TestCallSitesOutliveRedaction(t *testing.T) {
+	for sql, want := range sites {
+		redacted := sqltext.Redacted([]byte(sql+" /*user_email='ann@example.org'*/"), sqltext.Dialect{})
+		if got := Of(redacted); got != want {
+			t.Errorf("%s: got %+v, want %+v", redacted, got, want)
+		}
 	}
 }
 
@@ -35,8 +39,8 @@ func FuzzOf(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, sql string) {
 		hasComment := strings.Contains(sql, "/*") || strings.Contains(sql, "--")
-		if site := Of(sql); !hasComment && site != (Site{}) || len(WithoutTraces(sql)) > len(sql) {
-			t.Errorf("%q gives %+v and %q", sql, site, WithoutTraces(sql))
+		if site := Of(sql); !hasComment && site != (Site{}) {
+			t.Errorf("%q gives %+v", sql, site)
 		}
 	})
 }

@@ -10,8 +10,11 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"syscall"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/baseline"
@@ -32,6 +35,7 @@ const (
 type Suite struct {
 	Gate
 	Config  *config.Config
+	Target  Target
 	Command []string
 	State   string // a file that the run is added to, or empty. What it held before is not judged.
 	SARIF   string // these two are files to write, or empty
@@ -49,34 +53,33 @@ func (s *Suite) Run(ctx context.Context) error {
 	if s.loaded != nil && !s.loaded.IsVersionOne() {
 		s.Config.Baseline = s.Baseline
 	}
-	kept, err := store.Open(s.State)
+	stateFile, err := store.Share(s.State)
 	if err != nil {
 		return &config.Error{Where: "--state", Problem: err.Error()}
 	}
+	defer stateFile.Close()
 	seen, commandErr, err := s.observe(ctx)
 	if err != nil {
 		return err
 	}
-	if s.State != "" {
-		kept.Widen()
-		kept.Merge(seen)
-		if err := kept.Save(s.State); err != nil {
-			return err
-		}
+	if err := stateFile.Add(seen); err != nil {
+		return err
 	}
 	r := predict.Analyse(seen)
 	verdict := s.Judge(r)
 	if err := s.present(r, verdict); err != nil {
 		return err
 	}
-	switch {
-	case commandErr != nil:
+	if commandErr != nil {
 		return fmt.Errorf("the command failed: %w", commandErr)
-	case r.Coverage.Total() == 0:
-		return errors.New("no SQL came through the proxy; have the suite use PGHOST and PGPORT or DATABASE_URL, or pass its fixed address as --listen")
-	case seen.Uncatalogued():
-		return errors.New("the catalog could not be read, so locks went unseen; check the credentials in upstream with pglockorder doctor")
 	}
+	spots := seen.BlindSpots(time.Time{})
+	for _, spot := range []store.BlindSpot{store.NoSQL, store.NoCatalog} {
+		if slices.Contains(spots, spot) {
+			return errors.New(describe(spot)) // no flag makes such a run worth anything
+		}
+	}
+	s.NoteBlindSpots("", spots)
 	return s.Conclude(os.Stdout, r, verdict)
 }
 
@@ -106,19 +109,19 @@ func writeFile(path string, write func(io.Writer) error) error {
 	return os.WriteFile(path, text.Bytes(), 0o644)
 }
 
+// observe runs the command through a proxy, and returns what that saw and what it missed.
 func (s *Suite) observe(ctx context.Context) (seen *store.State, commandErr, err error) {
+	upstream := s.Config.Upstream
+	_, address := pgconn.NetworkAddress(upstream.Host, upstream.Port)
+	fmt.Fprintf(os.Stderr, "pglockorder check: the suite runs against %s, named by %s.\n", address, s.Target.Source)
+	s.Config.RequiresSCRAM = upstream.ChannelBinding == "require" || suiteConfig(upstream).ChannelBinding == "require"
+
+	watch, watchErr := watchForBypass(ctx, upstream)
 	server, err := proxy.Start(s.Config, s.Log)
 	if err != nil {
 		return nil, nil, err
 	}
-	command := exec.CommandContext(ctx, s.Command[0], s.Command[1:]...)
-	command.Stdin = os.Stdin
-	command.Stdout = os.Stdout
-	command.Stderr = os.Stderr
-	command.Env = environment(s.Config, server.Addr())
-	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
-	command.WaitDelay = stopTime
-	commandErr = command.Run()
+	commandErr = s.runCommand(ctx, server.Addr())
 
 	grace, cancel := context.WithTimeout(context.Background(), stragglers)
 	defer cancel()
@@ -127,5 +130,30 @@ func (s *Suite) observe(ctx context.Context) (seen *store.State, commandErr, err
 		return nil, nil, err
 	}
 	seen, err = store.Read(&state)
-	return seen, commandErr, err
+	if err != nil {
+		return nil, nil, err
+	}
+	var missed []store.BlindSpot
+	if watchErr == nil {
+		missed, watchErr = watch.finish(ctx, server.Tallies(), os.Stderr)
+	}
+	if watchErr != nil {
+		// The suite may start and stop the server itself.
+		fmt.Fprintf(os.Stderr, "pglockorder check: cannot read the server's counters, which show traffic that goes round the proxy: %v\n", watchErr)
+	}
+	for _, spot := range append(missed, seen.BlindSpots(time.Time{})...) {
+		seen.NoteBlindSpot(spot, time.Now())
+	}
+	return seen, commandErr, nil
+}
+
+func (s *Suite) runCommand(ctx context.Context, proxyAddress string) error {
+	command := exec.CommandContext(ctx, s.Command[0], s.Command[1:]...)
+	command.Stdin = os.Stdin
+	command.Stdout = os.Stdout
+	command.Stderr = os.Stderr
+	command.Env = environment(s.Config.Upstream, proxyAddress)
+	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
+	command.WaitDelay = stopTime
+	return command.Run()
 }

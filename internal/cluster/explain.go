@@ -159,6 +159,9 @@ func clientOf(b monitor.Backend) event.Client {
 func (c *Cluster) queryOf(b monitor.Backend) event.Statement {
 	view := event.View{Values: c.Config().Values}
 	sql := []byte(b.Query)
+	if b.State == "idle in transaction (aborted)" {
+		sql = []byte(sqltext.LeadingKeywords(sql)) // it may have failed for its syntax
+	}
 	if view.Values != config.AllValues {
 		sql = sqltext.Unambiguous(sql)
 	}

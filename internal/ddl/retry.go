@@ -83,13 +83,10 @@ func (m *Migration) retry() bool {
 
 // reportTimeout logs an attempt, and words its blockers for the client.
 func (m *Migration) reportTimeout(at *attempt, blockers []event.Blocker) string {
-	m.Reporter.DDLTimeout(&event.DDLTimeout{
-		Client:    m.Tracker.Client,
-		Statement: m.Tracker.View.Statement(&lock.Statement{Text: at.text}, 0),
-		Attempt:   m.retries.count,
-		Blockers:  blockers,
-	})
-	return m.Conn.Encoding().Encodable(deadlock.RenderBlockers(m.Tracker.Client, blockers))
+	timeout := event.NewLockTimeout(m.Tracker.Client, m.Tracker.View.Statement(&lock.Statement{Text: at.text}, 0), blockers)
+	timeout.Attempt = m.retries.count
+	m.Reporter.DDLTimeout(timeout)
+	return m.Conn.Encoding().Encodable(deadlock.RenderBlockers(timeout))
 }
 
 // planEviction decides whether the next attempt waits long enough for the server to cancel autovacuum. That stalls traffic,

@@ -122,6 +122,12 @@ func (d *Dossier) mayHaveTakenEarlier(held Lock) bool {
 
 // Dossier copies the party's ledgers. The caller does not hold its mutex.
 func (p *Party) Dossier() *Dossier {
+	d := p.copyLedgers()
+	d.addLateLocks()
+	return d
+}
+
+func (p *Party) copyLedgers() *Dossier {
 	p.Lock()
 	defer p.Unlock()
 	now := event.Now()
@@ -156,6 +162,11 @@ func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration)
 			Transaction: transaction, Sent: age(s.At), Done: age(s.Done), Ended: age(ended), Hidden: s.Hidden, Commits: s.Commits, source: &s,
 		})
 	}
+	d.addLocks(l, first)
+}
+
+// addLocks copies the locks of a ledger whose statements begin at first.
+func (d *Dossier) addLocks(l *lock.Ledger, first int) {
 	claims := map[*lock.Claim]*Claim{}
 	for i := range l.Len() {
 		held := l.At(i)

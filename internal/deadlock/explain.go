@@ -198,7 +198,7 @@ func conclude(source event.Source, members []member, order Order, at time.Time) 
 		}
 	}
 	blame.Change = true
-	d := &event.Deadlock{At: at, Source: source, Victim: members[0].PID, Fix: blame.fix(order)}
+	d := &event.Deadlock{ID: event.NewID(), At: at, Source: source, Victim: members[0].PID, Fix: blame.fix(order)}
 	for _, m := range members {
 		d.Cycle = append(d.Cycle, m.Party)
 	}

@@ -2,29 +2,19 @@ package deadlock
 
 import (
 	"fmt"
-	"maps"
 	"strings"
 
 	"pglockorder/internal/event"
 )
 
-// Render words a cycle for its victim. The victim sees the statements of others only if they share its
-// role and database, never their values, and no key that is not one of its own two.
-func Render(d *event.Deadlock) string {
-	victim := d.Cycle[0]
+// Render words a cycle for its victim, and gives the hint. Where is the Context of the victim's error.
+// The victim sees only what its audience allows.
+func Render(d *event.Deadlock, where string) (detail, hint string) {
+	a := audienceOf(d, where)
 	var text strings.Builder
 	text.WriteString("Lock cycle, reconstructed by pglockorder:")
+	hint = d.Fix
 	for i, p := range d.Cycle {
-		show := func(l event.Lock) event.Lock {
-			if i == 0 {
-				return l
-			}
-			own := func(o event.Lock) bool { return o.Table == l.Table && maps.Equal(o.Key, l.Key) }
-			if !own(victim.Holds) && !own(victim.Wants) {
-				l.Key = nil
-			}
-			return Withhold(l, victim.Trusts(p.Client))
-		}
 		text.WriteString("\n" + p.Title())
 		switch {
 		case i == 0:
@@ -32,22 +22,40 @@ func Render(d *event.Deadlock) string {
 		case p.Bypassed:
 			text.WriteString(", not seen by this proxy")
 		}
-		if holds := show(p.Holds); holds.Number == 0 && holds.Table != "" {
-			text.WriteString("\n  holds  an unseen lock on " + holds.Table)
-		} else if holds.Number == 0 {
-			text.WriteString("\n  holds  an unseen lock")
+		if a.maySee(p.Client) {
+			writeLocks(&text, a.party(p))
 		} else {
-			text.WriteString("\n  holds  " + guessIf(!p.Certain) + Since(holds))
+			text.WriteString(withheld)
 		}
-		for _, suspect := range p.Suspects {
-			text.WriteString("\n     or  (a guess) " + Since(show(suspect)))
-		}
-		text.WriteString("\n  wants  " + guessIf(p.WantsGuess) + In(show(p.Wants)))
-		if p.OutOfOrder {
-			text.WriteString("   <- out of order")
+		if p.Change && !a.maySeeFixFor(p) {
+			hint = "pglockorder's log has the fix."
 		}
 	}
-	return text.String()
+	return text.String() + reference(d.ID), hint
+}
+
+const withheld = "\n  (another role's statements are withheld)"
+
+func reference(id event.ID) string {
+	return fmt.Sprintf("\npglockorder's log and admin page have it all, under the id %s.", id)
+}
+
+func writeLocks(text *strings.Builder, p event.Party) {
+	switch {
+	case p.Holds.Number > 0:
+		text.WriteString("\n  holds  " + guessIf(!p.Certain) + Since(p.Holds))
+	case p.Holds.Table != "":
+		text.WriteString("\n  holds  an unseen lock on " + p.Holds.Table)
+	default:
+		text.WriteString("\n  holds  an unseen lock")
+	}
+	for _, suspect := range p.Suspects {
+		text.WriteString("\n     or  (a guess) " + Since(suspect))
+	}
+	text.WriteString("\n  wants  " + guessIf(p.WantsGuess) + In(p.Wants))
+	if p.OutOfOrder {
+		text.WriteString("   <- out of order")
+	}
 }
 
 func guessIf(guess bool) string {
@@ -55,16 +63,6 @@ func guessIf(guess bool) string {
 		return "(a guess) "
 	}
 	return ""
-}
-
-// Withhold strips from another session's lock what a client may not see of its statement.
-func Withhold(l event.Lock, trusted bool) event.Lock {
-	l.Text = l.Redacted
-	if !trusted && l.Text != "" {
-		l.Text = "(another role's statement: see pglockorder's log)"
-		l.Via = nil
-	}
-	return l
 }
 
 // Since words a lock that is held.
@@ -99,7 +97,8 @@ func indent(sql string) string {
 const shownBlockers = 10
 
 // RenderBlockers words, for a client whose wait has timed out, the sessions that it waited for.
-func RenderBlockers(waiter event.Client, blockers []event.Blocker) string {
+func RenderBlockers(timeout *event.LockTimeout) string {
+	blockers := timeout.Blockers
 	if len(blockers) == 0 {
 		return "pglockorder could not see who held the lock."
 	}
@@ -110,24 +109,35 @@ func RenderBlockers(waiter event.Client, blockers []event.Blocker) string {
 		if b.Queued {
 			text.WriteString(", itself waiting")
 		}
-		if b.State != "" && b.GID == "" {
-			fmt.Fprintf(&text, ", %s, transaction open for %s", b.State, event.Ago(b.TransactionAge))
-		}
-		if b.Holds != nil {
-			held := Withhold(*b.Holds, waiter.Trusts(b.Client))
-			held.Key = nil
-			verb := "holds"
-			if b.Ahead {
-				verb = "is first in the queue for"
-			}
-			text.WriteString("\n  " + verb + "  " + guessIf(!b.Certain) + Since(held))
-		}
-		if b.SameClient {
-			text.WriteString("\n  It comes from the same client host and application: one request may be waiting for its own other connection.")
+		switch {
+		case b.Role == "": // a prepared transaction, or one of the server's own processes
+		case timeout.MaySee(b.Client):
+			writeBlocker(&text, b)
+		default:
+			text.WriteString(withheld)
 		}
 	}
 	if more := len(blockers) - shownBlockers; more > 0 {
-		fmt.Fprintf(&text, "\nand %d more: see pglockorder's log.", more)
+		fmt.Fprintf(&text, "\nand %d more.", more)
 	}
-	return text.String()
+	return text.String() + reference(timeout.ID)
+}
+
+func writeBlocker(text *strings.Builder, b event.Blocker) {
+	if b.State != "" {
+		fmt.Fprintf(text, ", %s, transaction open for %s", b.State, event.Ago(b.TransactionAge))
+	}
+	if b.Holds != nil {
+		held := WithoutBody(*b.Holds)
+		held.Text = held.Redacted
+		held.Key = nil
+		verb := "holds"
+		if b.Ahead {
+			verb = "is first in the queue for"
+		}
+		text.WriteString("\n  " + verb + "  " + guessIf(!b.Certain) + Since(held))
+	}
+	if b.SameClient {
+		text.WriteString("\n  It comes from the same client host and application: one request may be waiting for its own other connection.")
+	}
 }

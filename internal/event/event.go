@@ -3,6 +3,7 @@ package event
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"pglockorder/policy"
@@ -14,11 +15,14 @@ type Client struct {
 	Database    string `json:"database"`
 	Role        string `json:"role"`
 	Application string `json:"application"`
+	// ChangedRole is set once the session may have acted as another role than the one that it logged in as.
+	ChangedRole bool `json:"changed_role,omitempty"`
 }
 
-// Trusts reports whether c may see other's statements.
-func (c Client) Trusts(other Client) bool {
-	return c.Role == other.Role && c.Database == other.Database
+// MaySee reports whether an error for c may show another session's statements, state and age. One login role can serve
+// many people, each under a role of their own, as with PostgREST.
+func (c Client) MaySee(other Client) bool {
+	return c.Role == other.Role && c.Database == other.Database && !c.ChangedRole && !other.ChangedRole
 }
 
 // Title names the process, with its application if it has one.
@@ -71,6 +75,7 @@ const (
 
 // A Deadlock is a cycle, its victim first. Each party wants what the next one holds.
 type Deadlock struct {
+	ID     ID        `json:"id"`
 	At     time.Time `json:"at"`
 	Source Source    `json:"source"`
 	Victim uint32    `json:"victim"`
@@ -92,12 +97,25 @@ type Party struct {
 	OutOfOrder bool   `json:"out_of_order,omitempty"`
 }
 
-// A DDLTimeout is an attempt at DDL that gave up waiting for a lock.
-type DDLTimeout struct {
+// An ID is given in an error, and names the whole of the event in the log and on the admin page.
+type ID string
+
+// NewID returns one that no other event has, on any replica.
+func NewID() ID { return ID(fmt.Sprintf("%012x", rand.Uint64()>>16)) }
+
+// A LockTimeout is a statement that gave up waiting for a lock.
+type LockTimeout struct {
+	ID ID
+	At time.Time
 	Client
 	Statement Statement
-	Attempt   int
+	Attempt   int // of DDL
 	Blockers  []Blocker
+}
+
+// NewLockTimeout describes one that has just happened.
+func NewLockTimeout(waiter Client, statement Statement, blockers []Blocker) *LockTimeout {
+	return &LockTimeout{ID: NewID(), At: time.Now(), Client: waiter, Statement: statement, Attempt: 1, Blockers: blockers}
 }
 
 // A Transaction is a session that holds locks, waits for one, or both.

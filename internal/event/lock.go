@@ -92,6 +92,8 @@ type Lock struct {
 // Subject names what is locked, as seats(id=10).
 func (l Lock) Subject() string {
 	switch {
+	case l.Table == "" && l.Via != nil:
+		return "a lock" // whose table is withheld
 	case l.Table == "":
 		return "an unseen lock"
 	case l.Claim.Whole:

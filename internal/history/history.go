@@ -37,6 +37,7 @@ type History struct {
 	mu        sync.Mutex
 	samples   [Samples]Sample
 	incidents []Incident
+	timeouts  []*event.LockTimeout
 	deadlocks int
 }
 
@@ -87,18 +88,28 @@ func (h *History) LongWait(waiter event.Waiter, root event.Root) {
 	incident.Last = now
 }
 
+// LockTimeout notes one.
+func (h *History) LockTimeout(t *event.LockTimeout) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	kept := *t
+	kept.Blockers = slices.Clone(t.Blockers[:min(len(t.Blockers), maxWaiters)])
+	h.timeouts = slices.Insert(h.timeouts[:min(len(h.timeouts), MaxIncidents-1)], 0, &kept)
+}
+
 // A Past is a copy of a history.
 type Past struct {
-	Samples   []Sample   // the oldest first
-	Incidents []Incident // the newest first
-	Deadlocks int        // since the start
+	Samples   []Sample             // the oldest first
+	Incidents []Incident           // the newest first
+	Timeouts  []*event.LockTimeout // the newest first
+	Deadlocks int                  // since the start
 }
 
 // Past returns all that is remembered.
 func (h *History) Past() Past {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	past := Past{Incidents: slices.Clone(h.incidents), Deadlocks: h.deadlocks}
+	past := Past{Incidents: slices.Clone(h.incidents), Timeouts: slices.Clone(h.timeouts), Deadlocks: h.deadlocks}
 	now := time.Now()
 	for age := time.Duration(Samples - 1); age >= 0; age-- {
 		past.Samples = append(past.Samples, *h.sampleAt(now.Add(-age * Period)))

@@ -19,6 +19,7 @@ const (
 	NotAuthorized      Code = "28000"
 	NoSuchPortal       Code = "34000"
 	Deadlock           Code = "40P01"
+	SyntaxError        Code = "42601"
 	TooManyConnections Code = "53300"
 	LockNotAvailable   Code = "55P03"
 	QueryCancelled     Code = "57014"

@@ -85,6 +85,12 @@ func IsOutage(err error) bool {
 // PID is the process id that the server gave at login.
 func (c *Conn) PID() uint32 { return c.pg.PID() }
 
+// ServerVersion is the server's major version, or 0 if that cannot be read.
+func (c *Conn) ServerVersion() (major int) {
+	_, _ = fmt.Sscanf(c.pg.ParameterStatus("server_version"), "%d", &major)
+	return major
+}
+
 // Close ends the connection, and waits up to a second for its backend to exit. Until that has, it still counts
 // against limits and stands in the way of DROP DATABASE.
 func (c *Conn) Close() {

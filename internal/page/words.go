@@ -27,7 +27,6 @@ var functions = template.FuncMap{
 	"join":         strings.Join,
 	"next":         func(i int) int { return i + 1 },
 	"time":         func(at time.Time) string { return at.UTC().Format(time.DateTime) + " UTC" },
-	"deadlockID":   func(d *event.Deadlock) string { return fmt.Sprint(d.At.UnixMilli(), "-", d.Victim) },
 	"incidentID":   func(i history.Incident) string { return fmt.Sprint(i.First.UnixMilli(), "-", i.PID) },
 	"facets":       facetsAsJSON,
 	"ending":       ending,

@@ -17,6 +17,7 @@ const prefixSize = 1024
 type request struct {
 	step    track.Step
 	formats statement.Formats // of its result
+	gap     gap
 
 	// What a Parse, Bind or Describe is about. The unnamed ones are reused, so each use has an edition.
 	prepared *prepared
@@ -175,11 +176,12 @@ func (s *Session) pushSync(kind byte, hidden bool) *request {
 	return &pushed.Note
 }
 
-// sync handles a Sync. A statement that was only parsed or bound before it has still locked its tables.
+// sync handles a Sync. A statement that was only parsed or bound before it has still locked its tables,
+// and can be a party to a deadlock even outside a transaction block.
 func (s *Session) sync(size int) wait {
 	var x execution
 	p := s.prepared.unexecuted
-	if in := s.tracker.Sending(); p != nil && p.command.Verb == sqltext.Ordinary && in.Explicit && !in.Failed && !s.queue.Skipping() {
+	if in := s.tracker.Sending(); p != nil && p.command.Verb == sqltext.Ordinary && !in.Failed && !s.queue.Skipping() {
 		x = p.execution()
 		if reason := s.resolve(&x); reason != notWaiting {
 			return reason

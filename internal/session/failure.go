@@ -33,7 +33,8 @@ func (s *Session) failed(body []byte, whole bool) fate {
 		failure = s.reword(failing.rejection)
 	}
 	s.tracker.Failed()
-	s.queue.Fail(s.drop)
+	isSyntaxError := message.CodeOf(failure) == message.SyntaxError
+	s.queue.Fail(func(dropped *wire.Request[request]) { s.drop(dropped, isSyntaxError) })
 	// Of a Query, only its own request is left by now.
 	if head := s.queue.Head(); head != nil && head.Note.rare != nil && head.Note.rare.rewrite != nil {
 		head.Note.rare.rewrite.RestorePosition(failure)
@@ -68,6 +69,7 @@ func (s *Session) explain(failure *wire.Report, why *Interruption) *wire.Report 
 	case message.IsLockTimeout(failure):
 		s.addBlockers(failure, look, false)
 	default:
+		s.tallier.deadlocked()
 		if edges := deadlock.ParseDetail(failure.Get(wire.Detail), where); edges != nil {
 			s.addCycle(failure, &deadlock.Cycle{Source: event.Postgres, Edges: edges}, look)
 		}
@@ -83,8 +85,9 @@ func (s *Session) addCycle(failure *wire.Report, cycle *deadlock.Cycle, look *mo
 		s.reportBulk(bulk)
 	}
 	if s.config.Annotate {
-		failure.Extend(wire.Detail, "\n\n", s.encoding.Encodable(deadlock.Render(found)))
-		failure.Extend(wire.Hint, " ", s.encoding.Encodable(found.Fix))
+		detail, hint := deadlock.Render(found, failure.Get(wire.Where))
+		failure.Extend(wire.Detail, "\n\n", s.encoding.Encodable(detail))
+		failure.Extend(wire.Hint, " ", s.encoding.Encodable(hint))
 	}
 }
 
@@ -96,13 +99,15 @@ func (s *Session) addBlockers(failure *wire.Report, look *monitor.Look, byProxy 
 	}
 	var blockers []event.Blocker
 	s.unlocked(func() { blockers = s.host.Blockers(look) })
+	timeout := event.NewLockTimeout(s.tracker.Client, s.tracker.RunningStatement(), blockers)
 	if len(blockers) > 0 && (s.config.Annotate || byProxy) {
-		failure.Extend(wire.Detail, "\n", s.encoding.Encodable(deadlock.RenderBlockers(s.tracker.Client, blockers)))
+		failure.Extend(wire.Detail, "\n", s.encoding.Encodable(deadlock.RenderBlockers(timeout)))
 	}
 	if byProxy {
-		running := s.tracker.RunningStatement()
-		s.shared.Reporter.DDLTimeout(&event.DDLTimeout{Client: s.tracker.Client, Statement: running, Attempt: 1, Blockers: blockers})
-		failure.Extend(wire.Hint, " ", advice.ForQueue(running.Redacted))
+		s.shared.Reporter.DDLTimeout(timeout)
+		failure.Extend(wire.Hint, " ", advice.ForQueue(timeout.Statement.Redacted))
+	} else if len(blockers) > 0 {
+		s.shared.Reporter.LockTimeout(timeout)
 	}
 }
 

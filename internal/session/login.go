@@ -17,7 +17,7 @@ import (
 // Login is what matters only until the server is first ready.
 type Login struct {
 	Address              string // the client's
-	Local                bool   // the client is on this host
+	Trusted              bool   // it may log in without a challenge
 	ClientTLS, ServerTLS bool
 	Deadline             time.Time // zero if there is none
 
@@ -115,21 +115,43 @@ func (s *Session) authentication(body []byte) fate {
 	fields := wire.Read(body)
 	kind := fields.Uint32()
 	l.challenged = kind != pgproto3.AuthTypeOk && kind != pgproto3.AuthTypeSASLFinal
-	if kind == pgproto3.AuthTypeOk && !l.proven && !l.Local && !s.config.AllowTrust {
-		refusal := message.Fatal(message.NotAuthorized, "pglockorder refuses a login from another host that PostgreSQL admitted without a password")
-		refusal.Detail = "pg_hba.conf sees the proxy's address, so its trust or peer line would admit anyone who can reach the proxy."
-		refusal.Hint = "Require a password for the proxy's address in pg_hba.conf, or set allow_trust."
-		s.turnAway(telemetry.Trust, refusal)
-		return kept
-	}
 	var offer pgproto3.AuthenticationSASL
-	if kind == pgproto3.AuthTypeSASL && !l.ClientTLS && offer.Decode(body) == nil {
+	isOffer := kind == pgproto3.AuthTypeSASL && offer.Decode(body) == nil
+	switch {
+	case s.config.RequiresSCRAM && !l.mayBind(kind, offer):
+		s.turnAway(telemetry.Trust, message.Fatal(message.NotAuthorized,
+			"channel_binding=require is set, but the server asks for a login without channel binding"))
+		return kept
+	case kind == pgproto3.AuthTypeOk && !l.proven && !l.Trusted && !s.config.AllowTrust:
+		s.turnAway(telemetry.Trust, trustRefusal())
+		return kept
+	case isOffer && !l.ClientTLS:
 		// Without TLS there is no channel to bind to, and libpq takes the offer for an attack.
-		offer.AuthMechanisms = slices.DeleteFunc(offer.AuthMechanisms, func(name string) bool { return strings.HasSuffix(name, "-PLUS") })
+		offer.AuthMechanisms = slices.DeleteFunc(offer.AuthMechanisms, bindsChannel)
 		s.sendToClient(&offer)
 		return kept
 	}
 	return relayed
+}
+
+func bindsChannel(mechanism string) bool { return strings.HasSuffix(mechanism, "-PLUS") }
+
+// mayBind reports whether a message of the server's is part of a SCRAM exchange that could have channel binding.
+func (l *Login) mayBind(kind uint32, offer pgproto3.AuthenticationSASL) bool {
+	switch kind {
+	case pgproto3.AuthTypeSASL:
+		return l.ServerTLS && slices.ContainsFunc(offer.AuthMechanisms, bindsChannel)
+	case pgproto3.AuthTypeSASLContinue, pgproto3.AuthTypeSASLFinal, pgproto3.AuthTypeOk:
+		return l.proven
+	}
+	return false
+}
+
+func trustRefusal() *pgproto3.ErrorResponse {
+	refusal := message.Fatal(message.NotAuthorized, "pglockorder refuses a login without a password from another host or OS user; "+
+		"require a password in pg_hba.conf, or set allow_trust")
+	refusal.Detail = "PostgreSQL sees the proxy's address and OS user, so its trust, peer or ident line would admit anyone who can reach the proxy."
+	return refusal
 }
 
 func (s *Session) explainChannelBinding(failure *wire.Report) {
@@ -153,6 +175,7 @@ func (s *Session) admitted() {
 	s.unlocked(func() {
 		if !replication {
 			s.planner = planner{database: s.host.Database(client)}
+			s.tallier.tally = s.planner.database.Tally()
 		}
 		s.host.Admitted(s, client, s.key)
 	})

@@ -56,6 +56,7 @@ func (*offlineHost) Admitted(*Session, event.Client, []byte) {}
 func (*offlineHost) Left(*Session)                           {}
 func (h *offlineHost) Database(event.Client) Database        { return h }
 func (h *offlineHost) Schema() *statement.Schema             { return h.schema }
+func (*offlineHost) Tally() *Tally                           { return nil }
 func (*offlineHost) MakeWay([]string) func()                 { return func() {} }
 func (*offlineHost) Blockers(*monitor.Look) []event.Blocker  { return nil }
 func (*offlineHost) UseDatabase(context.Context, func(context.Context, *own.Conn) error) error {
@@ -71,7 +72,7 @@ type driven struct {
 func drive(h *offlineHost, role string) *driven {
 	ready := &pgproto3.ReadyForQuery{TxStatus: 'I'}
 	greeting := encode(&pgproto3.AuthenticationOk{}, ready)
-	d := &driven{Session: New(&h.shared, h, map[string]string{"user": role, "database": "d"}, greeting, Login{Local: true})}
+	d := &driven{Session: New(&h.shared, h, map[string]string{"user": role, "database": "d"}, greeting, Login{Trusted: true})}
 	d.Start(func() {})
 	d.Resume(true, &d.output)
 	for _, value := range (track.Defaults{track.SearchPath: "public"}) {

@@ -19,6 +19,8 @@ const (
 // A Database is one database's catalog, with the order applied.
 type Database interface {
 	Schema() *statement.Schema
+	// Tally returns nil outside check.
+	Tally() *Tally
 }
 
 // planner is a session's part in finding plans.
@@ -102,7 +104,7 @@ func (s *Session) patience() time.Duration {
 	return usualPatience
 }
 
-// makePlan plans a statement again and again, as the catalog learns what each plan lacked.
+// makePlan plans a statement, and waits a while for the definitions that it needs.
 func (s *Session) makePlan(st *sqltext.Statement, schema *statement.Schema, path *statement.Path) (plan *statement.Plan) {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -112,13 +114,10 @@ func (s *Session) makePlan(st *sqltext.Statement, schema *statement.Schema, path
 	deadline := time.Now().Add(s.patience())
 	mayRecheck := !s.tracker.Sending().ChangesCatalog
 	s.unlocked(func() {
-		plan = s.shared.Plans.Make(st, schema, path)
-		if mayRecheck && plan.Recheck() {
-			plan = s.shared.Plans.Make(st, schema, path)
+		if first := s.shared.Plans.Make(st, schema, path); mayRecheck {
+			first.Recheck()
 		}
-		for len(plan.Unread()) > 0 && time.Now().Before(deadline) && schema.Catalog.Await(plan.Unread(), time.Until(deadline)) {
-			plan = s.shared.Plans.Make(st, schema, path)
-		}
+		plan = s.shared.Plans.MakeBy(deadline, st, schema, path)
 	})
 	return plan
 }

@@ -39,17 +39,27 @@ func (s *Session) reword(r *rejection) *wire.Report {
 }
 
 func (s *Session) wordViolation(v *event.Violation) *pgproto3.ErrorResponse {
+	wants := deadlock.WithoutBody(v.Requested)
+	involvesBody := v.Requested.Via.InBody()
 	detail := "This transaction"
 	if v.Held != nil {
-		detail += "\n  holds  " + deadlock.Since(*v.Held)
+		involvesBody = involvesBody || v.Held.Via.InBody()
+		detail += "\n  holds  " + deadlock.Since(deadlock.WithoutBody(*v.Held))
 	}
-	detail += "\n  wants  " + deadlock.In(v.Requested)
+	detail += "\n  wants  " + deadlock.In(wants)
 
 	encodable := s.encoding.Encodable
-	failure := message.Error(message.Rejected, encodable("lock order violation ("+v.Rule.String()+"): "+v.Summary()))
+	failure := message.Error(message.Rejected, "lock order violation ("+v.Rule.String()+"): ")
 	failure.Detail = encodable(detail)
-	failure.Hint = encodable(v.Fix)
 	failure.ConstraintName = v.Rule.String()
+	if involvesBody {
+		// The summary and the fix would name the body's table.
+		failure.Message += "a function or a trigger takes one of the locks"
+		failure.Hint = "pglockorder's log has the fix."
+		return failure
+	}
+	failure.Message += encodable(v.Summary())
+	failure.Hint = encodable(v.Fix)
 	failure.SchemaName = encodable(v.Requested.Claim.Schema)
 	failure.TableName = encodable(v.Requested.Claim.Name)
 	return failure

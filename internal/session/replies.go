@@ -122,6 +122,7 @@ func (s *Session) dataRow(head *wire.Request[request], body []byte, whole bool) 
 
 // completed settles a request that has succeeded.
 func (s *Session) completed(r *request, kind byte, body []byte) fate {
+	s.noteGap(r)
 	if !r.step.Started() {
 		return relayed
 	}
@@ -131,6 +132,7 @@ func (s *Session) completed(r *request, kind byte, body []byte) fate {
 	if kind == wire.CommandComplete {
 		completion.Rows = wire.RowCount(tag)
 		completion.RolledBack = string(tag) == "ROLLBACK"
+		s.tallier.completed(tag, completion.Rows)
 	}
 	s.tracker.Done(&r.step, completion)
 	s.sendWarnings(r)
@@ -141,9 +143,13 @@ func (s *Session) completed(r *request, kind byte, body []byte) fate {
 	return relayed
 }
 
+// dropSkipped undoes what was assumed of a request that the server has passed over.
+func (s *Session) dropSkipped(skipped *wire.Request[request]) { s.drop(skipped, false) }
+
 // drop undoes what was assumed of a request that failed or was skipped.
-func (s *Session) drop(dropped *wire.Request[request]) {
+func (s *Session) drop(dropped *wire.Request[request], isSyntaxError bool) {
 	r := &dropped.Note
+	s.noteFailedGap(r, isSyntaxError)
 	s.prepared.disown(dropped.Kind, r)
 	if p := r.portal; p != nil && p.edition == r.edition {
 		p.prepared = nil
@@ -167,7 +173,7 @@ func (s *Session) ready(body []byte) fate {
 		s.status = wire.Status(body[0])
 	}
 	s.watch.TakeSeen()
-	answered := s.queue.Ready(s.drop)
+	answered := s.queue.Ready(s.dropSkipped)
 	if answered != nil {
 		s.tracker.Ready(&answered.Note.step, trackerStatus(s.status))
 		s.queue.Pop()

@@ -90,6 +90,7 @@ type Session struct {
 	values    keyvalue.Settings
 	planner   planner
 	observer  observer
+	tallier   tallier
 	prepared  preparedStatements
 	portals   portals
 	memory    memory

@@ -24,6 +24,8 @@ func (s *Session) parameterStatus(body []byte) {
 		if s.phase == following && s.queue.Len() <= 1 {
 			s.tracker.CorrectPath(value)
 		}
+	case "session_authorization":
+		s.tracker.Client.ChangedRole = s.tracker.Client.ChangedRole || s.phase == following && value != s.tracker.Client.Role
 	case "server_version":
 		_, _ = fmt.Sscanf(value, "%d", &s.serverVersion) // an odd one counts as old
 	case "TimeZone":

@@ -51,7 +51,7 @@ func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
 		s.submitUnread(r, overBudget)
 	case failed:
 		s.tracker.SentWithoutLocks(&r.step)
-		s.count(x.plan, false)
+		s.count(r, x.plan, false)
 	default:
 		refusal = s.submitLocks(x, r)
 	}
@@ -67,10 +67,11 @@ func (s *Session) submit(x *execution, r *request) dialogue.Refusal {
 // submitLocks is the way of every statement that may lock something: bind, judge, record.
 func (s *Session) submitLocks(x *execution, r *request) dialogue.Refusal {
 	bound := s.bindPlan(x)
-	s.count(bound.Plan, bound.Blind)
+	s.count(r, bound.Plan, bound.Blind)
 	verdict := &s.call.scratch.verdict
 	s.tracker.Judge(bound, verdict)
 	s.tracker.Sent(bound, verdict, &r.step)
+	s.tallier.sent(bound.Plan, s.tracker.Sending().ID)
 	if verdict.Rejection != nil {
 		return r.reject(&rejection{violation: verdict.Rejection})
 	}
@@ -86,7 +87,11 @@ func (s *Session) bindPlan(x *execution) *statement.Bound {
 	args.Settings = s.values
 	s.tracker.Describe(args)
 	if x.runs == nil {
-		return sc.binder.Bind(x.plan, args)
+		bound := sc.binder.Bind(x.plan, args)
+		if x.plan.LacksDefinitions() {
+			bound.Replan = s.replanOf(x, *args)
+		}
+		return bound
 	}
 	// EXECUTE hands its arguments to the prepared statement, and both are shown.
 	args.Parameters = sc.binder.Forward(nil, x.plan, args)
@@ -103,6 +108,8 @@ func (s *Session) submitCommand(x *execution, r *request) {
 	s.shared.Auditor.Statement(event.Full)
 	s.tracker.SentCommand(x.command, x.statement, &r.step)
 	switch x.command.Verb {
+	case sqltext.Savepoint, sqltext.RollbackTo:
+		s.tallier.sentSavepoint()
 	case sqltext.Prepare:
 		s.prepareInSQL(x.statement, r)
 	case sqltext.Deallocate:
@@ -117,27 +124,9 @@ func (s *Session) submitCommand(x *execution, r *request) {
 // submitUnread records SQL that could not be read at all.
 func (s *Session) submitUnread(r *request, why string) {
 	s.tracker.SentUnread(why, &r.step)
+	s.tallier.sent(nil, s.tracker.Sending().ID)
 	s.shared.Auditor.Statement(event.None)
 	s.shared.Auditor.Gap(0, "(not read)", why)
-}
-
-// count adds a statement to the coverage.
-func (s *Session) count(plan *statement.Plan, keysUnknown bool) {
-	gap := plan.Gap
-	if gap == "" && keysUnknown {
-		gap = statement.UnknownKeys
-	}
-	analysis := event.Partial
-	switch {
-	case !plan.Analysed:
-		analysis = event.None
-	case gap == "":
-		analysis = event.Full
-	}
-	s.shared.Auditor.Statement(analysis)
-	if analysis != event.Full {
-		s.shared.Auditor.Gap(plan.Fingerprint, plan.Shape, string(gap))
-	}
 }
 
 // noteUnboundedDDL reports DDL that neither the proxy nor the client has given a lock_timeout.
@@ -146,7 +135,11 @@ func (s *Session) noteUnboundedDDL(x *execution) {
 		return
 	}
 	view := s.tracker.View
-	asked := event.Lock{Statement: view.Statement(&lock.Statement{Fingerprint: x.plan.Fingerprint, Text: x.statement.Text}, 0)}
+	text := x.statement.Text
+	if !x.plan.IsParsed() {
+		text = []byte(sqltext.LeadingKeywords(text)) // it may have a syntax error
+	}
+	asked := event.Lock{Statement: view.Statement(&lock.Statement{Fingerprint: x.plan.Fingerprint, Text: text}, 0)}
 	if c := x.plan.Claim(0); c != nil {
 		asked = view.Lock(event.ClaimOf(c), nil, asked.Statement)
 	} else if x.plan.Analysed && !x.plan.Hidden {

@@ -69,15 +69,3 @@ func GistOf(sql []byte, d Dialect) string {
 	st.ScanFirst(sql, d)
 	return st.Gist()
 }
-
-// Comments returns the text inside each comment of some SQL.
-func Comments(sql string) (comments []string) {
-	var d Dialect
-	text := []byte(sql)
-	for kind, start, stop := d.next(text, 0); kind != end; kind, start, stop = d.next(text, stop) {
-		if kind == comment {
-			comments = append(comments, strings.TrimSpace(strings.TrimSuffix(sql[start+len("/*"):stop], "*/")))
-		}
-	}
-	return comments
-}

@@ -4,13 +4,14 @@ import (
 	"bytes"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // MaxShown bounds the text kept of one statement, apart from a few hundred bytes of trailing comments.
 const MaxShown = 4096
 
-// Redact appends sql with each literal replaced by a numbered placeholder. Comments are kept, since
-// they often carry the call site. Long text loses its middle.
+// Redact appends sql with each literal replaced by a numbered placeholder. Comments keep their plain text
+// and their call site. Long text loses its middle.
 func Redact(out, sql []byte, d Dialect) []byte {
 	const commentRoom = 512
 	next := 1
@@ -31,6 +32,16 @@ func Redact(out, sql []byte, d Dialect) []byte {
 		tested = isWord(token, "is", "not")
 		if secret {
 			token = nil
+		}
+		if kind == comment {
+			token = withoutPrivateTags(token)
+		}
+		if kind == comment && token == nil {
+			// The comment goes with the space before it, but the tokens around it must stay apart.
+			if len(out) > 0 && stop < len(sql) && class[sql[stop]]&isSpace == 0 && !cut {
+				out = append(out, ' ')
+			}
+			continue
 		}
 		if size := len(out) + len(gap) + len(token); cut || size > limit {
 			if !cut {
@@ -58,17 +69,43 @@ func isWord(token []byte, a, b string) bool {
 // Redacted is Redact for text that is about to be shown.
 func Redacted(sql []byte, d Dialect) string { return string(Redact(nil, sql, d)) }
 
-// Unambiguous cuts SQL of an unknown dialect at the first quote whose end depends on the dialect. What is left can be redacted.
+// Unambiguous cuts SQL that the proxy has not followed where it stops being clear what is quoted: at a quote whose end depends
+// on the dialect, or that runs straight into a word, as in 'O'Brien'. What is left can be redacted.
 func Unambiguous(sql []byte) []byte {
 	standard, escaping := Dialect{}, Dialect{BackslashEscapes: true}
-	for at := 0; ; {
-		kind, start, stop := standard.next(sql, at)
+	for from := 0; ; {
+		kind, start, stop := standard.next(sql, from)
 		if kind == end {
 			return sql
 		}
-		if _, _, otherStop := escaping.next(sql, at); otherStop != stop {
+		_, _, otherStop := escaping.next(sql, from)
+		runsOn := kind >= String && kind <= OtherString && class[at(sql, stop)]&isNamePart != 0
+		if otherStop != stop || runsOn {
 			return slices.Concat(sql[:start], []byte("..."))
 		}
-		at = stop
+		from = stop
 	}
+}
+
+// leadingKeywords are those that can say what kind of statement it is.
+var leadingKeywords = strings.Fields(`select insert into update delete from merge with values table copy call do execute explain
+	create or replace alter drop truncate lock grant revoke comment on refresh reindex cluster vacuum analyze declare
+	unique index materialized view function procedure trigger policy sequence schema type role user database extension subscription`)
+
+// LeadingKeywords gives all that is safe to keep of SQL with a syntax error, such as "INSERT INTO ...".
+// Any other word may be part of a value whose quotes have gone wrong.
+func LeadingKeywords(sql []byte) string {
+	const most = 4
+	var d Dialect
+	var kept []string
+	for kind, start, stop := d.next(sql, 0); kind != end && len(kept) < most; kind, start, stop = d.next(sql, stop) {
+		if kind == comment {
+			continue
+		}
+		if kind != word || !slices.Contains(leadingKeywords, strings.ToLower(string(sql[start:stop]))) {
+			break
+		}
+		kept = append(kept, strings.ToUpper(string(sql[start:stop])))
+	}
+	return strings.Join(append(kept, "..."), " ")
 }

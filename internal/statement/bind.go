@@ -27,6 +27,10 @@ type Bound struct {
 	Unlocks []lock.Request
 	// Settings are its calls of set_config.
 	Settings []sqltext.Setting
+	// Replan is for the caller to set, if the plan lacks definitions.
+	Replan lock.Replan
+	// MaySetRole is set if it may change the session's role in a way that Settings does not show.
+	MaySetRole bool
 	// Blind is set if some rows are locked whose keys neither the statement nor its result gives.
 	Blind bool
 }
@@ -73,6 +77,7 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 	bound.Plan = p
 	bound.Text = args.Statement.Text
 	bound.Blind = false
+	bound.Replan = nil
 	bound.Requests = bound.Requests[:0]
 	bound.Hints = bound.Hints[:0]
 	for _, t := range p.targets {
@@ -96,6 +101,8 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 		bound.Unlocks = append(bound.Unlocks, r)
 	}
 	bound.Settings = b.appendSettings(bound.Settings[:0], p)
+	setsUnknownVariable := len(bound.Settings) < len(p.settings)
+	bound.MaySetRole = p.MaySetRole || setsUnknownVariable
 	return bound
 }
 

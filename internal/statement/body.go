@@ -47,6 +47,7 @@ func (p *planner) run(f *frame, language, source string) {
 		p.nesting = outer
 		p.scans = scans
 	}()
+	p.plan.MaySetRole = p.plan.MaySetRole || p.outlines[source] == nil && setsRole.MatchString(source)
 	var err error
 	f.body, err = p.outline(language, source)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"hash/maphash"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/maypok86/otter/v2"
 
@@ -82,6 +83,15 @@ func (c *Cache) Make(st *sqltext.Statement, s *Schema, path *Path) *Plan {
 	build(p, st, s, path)
 	c.plans.Set(cacheKey(st, s, path), p)
 	return p
+}
+
+// MakeBy plans a statement again and again, as the catalog reads what each plan lacked, until a deadline.
+func (c *Cache) MakeBy(deadline time.Time, st *sqltext.Statement, s *Schema, path *Path) *Plan {
+	plan := c.Make(st, s, path)
+	for len(plan.Unread()) > 0 && time.Now().Before(deadline) && s.Catalog.Await(plan.Unread(), time.Until(deadline)) {
+		plan = c.Make(st, s, path)
+	}
+	return plan
 }
 
 // newPlan returns a plan that knows only what the keywords say.

@@ -23,6 +23,7 @@ const (
 	UnknownKeys  Gap = "unknown keys"
 	HiddenLocks  Gap = "a rule, a cursor or a view may hide locks"
 	TooComplex   Gap = "too many tables"
+	SyntaxError  Gap = "syntax error" // by the server's word
 )
 
 // A Plan says which locks the statements of one shape take. It is shared and never changed.
@@ -41,6 +42,8 @@ type Plan struct {
 	Catches, CatchesAtCommit bool
 	// SetsTimeout is set if a body sets lock_timeout, and BodiesBlock if one has DDL that can block others.
 	SetsTimeout, BodiesBlock bool
+	// MaySetRole is set if a body, or SQL that the parser has refused, may change the session's role.
+	MaySetRole bool
 
 	effects
 	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
@@ -167,6 +170,15 @@ type learner struct {
 	types   []keyvalue.Type
 }
 
+// MayWrite reports whether the statement may write or lock a row, or run DDL.
+func (p *Plan) MayWrite() bool {
+	writes := func(t *target) bool { return t.Origin != lock.Read }
+	return p.Gap != "" || p.DDL.Changes || p.CreatesTemporary != "" || slices.ContainsFunc(p.targets, writes)
+}
+
+// IsParsed reports whether the parser has accepted the statement.
+func (p *Plan) IsParsed() bool { return p.basis != nil }
+
 // Claim returns the plan's claim with this Part, or nil.
 func (p *Plan) Claim(part int) *lock.Claim {
 	if part >= len(p.targets) {
@@ -197,6 +209,10 @@ func (p *Plan) Unread() []*catalog.Version {
 	}
 	return p.basis.Unread
 }
+
+// LacksDefinitions reports whether the plan hides locks that the catalog may be able to show later:
+// it was behind, or DDL kept it from reading a view or a body.
+func (p *Plan) LacksDefinitions() bool { return len(p.Unread()) > 0 || p.Hidden && len(p.absent) > 0 }
 
 // Recheck has the catalog look again, now and then, for tables that the statement names and that were not found.
 // It reports whether it has, after which the plan no longer fits.

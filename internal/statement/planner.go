@@ -1,6 +1,7 @@
 package statement
 
 import (
+	"bytes"
 	"slices"
 
 	pg "github.com/pganalyze/pg_query_go/v5"
@@ -75,6 +76,7 @@ func parse(st *sqltext.Statement) (*pg.Node, map[int32]int) {
 func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	node, slotAt := parse(st)
 	if node == nil {
+		plan.MaySetRole = bytes.Contains(st.Shape, []byte("set_config"))
 		return
 	}
 	plan.Gap = ""

@@ -1,6 +1,7 @@
 package statement
 
 import (
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -9,6 +10,9 @@ import (
 )
 
 const searchPath = "search_path"
+
+// setsRole goes by the text, since a body usually does that in computed SQL: EXECUTE format('SET LOCAL ROLE %I', name).
+var setsRole = regexp.MustCompile(`(?i)\bset\s+((local|session)\s+)?(role|session.authorization)\b|\bset_config\s*\(\s*'+(role|session_authorization)'`)
 
 // setConfig follows a call of set_config: for the rest of the body that it is in, and for the session.
 func (p *planner) setConfig(name, value, isLocal source) {

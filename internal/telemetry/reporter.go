@@ -106,15 +106,26 @@ func (r *Reporter) Violation(v *event.Violation) {
 func (r *Reporter) Deadlock(d *event.Deadlock) {
 	r.deadlocks.WithLabelValues(string(d.Source)).Inc()
 	r.History.Deadlock()
-	r.Log.Warn("deadlock", zap.String("source", string(d.Source)), zap.Uint32("victim", d.Victim),
+	r.Log.Warn("deadlock", zap.String("id", string(d.ID)), zap.String("source", string(d.Source)), zap.Uint32("victim", d.Victim),
 		zap.Reflect("cycle", d.Cycle), zap.String("fix", d.Fix))
 }
 
 // DDLTimeout counts and logs an attempt at DDL that timed out.
-func (r *Reporter) DDLTimeout(t *event.DDLTimeout) {
+func (r *Reporter) DDLTimeout(t *event.LockTimeout) {
 	r.ddlTimeouts.Inc()
-	r.Log.Warn("ddl lock timeout", Who(t.Client, zap.String("statement", t.Statement.Text), zap.Int("attempt", t.Attempt),
-		zap.Reflect("blockers", append([]event.Blocker{}, t.Blockers...)))...)
+	r.History.LockTimeout(t)
+	r.Log.Warn("ddl lock timeout", append(timeoutFields(t), zap.Int("attempt", t.Attempt))...)
+}
+
+// LockTimeout logs a statement that the client's own lock_timeout has ended.
+func (r *Reporter) LockTimeout(t *event.LockTimeout) {
+	r.History.LockTimeout(t)
+	r.Log.Info("lock timeout", timeoutFields(t)...)
+}
+
+func timeoutFields(t *event.LockTimeout) []zap.Field {
+	return Who(t.Client, zap.String("id", string(t.ID)), zap.String("statement", t.Statement.Text),
+		zap.Reflect("blockers", append([]event.Blocker{}, t.Blockers...)))
 }
 
 // LockWait counts and logs a long wait.

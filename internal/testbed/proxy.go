@@ -86,6 +86,13 @@ func (db *Database) Serve(t testing.TB, yaml string, args ...string) *Proxy {
 	return p
 }
 
+// Watch collects the log of a proxy that the test is about to start in its own way.
+func Watch(t testing.TB, command *exec.Cmd) *Proxy {
+	p := &Proxy{t: t, Log: &Log{}, Process: command}
+	command.Stderr = p.Log
+	return p
+}
+
 func (db *Database) newProxy(t testing.TB, yaml string) (*Proxy, config.Flags) {
 	p := &Proxy{Endpoint: db.Endpoint, t: t, Log: &Log{}, ConfigFile: WriteFile(t, "pglockorder.yaml", yaml)}
 	flags := config.Flags{Config: p.ConfigFile, Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Driver: os.Getenv(driverVariable)}
@@ -164,6 +171,7 @@ func (l *Log) String() string {
 // An Event is a line of the log, with the fields of all kinds of line.
 type Event struct {
 	event.Client
+	ID                                   event.ID
 	Msg, Listen, Admin, Error, Problem   string
 	Rule, Action, Fix, Source, Statement string
 	Requested, Held                      event.Lock

@@ -98,7 +98,7 @@ func (t *Tracker) source(b *statement.Bound, number int) lock.Statement {
 		// Cutting SQL anywhere could leave part of a literal looking like something else.
 		text = sqltext.Redact(nil, text, t.View.Dialect)
 	}
-	return lock.Statement{Number: number, At: t.now, Fingerprint: b.Plan.Fingerprint, Shape: b.Plan.Shape, Text: text, Hidden: b.Plan.Hidden}
+	return lock.Statement{Number: number, At: t.now, Fingerprint: b.Plan.Fingerprint, Shape: b.Plan.Shape, Text: text, Hidden: b.Plan.Hidden, Replan: b.Replan}
 }
 
 // word turns what the policy has found, which points into the ledgers, into events that stand by themselves.

@@ -162,6 +162,19 @@ func (t *Tracker) Dropped(step *Step) {
 	t.undoStackChange(step)
 }
 
+// ReplaceText has the ledger remember other words for a statement than its SQL.
+func (t *Tracker) ReplaceText(step *Step, words string) {
+	if step.txn == nil {
+		return
+	}
+	if at, kept := step.scope.Find(step.ref); kept {
+		s := step.scope.Statement(at)
+		s.Text = nil
+		s.Shape = words
+		s.Replan = nil
+	}
+}
+
 // Status is the server's transaction status.
 type Status uint8
 

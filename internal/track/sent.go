@@ -132,6 +132,9 @@ func (t *Tracker) applyEffects(b *statement.Bound, in *scope) {
 	if b.Plan.Hidden {
 		in.hides = true
 	}
+	if b.MaySetRole {
+		t.Client.ChangedRole = true
+	}
 	if b.Plan.Unseen {
 		t.sending.unjudged = true // later statements would seem to take its locks anew
 	}
@@ -172,6 +175,7 @@ func (t *Tracker) SentDDL(changes *catalog.Changes) {
 // SentUnread records SQL that could not be read at all. It may even have ended the transaction.
 func (t *Tracker) SentUnread(why string, step *Step) {
 	txn := t.join(step)
+	t.Client.ChangedRole = true // it may have done that too
 	txn.unjudged = true
 	txn.referenced = true
 	txn.scope.hides = true
@@ -195,7 +199,7 @@ func (t *Tracker) SentAgain(p Portal, step *Step) {
 // SentUnexecuted records a statement that was parsed or bound, and not run. It has still locked its tables,
 // and may be waiting for them. The step is that of the Sync behind it.
 func (t *Tracker) SentUnexecuted(plan *statement.Plan, text []byte, step *Step) {
-	if plan.Claim(0) == nil {
+	if plan.Claim(0) == nil && !plan.LacksDefinitions() {
 		return
 	}
 	in := t.join(step).scope

@@ -91,6 +91,14 @@ func (v *variables) change(local bool, change func(*overrides)) {
 func (t *Tracker) SetDefaults(defaults Defaults) {
 	t.variables.defaults = unique.Make(defaults)
 	t.variables.path = nil
+	t.noteRole(defaults[Role])
+}
+
+// noteRole takes a value that role or session_authorization has been given.
+func (t *Tracker) noteRole(name string) {
+	if name != "" && name != "none" && name != t.Client.Role {
+		t.Client.ChangedRole = true
+	}
 }
 
 // Settings returns the session's changes so far.
@@ -146,6 +154,10 @@ func (t *Tracker) Set(to sqltext.Setting) {
 		value = new(t.Value(v))
 	case to.Unknown:
 		value = new("")
+	}
+	if (v == Role || v == SessionUser) && value != nil {
+		t.noteRole(*value)
+		t.Client.ChangedRole = t.Client.ChangedRole || to.Unknown
 	}
 	t.variables.change(to.Local, func(o *overrides) {
 		o.values[v] = value

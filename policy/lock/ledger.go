@@ -22,10 +22,16 @@ type Statement struct {
 	Fingerprint uint64
 	Shape       string // stands in when the text is not kept
 	Text        []byte
-	Hidden      bool // it may take locks that cannot be seen
-	Commits     bool // it runs the deferred checks
-	Running     bool // sent and not yet answered
+	Hidden      bool  // it may take locks that cannot be seen
+	Commits     bool  // it runs the deferred checks
+	Running     bool  // sent and not yet answered
+	Rows        int64 // from its command tag; 0 if it failed
+	// Replan is set if the catalog lacked some definitions when the statement was sent.
+	Replan Replan
 }
+
+// A Replan works out a statement's locks again, and says whether it may still hide some. It waits for the catalog until the deadline.
+type Replan func(deadline time.Time) (requests []Request, hidden bool)
 
 // A Ref names a statement of a ledger. It goes stale, harmlessly, when the ledger is rewound past it.
 type Ref struct {

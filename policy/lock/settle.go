@@ -101,6 +101,7 @@ func (l *Ledger) Settle(ref Ref, o Outcome) {
 	}
 	l.statements[i].Running = false
 	l.statements[i].Done = o.At
+	l.statements[i].Rows = o.Rows
 	l.hidden = l.hidden || l.statements[i].Hidden
 	claims := l.claimsOf(i)
 	for n := range claims {

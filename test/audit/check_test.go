@@ -104,7 +104,7 @@ func TestSuiteKeepsItsOwnDatabaseURL(t *testing.T) {
 		check.Env = append(os.Environ(), "DATABASE_URL="+strings.Replace(db.DSN(), "postgres://", "postgresql+psycopg://", 1)+"&"+own)
 		output := finish(t, 0, check)
 		testbed.Contains(t, output, "postgresql+psycopg://", "/"+db.Name+"?"+own+"&sslmode=disable\n")
-		testbed.Lacks(t, output, db.Addr)
+		testbed.Lacks(t, output, "@"+db.Addr)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
 )
@@ -138,7 +139,7 @@ func TestEvidence(t *testing.T) {
 	run(t, 0, checkArgs(t, db, ring, "--fail-on", "observed")...)
 }
 
-func TestALimitIsNamedAndCanFailCheck(t *testing.T) {
+func TestALimitIsNamedAndFailsCheck(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, shop)
 	reads := func(count int) string {
@@ -159,8 +160,17 @@ func TestALimitIsNamedAndCanFailCheck(t *testing.T) {
 	p.Connect(t).Must(script(strings.Join(locks, "; ")))
 	same(t, "limits", p.Report().Limits, []store.Limit{store.OnSteps})
 	baseline := "--baseline=" + accept(t, db, inOrder)
-	run(t, 0, "report", baseline, "http://"+p.Admin)
-	testbed.Contains(t, run(t, 1, "report", baseline, "--fail-on-incomplete", "http://"+p.Admin), string(store.OnSteps))
+	run(t, 0, "report", baseline, "--no-fail-on-incomplete", "http://"+p.Admin)
+	testbed.Contains(t, run(t, 1, "report", baseline, "http://"+p.Admin), string(store.OnSteps))
+
+	// Under check, the limit is higher.
+	tables, locks = nil, nil
+	for n := range record.MaxStepsInCheck/2 + 1 {
+		tables = append(tables, fmt.Sprintf("CREATE TABLE s%d ()", n))
+		locks = append(locks, fmt.Sprintf("SELECT FROM s%d", n))
+	}
+	db.Admin.Must(strings.Join(tables, ";"))
+	testbed.Contains(t, run(t, 1, checkArgs(t, db, script(strings.Join(locks, "; ")))...), string(store.OnSteps), "--no-fail-on-incomplete")
 }
 
 func TestARealDeadlockIsKeptAndJoinsItsPrediction(t *testing.T) {

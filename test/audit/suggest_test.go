@@ -105,7 +105,7 @@ func TestAStepCanBePastedAtTheEndOfABaseline(t *testing.T) {
 	t.Parallel()
 	p := testbed.NewDatabase(t, shop).Proxy(t, "order: [a, b]")
 	source, path := "http://"+p.Admin, filepath.Join(t.TempDir(), "baseline.json")
-	run(t, 0, "report", "--baseline", path, "--update-baseline", source)
+	run(t, 0, "report", "--baseline", path, "--update-baseline", "--no-fail-on-incomplete", source)
 	p.Connect(t).Must(script("b1; a1"))
 	run(t, 1, "report", "--baseline", path, source)
 	_, line, _ := strings.Cut(run(t, 0, "report", "--finding", p.Report().Findings[0].ID, source), "baseline's steps:")

@@ -181,7 +181,7 @@ func TestWhatTheVictimAndTheLogShow(t *testing.T) {
 		{name: "none", config: "values: none", sees: []string{"rows of users"}, hidden: []string{"id=1", "gamma"}, not: []string{`"key"`, "alpha", "gamma"}},
 		{name: "all", config: "values: all", sees: []string{"'gamma'"}, hidden: []string{"id=12", "id = 12"}, logs: []string{"'alpha'", "'beta'"}},
 		{name: "another role", config: "values: all", a: func(p *testbed.Proxy) *testbed.Conn { return p.Connect(t, otherRole...) },
-			sees: []string{"another role's statement"}, hidden: []string{"from a"}, logs: []string{"from a"}},
+			sees: []string{"withheld"}, hidden: []string{"from a"}, logs: []string{"from a"}},
 		{name: "bypassing", config: "values: all", a: func(*testbed.Proxy) *testbed.Conn { return db.Connect(t) },
 			sees: []string{"not seen by this proxy"}, hidden: []string{"id = 12"}, logs: []string{`"bypassed":true`}},
 		{name: "not annotated", config: "annotate: false", hidden: []string{"pglockorder", "ORDER BY"}, logs: []string{"from a"}},

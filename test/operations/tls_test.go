@@ -3,9 +3,14 @@ package operations
 import (
 	"crypto/tls"
 	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"pglockorder/internal/testbed"
@@ -25,12 +30,15 @@ func TestTLS(t *testing.T) {
 	s.Database = testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{
 		Settings: []string{"ssl = on", "ssl_ca_file = 'clients.crt'"},
 		Files:    map[string][]byte{"server.crt": s.own.Cert, "server.key": s.own.Key, "clients.crt": s.watcher.Cert},
-		Access:   []string{"hostssl all watcher 127.0.0.1/32 cert", "hostnossl all only_tls,watcher 127.0.0.1/32 reject", "hostssl all only_plain 127.0.0.1/32 reject"},
-	}), "CREATE USER watcher; CREATE USER ann PASSWORD 'pw'; CREATE USER only_tls PASSWORD 'pw'; CREATE USER only_plain PASSWORD 'pw'")
+		Access: []string{"hostssl all watcher 127.0.0.1/32 cert", "hostnossl all only_tls,watcher 127.0.0.1/32 reject", "hostssl all only_plain 127.0.0.1/32 reject",
+			"hostssl all in_clear 127.0.0.1/32 password"},
+	}), "CREATE USER watcher; CREATE USER in_clear PASSWORD 'pw'; CREATE USER ann PASSWORD 'pw'; CREATE USER only_tls PASSWORD 'pw'; CREATE USER only_plain PASSWORD 'pw'")
 	t.Run("each pairing with SCRAM", s.pairings)
 	t.Run("channel binding", s.binding)
 	t.Run("sslmode toward the server", s.sslmodes)
 	t.Run("client certificate in upstream", s.clientCertificate)
+	t.Run("clients on other hosts", s.otherHosts)
+	t.Run("check under channel_binding=require", s.checkUnderChannelBinding)
 }
 
 func (s secured) start(t *testing.T, options, more string) *testbed.Proxy {
@@ -159,4 +167,62 @@ func TestUnsafeStartsOfTLSAreRefused(t *testing.T) {
 		}
 		testbed.Eventually(t, name+" is counted", func() bool { return refusals(c.to, "startup") == before+1 })
 	}
+}
+
+// fromAnotherHost logs in to a proxy on loopback from an address of this machine's that is not loopback.
+func fromAnotherHost(t *testing.T, dsn string) error {
+	addresses, err := net.InterfaceAddrs()
+	testbed.Must(t, err)
+	at := slices.IndexFunc(addresses, func(a net.Addr) bool { return a.(*net.IPNet).IP.To4() != nil && !a.(*net.IPNet).IP.IsLoopback() })
+	if at < 0 {
+		t.Skip("this machine has only loopback")
+	}
+	config, err := pgconn.ParseConfig(dsn)
+	testbed.Must(t, err)
+	config.DialFunc = (&net.Dialer{LocalAddr: &net.TCPAddr{IP: addresses[at].(*net.IPNet).IP}}).DialContext
+	conn, err := pgconn.ConnectConfig(t.Context(), config)
+	if err != nil {
+		return err
+	}
+	return conn.Close(t.Context())
+}
+
+func (s secured) otherHosts(t *testing.T) {
+	certificate := fmt.Sprintf("tls: {cert: %q, key: %q}", s.proxy.CertFile, s.proxy.KeyFile)
+	for _, c := range []struct{ toServer, config, client, refusal string }{
+		{"sslmode=prefer", "", "sslmode=prefer", "tls.cert and tls.key, or set tls.required: false"},
+		{"sslmode=require", certificate, "sslmode=disable", "sslmode=require, or set tls.required: false"},
+		{"sslmode=require", certificate, "sslmode=require&channel_binding=disable", ""},
+		{"sslmode=require", "tls: {required: false}", "sslmode=disable", ""},
+	} {
+		p := s.start(t, c.toServer, c.config)
+		err := fromAnotherHost(t, as("only_tls:pw", p.Addr, c.client))
+		if (err == nil) != (c.refusal == "") || !strings.Contains(fmt.Sprint(err), c.refusal) {
+			t.Errorf("%+v: got %v", c, err)
+		}
+		dial(t, as("only_tls:pw", p.Addr, "sslmode=disable")) // nothing of this host's crosses a network in plaintext
+	}
+	testbed.Must(t, fromAnotherHost(t, as("ann:pw", s.start(t, "sslmode=disable", "").Addr, "sslmode=disable")))
+}
+
+// The server's own leg is bound by the proxy's connection, and the suite's password must not go anywhere that libpq would not send it.
+func (s secured) checkUnderChannelBinding(t *testing.T) {
+	for role, want := range map[string]string{"ann": "42", "in_clear": "channel_binding=require is set"} {
+		check := exec.Command(testbed.Binary(t), "check", "--", "sh", "-c", s.Server.Bin+`/psql -XAtc 'SELECT 6 * 7' "$DATABASE_URL"`)
+		password := map[string]string{"ann": "pw", "in_clear": "wrong"}[role]
+		check.Env = append(os.Environ(), "DATABASE_URL="+as(role+":"+password, s.Addr, "sslmode=require&channel_binding=require"))
+		output, _ := check.CombinedOutput()
+		testbed.Contains(t, string(output), want)
+	}
+	// The server would have logged a wrong password, had anyone sent one.
+	testbed.Lacks(t, string(s.Server.Log()), `password authentication failed for user "in_clear"`)
+}
+
+func TestReloadNeverTurnsTLSOff(t *testing.T) {
+	db, id := testbed.NewDatabase(t, seats), testbed.NewIdentity(t, "proxy")
+	p := db.Proxy(t, id.Config(true))
+	p.Reload("order: [seats]")
+	testbed.Contains(t, p.Await("reload failed, keeping the old config").Error, "cannot turn TLS off")
+	refused(t, p.DSN(), "28000", "requires TLS")
+	dial(t, as("postgres", p.Addr, id.Trusted()))
 }

@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/google/renameio/v2"
@@ -16,7 +15,6 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
-	"pglockorder/policy/lock"
 )
 
 const (
@@ -41,6 +39,8 @@ type Accepted struct {
 	ID      string     `json:"id"`
 	Kind    store.Kind `json:"kind"`
 	Summary string     `json:"summary"`
+	// FromVersionOne marks an error that a baseline of version 1 accepted. It stays until the baseline is pruned.
+	FromVersionOne bool `json:"from_version_1,omitempty"`
 }
 
 // An Entry is a step. If it has a gate, it is accepted only while a lock in that table is held.
@@ -61,62 +61,11 @@ func (b *Baseline) Gates() map[event.Step]string {
 	return gates
 }
 
-// New accepts all of a report: each step that lies on any cycle, goes against the order, or was in a violation or a deadlock.
-// So any part of the same traffic passes.
-func New(r *predict.Report, level predict.Evidence) *Baseline {
-	b := &Baseline{Format: formatName, Version: formatVersion, Order: r.Order, Families: r.Families}
-	listed := map[event.Step]bool{}
-	for _, e := range predict.OnCycles(r.State) {
-		listed[predict.StepOf(r.State, e)] = true
-	}
-	for _, e := range r.State.Edges {
-		// Weak table locks are taken in any order, and meet only a migration.
-		strong := !isWeak(e.Wants) && !isWeak(e.Held) && !e.Has(store.Fixture)
-		if strong && r.Order.IsAgainst(e) {
-			listed[predict.StepOf(r.State, e)] = true
-		}
-	}
-	for _, o := range r.State.Observations {
-		for _, step := range o.Steps {
-			listed[step] = true
-		}
-	}
-	for _, f := range r.Findings {
-		if f.Severity == store.Advice && f.FailsAt(level) {
-			for _, id := range idsOf(&f) {
-				b.Accepted = append(b.Accepted, Accepted{id, f.Kind, f.Summary})
-			}
-		}
-	}
-	gates := commonGates(r.State)
-	for step := range listed {
-		b.Steps = append(b.Steps, Entry{step, gates[step]})
-	}
-	slices.SortFunc(b.Accepted, func(a, b Accepted) int { return cmp.Compare(a.ID, b.ID) })
-	slices.SortFunc(b.Steps, func(a, b Entry) int { return cmp.Compare(a.String(), b.String()) })
-	return b
-}
-
-func isWeak(end store.End) bool { return end.Mode.OnTable() && end.Mode <= lock.RowExclusive }
-
 func idsOf(f *predict.Finding) []string {
 	if len(f.IDs) > 0 {
 		return f.IDs
 	}
 	return []string{f.ID}
-}
-
-// commonGates gives, for each step, the gate that it has had every time, or "".
-func commonGates(s *store.State) map[event.Step]string {
-	gates := map[event.Step]string{}
-	for _, e := range s.Edges {
-		step, gate := predict.StepOf(s, e), s.Tables[predict.OwnGate(e)].Name
-		if earlier, seen := gates[step]; seen && earlier != gate {
-			gate = ""
-		}
-		gates[step] = gate
-	}
-	return gates
 }
 
 // lastComma is left by pasting a line of a report as the last step.

@@ -35,7 +35,7 @@ func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Verdict) 
 	default:
 		j = newJudge(b, r)
 		accepts = j.accepts
-		v.Unseen = j.unseen()
+		v.Unseen = b.Unseen(r)
 	}
 	for i := range r.Findings {
 		switch f := &r.Findings[i]; {
@@ -98,11 +98,12 @@ type judge struct {
 	baseline *Baseline
 	report   *predict.Report
 	gates    map[event.Step]string
-	order    *predict.Order // the baseline's, by this run's names
+	order    *predict.Order    // the baseline's, by this run's names
+	listedAs map[string]string // the baseline's name for each of those
 }
 
 func newJudge(b *Baseline, r *predict.Report) *judge {
-	j := &judge{baseline: b, report: r, gates: b.Gates(), order: &predict.Order{Falling: map[string]predict.FallingKey{}}}
+	j := &judge{baseline: b, report: r, gates: b.Gates(), listedAs: map[string]string{}, order: &predict.Order{Falling: map[string]predict.FallingKey{}}}
 	// A table that the baseline knows in one schema of a family may be in another now.
 	byName := map[string][]string{}
 	for _, name := range slices.Sorted(maps.Keys(r.State.Tables)) {
@@ -118,6 +119,7 @@ func newJudge(b *Baseline, r *predict.Report) *judge {
 		for _, own := range names {
 			j.order.Tables = append(j.order.Tables, own)
 			j.order.Falling[own] = b.Order.Falling[name]
+			j.listedAs[own] = name
 		}
 	}
 	return j
@@ -150,6 +152,9 @@ func (j *judge) accepts(f *predict.Finding) bool {
 	if f.Severity == store.Advice {
 		return !slices.ContainsFunc(idsOf(f), func(id string) bool { return !listsID(id) })
 	}
+	if j.acceptedInVersionOne(f) {
+		return true
+	}
 	if len(f.Edges) == 0 {
 		return j.acceptsSteps(f)
 	}
@@ -161,6 +166,14 @@ func (j *judge) accepts(f *predict.Finding) bool {
 		}
 	}
 	return true
+}
+
+// acceptedInVersionOne reports whether all of a finding's ids have come down from a baseline of version 1.
+func (j *judge) acceptedInVersionOne(f *predict.Finding) bool {
+	isNew := func(id string) bool {
+		return !slices.ContainsFunc(j.baseline.Accepted, func(a Accepted) bool { return a.ID == id && a.FromVersionOne })
+	}
+	return !slices.ContainsFunc(idsOf(f), isNew)
 }
 
 // newStepIn finds an edge of a cycle that is new, and against the order or else a migration's.
@@ -197,9 +210,17 @@ func (j *judge) strays(failures []predict.Finding) (found []predict.Finding) {
 			shown[[2]string{step.Statement, step.Wants}] = true
 		}
 	}
+	accepted := map[*store.Edge]bool{}
+	for i := range j.report.Findings {
+		if f := &j.report.Findings[i]; j.acceptedInVersionOne(f) {
+			for _, e := range slices.Concat(slices.Concat(f.Edges...)...) {
+				accepted[e] = true
+			}
+		}
+	}
 	s := j.report.State
 	for _, e := range s.Edges {
-		if !predict.IsRejected(e) || e.Has(store.Fixture) || !j.knowsOrderOf(e) || !j.order.IsAgainst(e) || !j.isNew(e) {
+		if accepted[e] || !predict.IsRejected(e) || e.Has(store.Fixture) || !j.knowsOrderOf(e) || !j.order.IsAgainst(e) || !j.isNew(e) {
 			continue
 		}
 		step := predict.StepOf(s, e)
@@ -211,17 +232,18 @@ func (j *judge) strays(failures []predict.Finding) (found []predict.Finding) {
 	return found
 }
 
-func (j *judge) unseen() (entries []string) {
+// Unseen describes the steps of the baseline that a report lacks.
+func (b *Baseline) Unseen(r *predict.Report) (entries []string) {
 	seen := map[event.Step]bool{}
-	for _, e := range j.report.State.Edges {
-		seen[predict.StepOf(j.report.State, e)] = true
+	for _, e := range r.State.Edges {
+		seen[predict.StepOf(r.State, e)] = true
 	}
-	for _, o := range j.report.State.Observations {
+	for _, o := range r.State.Observations {
 		for _, step := range o.Steps {
 			seen[step] = true
 		}
 	}
-	for _, entry := range j.baseline.Steps {
+	for _, entry := range b.Steps {
 		if !seen[entry.Step] {
 			entries = append(entries, entry.String())
 		}

@@ -74,6 +74,12 @@ func Suggest(s *store.State) string {
 	return out.String() + "order:\n" + entries.String()
 }
 
+// IsSuggestionComment reports whether a line is a comment that Suggest has put above an entry.
+func IsSuggestionComment(line string) bool {
+	isStart := func(start string) bool { return strings.HasPrefix(strings.TrimSpace(line), start) }
+	return slices.ContainsFunc([]string{"# CHANGE: ", "#   first: ", "#   then:  "}, isStart)
+}
+
 type entry struct {
 	table     string
 	falling   FallingKey

@@ -31,7 +31,7 @@ func (a *Auditor) observe(c event.Client, o store.Observation, locks ...event.Lo
 		if l.Table != "" && !slices.Contains(o.Tables, l.Table) {
 			o.Tables = append(o.Tables, l.Table)
 		}
-		if text := store.Shorten(callsite.WithoutTraces(l.Redacted)); text != "" && !slices.Contains(o.Statements, text) {
+		if text := store.Shorten(l.Redacted); text != "" && !slices.Contains(o.Statements, text) {
 			o.Statements = append(o.Statements, text)
 		}
 	}
@@ -114,7 +114,7 @@ func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Fix: d.Fix, Novel: true}
 	move := func(l event.Lock) store.Move {
 		l.Key = nil
-		text := store.Shorten(callsite.WithoutTraces(l.Redacted))
+		text := store.Shorten(l.Redacted)
 		if text != "" {
 			o.Statements = store.Union(o.Statements, []string{text}, 2*len(d.Cycle))
 		}

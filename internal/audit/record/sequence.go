@@ -32,7 +32,7 @@ func wallTime(at time.Duration) time.Time {
 func (q *sequence) text(s *step, statement lock.Ref) string {
 	text := s.shape
 	if sql := q.sql[statement]; len(sql) > 0 {
-		text = callsite.WithoutTraces(strings.ToValidUTF8(sqltext.Redacted(sql, q.dialect), "?"))
+		text = strings.ToValidUTF8(sqltext.Redacted(sql, q.dialect), "?")
 	}
 	if s.via != nil {
 		text += "\n-- by way of " + s.via.String()

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"syscall"
 
+	"pglockorder/internal/filelock"
+
 	"github.com/google/renameio/v2"
 )
 
@@ -37,21 +39,79 @@ func Load(path string) (*State, error) {
 	return state, nil
 }
 
-// Open is Load for a file that will be saved. It creates one that is missing, so that a bad path shows at once.
-// An empty path gives an empty state.
-func Open(path string) (*State, error) {
+// A File is a state file that this process may write. One with no path keeps nothing.
+type File struct {
+	path  string
+	claim io.Closer
+}
+
+// Own opens a state file for a proxy that keeps replacing it, and so must be its only user.
+func Own(path string) (*File, *State, error) { return open(path, filelock.Exclusive) }
+
+// Share opens a state file to Add to. Others may do the same meanwhile.
+func Share(path string) (*File, error) {
+	file, _, err := open(path, filelock.Shared)
+	return file, err
+}
+
+// open creates a file that is missing, so that a bad path shows at once.
+func open(path string, mode filelock.Mode) (*File, *State, error) {
 	if path == "" {
-		return NewState(), nil
+		return &File{}, NewState(), nil
 	}
-	state, err := Load(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		state = NewState()
-		err = state.Save(path)
-		if err != nil {
-			err = fmt.Errorf("cannot create %s: %w", path, err)
+	claim, err := filelock.Claim(path, mode)
+	if errors.Is(err, filelock.ErrInUse) {
+		return nil, nil, fmt.Errorf("%s: %w; give each proxy a state file of its own, and merge them with pglockorder report", path, err)
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot create or lock %s: %w", path, err)
+	}
+	var state *State
+	err = filelock.Update(path, func() error {
+		state, err = Load(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			state = NewState()
+			return state.Save(path)
 		}
+		return err
+	})
+	if err != nil {
+		return nil, nil, errors.Join(err, claim.Close())
 	}
-	return state, err
+	return &File{path, claim}, state, nil
+}
+
+// Replace writes a state in place of what the file holds.
+func (f *File) Replace(s *State) error {
+	if f.path == "" {
+		return nil
+	}
+	return s.Save(f.path)
+}
+
+// Add merges a state into what the file holds by now.
+func (f *File) Add(s *State) error {
+	if f.path == "" {
+		return nil
+	}
+	return filelock.Update(f.path, func() error {
+		kept, err := Load(f.path)
+		if errors.Is(err, fs.ErrNotExist) { // the suite may have cleaned its folder
+			return s.Save(f.path)
+		}
+		if err != nil {
+			return err
+		}
+		kept.Merge(s)
+		return kept.Save(f.path)
+	})
+}
+
+// Close lets other processes have the file.
+func (f *File) Close() {
+	if f.claim != nil {
+		_ = f.claim.Close() // nothing was written to it
+	}
 }
 
 // Write encodes the state. Texts and edges go one at a time, so that a large state needs little extra memory.

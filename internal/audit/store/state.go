@@ -46,6 +46,7 @@ type State struct {
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
 	Tables       map[string]Table           `json:"tables"`
 	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
+	Blind        map[BlindSpot]time.Time    `json:"blind,omitempty"` // when each was last noted
 	Texts        map[TextID]string          `json:"-"`               // these two are written piece by piece
 	Edges        []*Edge                    `json:"-"`
 
@@ -124,7 +125,7 @@ type Gap struct {
 func NewState() *State {
 	return &State{
 		Format: formatName, Version: formatVersion, scale: 1, Limits: map[Limit]int64{}, Kinds: map[string]*Traffic{},
-		Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
+		Blind: map[BlindSpot]time.Time{}, Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
 		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }
@@ -174,16 +175,6 @@ func (s *State) AddGap(id event.Fingerprint, g Gap) {
 	s.Gaps[id] = &g
 }
 
-// Uncatalogued reports whether statements ran while their database's catalog could not be read.
-func (s *State) Uncatalogued() bool {
-	for _, g := range s.Gaps {
-		if g.Reason == event.NoCatalog {
-			return true
-		}
-	}
-	return false
-}
-
 // AddTraffic counts an application's transactions.
 func (s *State) AddTraffic(application string, t Traffic) { addTraffic(s.Applications, application, t) }
 
@@ -218,6 +209,9 @@ func (s *State) Merge(other *State) {
 	}
 	for name, t := range other.Kinds {
 		s.AddKind(name, *t)
+	}
+	for spot, at := range other.Blind {
+		s.NoteBlindSpot(spot, at)
 	}
 	for limit, count := range other.Limits {
 		s.Limits[limit] += count

@@ -186,6 +186,8 @@ func TestKubernetesConfigLoads(t *testing.T) {
 		}
 	}
 	tokenPath := matches(`name: token, mountPath: ([\w/]+)`, manifests)[0] + "/" + matches(`key: admin-token, path: ([\w-]+)`, manifests)[0]
+	tlsFolder, id := matches(`name: tls, mountPath: ([\w/-]+)`, manifests)[0], testbed.NewIdentity(t, "proxy")
+	embedded = strings.NewReplacer(tlsFolder+"/tls.crt", id.CertFile, tlsFolder+"/tls.key", id.KeyFile).Replace(embedded)
 	cfg := load(t, embedded, tokenPath, config.Flags{Upstream: "host=db.invalid"})
 	outlasts(t, cfg, matches(`terminationGracePeriodSeconds: (\d+)`, manifests), matches(`sleep, "(\d+)"`, manifests))
 	testbed.Contains(t, manifests, "postgres, containerPort: "+cfg.Listen[1:], "admin, containerPort: "+cfg.Admin[1:], "mountPath: "+filepath.Dir(cfg.State)+"}")

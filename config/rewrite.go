@@ -1,0 +1,139 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"unicode/utf8"
+
+	"github.com/google/renameio/v2"
+)
+
+// WriteOrder gives a config file the order of a suggested config, and creates the file if it is missing.
+//
+// It edits the text, since encoding the YAML again would lose blank lines, spacing and some comments. An entry that the file
+// has keeps its comments, its key and its guard. One that the suggestion lacks stays behind the entry that it followed.
+// IsGenerated recognises the comments of an earlier suggestion, which go.
+func WriteOrder(path, suggestion string, isGenerated func(line string) bool) error {
+	data, err := ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return renameio.WriteFile(path, []byte(suggestion), 0o644)
+	}
+	if err != nil {
+		return &Error{"--write", err.Error()}
+	}
+	changed, err := withOrder(path, string(data), suggestion, isGenerated)
+	if err != nil {
+		return err
+	}
+	return replaceFile(path, changed)
+}
+
+// replaceFile keeps the file's owner and permissions, and any link that leads to it.
+func replaceFile(path, text string) error {
+	path, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return err
+	}
+	old, err := os.Stat(path)
+	if err != nil {
+		return err
+	}
+	file, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithExistingPermissions())
+	if err != nil {
+		return err
+	}
+	defer file.Cleanup() //nolint:errcheck // it does nothing once the file is in place
+	owner := old.Sys().(*syscall.Stat_t)
+	if err := file.Chown(int(owner.Uid), int(owner.Gid)); err != nil {
+		return fmt.Errorf("cannot keep the owner of %s: %w", path, err)
+	}
+	if _, err := file.WriteString(text); err != nil {
+		return err
+	}
+	return file.CloseAtomicallyReplace()
+}
+
+func withOrder(path, text, suggestion string, isGenerated func(string) bool) (string, error) {
+	body, hasBOM := strings.CutPrefix(text, "\ufeff")
+	if !utf8.ValidString(body) {
+		return "", &Error{path, "it is not UTF-8; save it as that"}
+	}
+	file, err := splitOrder(path, strings.ReplaceAll(body, "\r\n", "\n"))
+	if err != nil {
+		return "", err
+	}
+	suggested, err := splitOrder("the suggestion", suggestion)
+	if err != nil {
+		return "", err
+	}
+	for i := range file.entries {
+		file.entries[i].comments = slices.DeleteFunc(file.entries[i].comments, isGenerated)
+	}
+	file.entries = mergeEntries(file.entries, suggested.entries)
+	changed := file.String()
+
+	if check, err := splitOrder(path, changed); err != nil || check.others != file.others || len(check.entries) != len(file.entries) {
+		return "", &Error{path, "its layout is too unusual to edit safely; run suggest without --write, and paste the order in"}
+	}
+	if strings.Contains(body, "\r\n") {
+		changed = strings.ReplaceAll(changed, "\n", "\r\n")
+	}
+	if hasBOM {
+		changed = "\ufeff" + changed
+	}
+	return changed, nil
+}
+
+// mergeEntries puts the entries of a file in the suggested order.
+func mergeEntries(old, suggested []entryText) (merged []entryText) {
+	oldPlace := map[string]int{}
+	for i, e := range old {
+		oldPlace[tableKey(e.Table)] = i
+	}
+	isSuggested := map[int]bool{}
+	for _, e := range suggested {
+		if at, found := oldPlace[tableKey(e.Table)]; found {
+			isSuggested[at] = true
+		}
+	}
+	keepUnsuggested := func(from int) {
+		for i := from; i < len(old) && !isSuggested[i]; i++ {
+			merged = append(merged, old[i])
+		}
+	}
+	keepUnsuggested(0)
+	for _, e := range suggested {
+		at, found := oldPlace[tableKey(e.Table)]
+		if !found {
+			merged = append(merged, e)
+			continue
+		}
+		delete(oldPlace, tableKey(e.Table))
+		merged = append(merged, old[at].updatedBy(e))
+		keepUnsuggested(at + 1)
+	}
+	return merged
+}
+
+// tableKey is the same for the ways in which an order can spell one table of the schema public.
+func tableKey(name string) string {
+	return strings.TrimPrefix(strings.ToLower(strings.ReplaceAll(name, `"`, "")), "public.")
+}
+
+func (e OrderEntry) isBareName() bool { return len(e.Key) == 0 && !e.AnyOrder && e.GuardedBy == "" }
+
+// updatedBy takes the suggested key or guard only where the file has given none.
+func (e entryText) updatedBy(suggested entryText) entryText {
+	if e.isBareName() && !suggested.isBareName() {
+		e.comments = append(e.comments, commentsIn(e.lines)...)
+		e.lines = suggested.lines
+	}
+	e.comments = append(e.comments, suggested.comments...)
+	return e
+}

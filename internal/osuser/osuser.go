@@ -1,0 +1,64 @@
+// Package osuser finds out which OS user is at the other end of a TCP connection.
+//
+// PostgreSQL sees the proxy's address and OS user, not the client's. So what the server grants to those alone,
+// the proxy may pass on only to a client that has the same rights on this host anyway.
+package osuser
+
+import (
+	"net"
+	"net/netip"
+	"os"
+)
+
+// A Caller says who is at the other end of a connection.
+type Caller uint8
+
+// The kinds of Caller.
+const (
+	OtherHost Caller = iota
+	// OtherUser is on this host. It also stands for a client that has already closed its socket.
+	OtherUser
+	// UnknownUser is on this host, whose system does not tell who owns a socket.
+	UnknownUser
+	// OwnUser is on this host, and runs as the proxy's OS user or as root.
+	OwnUser
+)
+
+const root = 0
+
+// An Identifier identifies the callers of one listener.
+type Identifier struct{ systemTells bool }
+
+// NewIdentifier tests whether the system tells who owns a socket, by asking about the listener itself.
+// That is settled once, so that no client can pass for an UnknownUser by making a later question fail.
+func NewIdentifier(listener net.Listener) Identifier {
+	own := addressOf(listener.Addr())
+	nobody := netip.IPv6Unspecified()
+	if own.Addr().Is4() {
+		nobody = netip.IPv4Unspecified()
+	}
+	_, err := ownerOf(own, netip.AddrPortFrom(nobody, 0))
+	return Identifier{systemTells: err == nil}
+}
+
+// Identify says who has opened a connection that the listener has accepted.
+func (i Identifier) Identify(conn net.Conn) Caller {
+	client := addressOf(conn.RemoteAddr())
+	proxy := addressOf(conn.LocalAddr())
+	if !client.Addr().IsLoopback() && client.Addr() != proxy.Addr() {
+		return OtherHost
+	}
+	if !i.systemTells {
+		return UnknownUser
+	}
+	uid, err := ownerOf(client, proxy)
+	if err == nil && (uid == root || uid == os.Geteuid()) {
+		return OwnUser
+	}
+	return OtherUser
+}
+
+func addressOf(tcp net.Addr) netip.AddrPort {
+	address := tcp.(*net.TCPAddr).AddrPort()
+	return netip.AddrPortFrom(address.Addr().Unmap(), address.Port())
+}
