@@ -148,7 +148,7 @@ func outlasts(t *testing.T, cfg *config.Config, seconds ...[]string) {
 }
 
 func TestSystemdConfigLoads(t *testing.T) {
-	cfg, unit := load(t, read(t, "deploy/systemd/pglockorder.yaml"), "", config.Flags{}), read(t, "deploy/systemd/pglockorder.service")
+	cfg, unit := load(t, read(t, "deploy/systemd/pglockorder.yaml"), "/etc/pglockorder/token", config.Flags{}), read(t, "deploy/systemd/pglockorder.service")
 	outlasts(t, cfg, matches(`TimeoutStopSec=(\d+)`, unit))
 	testbed.Contains(t, unit, "StateDirectory="+strings.TrimPrefix(filepath.Dir(cfg.State), "/var/lib/")+"\n")
 	if files, _ := strconv.Atoi(matches(`LimitNOFILE=(\d+)`, unit)[0]); files <= 2*cfg.Limits.Connections {
