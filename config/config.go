@@ -129,6 +129,8 @@ type Behaviour struct {
 // DDL holds the limits on DDL. Zero means none.
 type DDL struct {
 	LockTimeout, StatementTimeout, RetryFor time.Duration
+	// IsDefault is set if nobody has chosen LockTimeout. It then only protects traffic from migrations, and fails nothing else.
+	IsDefault bool
 }
 
 // A layer is the settings that an override can change; nil and empty mean not set.
@@ -153,10 +155,10 @@ func (c *Config) Mode() Mode { return c.base.mode }
 
 // For resolves the settings of one connection.
 func (c *Config) For(client Client) Behaviour {
-	var over layer
+	var over override
 	for _, o := range c.overrides {
 		if o.matches(client) {
-			over = o.layer
+			over = o
 			break
 		}
 	}
@@ -167,13 +169,14 @@ func (c *Config) For(client Client) Behaviour {
 	b.Policy.Enforce = b.Mode == Enforce
 	if b.Mode != Shadow {
 		b.DDL.LockTimeout = defaultLockTimeout
+		b.DDL.IsDefault = c.base.lockTimeout == nil && over.lockTimeout == nil
 	}
 	set := func(to, from *time.Duration) {
 		if from != nil {
 			*to = *from
 		}
 	}
-	for _, l := range []layer{c.base, over} {
+	for _, l := range []layer{c.base, over.layer} {
 		for rule, action := range l.rules {
 			b.Policy.Set(rule, action)
 		}
@@ -181,8 +184,14 @@ func (c *Config) For(client Client) Behaviour {
 		set(&b.DDL.StatementTimeout, l.statementTimeout)
 		set(&b.DDL.RetryFor, l.retryFor)
 	}
+	if client.Application == pgRestore && over.match.Application != pgRestore {
+		b.DDL = DDL{}
+	}
 	return b
 }
+
+// pgRestore carries on after an error, so a timeout would leave its work half done: a foreign key missing, or rows loaded twice.
+const pgRestore = "pg_restore"
 
 // An Error is a mistake in the configuration, with its place and remedy.
 type Error struct {

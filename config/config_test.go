@@ -114,7 +114,7 @@ func TestEverySpellingOfAFileReadsTheSame(t *testing.T) {
 				{Table: "order_items", GuardedBy: "orders"}, {Table: "counters", AnyOrder: true}, {Table: "pg_advisory"},
 			})
 			b := c.For(Client{})
-			expect(t, []any{b.Mode, b.Policy.Action(policy.RowOrder), b.DDL}, []any{Enforce, policy.Off, DDL{500 * time.Millisecond, 0, 2 * time.Minute}})
+			expect(t, []any{b.Mode, b.Policy.Action(policy.RowOrder), b.DDL}, []any{Enforce, policy.Off, DDL{LockTimeout: 500 * time.Millisecond, RetryFor: 2 * time.Minute}})
 		})
 	}
 }
@@ -130,7 +130,7 @@ func TestFirstMatchingOverrideIsLaidOverTheBase(t *testing.T) {
 		expect(t, fmt.Sprintf("%v %v %v %v %v", b.Mode, b.Policy.Enforce, b.Policy.Action(policy.TableOrder), b.Policy.Action(policy.RowOrder), b.DDL.LockTimeout), want)
 	}
 	c = mustLoad(t, "overrides: [{match: {database: shop}, mode: guard}]", Flags{})
-	expect(t, []DDL{c.For(Client{}).DDL, c.For(Client{Database: "shop"}).DDL}, []DDL{{}, {LockTimeout: 2 * time.Second}})
+	expect(t, []DDL{c.For(Client{}).DDL, c.For(Client{Database: "shop"}).DDL}, []DDL{{}, {LockTimeout: 2 * time.Second, IsDefault: true}})
 }
 
 func TestMistakesNameTheLineAndTheRemedy(t *testing.T) {

@@ -19,10 +19,9 @@ import (
 const (
 	// keepCluster is how long a server without clients is remembered.
 	keepCluster = 5 * time.Minute
-	// The monitor's connection closes when it has been idle for monitorIdle. In a database that has no clients it is
-	// unusedIdle, well under the five seconds that DROP and CREATE DATABASE wait for others to leave.
-	monitorIdle = time.Minute
-	unusedIdle  = time.Second
+	// The monitor's connection stays open while its database has clients, so that no cycle waits for a login. Otherwise it
+	// closes after unusedIdle, well under the five seconds that DROP and CREATE DATABASE wait for others to leave.
+	unusedIdle = time.Second
 )
 
 // A watched is a server, known by the address that was connected to, since a name can move to another.
@@ -131,7 +130,7 @@ func (s *Server) join(h host, m *cluster.Member) *watched {
 		ctx, w.stop = context.WithCancel(s.ctx)
 		s.workers.Go(func() {
 			defer w.pool.Close()
-			w.Monitor.Run(ctx)
+			w.Run(ctx)
 		})
 	}
 	return w
@@ -188,8 +187,6 @@ func (s *Server) tidyClusters() {
 	for _, w := range s.allClusters() {
 		if s.catalogOf(w.ownDatabase()) == nil || w == s.anyCluster {
 			w.pool.CloseIdle(unusedIdle)
-		} else {
-			w.pool.CloseIdle(monitorIdle)
 		}
 	}
 	s.mu.Lock()

@@ -25,6 +25,12 @@ type Queue[T any] struct {
 // Len is the number of requests.
 func (q *Queue[T]) Len() int { return len(q.items) - q.head }
 
+// Newest yields the requests, from the one that was sent last to the head.
+func (q *Queue[T]) Newest(yield func(*Request[T]) bool) {
+	for i := len(q.items) - 1; i >= q.head && yield(&q.items[i]); i-- {
+	}
+}
+
 // Skipping reports whether the server, after an error, will ignore everything before the next Sync.
 func (q *Queue[T]) Skipping() bool { return q.skipping }
 

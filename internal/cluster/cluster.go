@@ -1,5 +1,5 @@
 // Package cluster is the proxy's view of one PostgreSQL server. It joins what the lock monitor sees there to this
-// replica's connections, and acts on that: it breaks cycles (guard.go), ends DDL that queues traffic (timeout.go),
+// replica's connections, and acts on that: it breaks cycles (guard.go, victim.go), ends DDL that queues traffic (timeout.go),
 // reports long waits (waits.go), and gathers what explains a deadlock (explain.go).
 package cluster
 
@@ -60,24 +60,28 @@ type Cluster struct {
 	members map[uint32]*Member
 
 	// Only the monitor's goroutine uses these.
-	cancelled  map[uint32]monitor.Microseconds // the start of each process's wait that has been cancelled and has not yet ended
-	reported   map[uint32]time.Duration        // when each statement whose wait has been logged was sent
-	deniedTill map[string]time.Time            // for the roles whose backends the proxy's role may not signal
+	cancels  cancels
+	reported map[uint32]time.Duration // when each statement whose wait has been logged was sent
 }
 
 // New returns a cluster whose monitor is yet to be run. Use lends the proxy's own connection to it.
 func New(setup Setup, address string, use func(context.Context, func(context.Context, *own.Conn) error) error) *Cluster {
 	c := &Cluster{
-		Setup:      setup,
-		Address:    address,
-		use:        use,
-		members:    map[uint32]*Member{},
-		cancelled:  map[uint32]monitor.Microseconds{},
-		reported:   map[uint32]time.Duration{},
-		deniedTill: map[string]time.Time{},
+		Setup:    setup,
+		Address:  address,
+		use:      use,
+		members:  map[uint32]*Member{},
+		reported: map[uint32]time.Duration{},
+		cancels:  cancels{ending: map[uint32]monitor.Microseconds{}, deniedTill: map[string]time.Time{}},
 	}
 	c.Monitor = monitor.New(monitor.Setup{Use: use, Act: c.act, Report: c.report, Container: setup.Container})
 	return c
+}
+
+// Run watches the server until ctx ends.
+func (c *Cluster) Run(ctx context.Context) {
+	c.Monitor.Run(ctx)
+	c.cancels.requests.Wait()
 }
 
 // Join lists a connection, in place of any that had its process id before.
@@ -139,20 +143,15 @@ func (c *Cluster) report(err error) {
 }
 
 // act does what one look calls for, the most urgent first.
-func (c *Cluster) act(ctx context.Context, conn *own.Conn, look *monitor.Look) ([]monitor.Cycle, error) {
-	maps.DeleteFunc(c.cancelled, func(pid uint32, start monitor.Microseconds) bool {
-		return look.Waits[pid] == nil || look.Waits[pid].Start != start
-	})
-	cycles := look.Cycles(c.isEnding)
-	var errs []error
-	for _, cycle := range cycles {
-		errs = append(errs, c.breakCycle(ctx, conn, look, cycle))
+func (c *Cluster) act(ctx context.Context, conn *own.Conn, look *monitor.Look) (cycles []monitor.Cycle, err error) {
+	c.forgetEnded(look)
+	for cycle := range look.Cycles(c.isEnding) {
+		cycles = append(cycles, cycle)
+		err = errors.Join(err, c.breakCycle(ctx, conn, look, cycle))
 	}
 	if look.Backends != nil {
-		errs = append(errs, c.endQueues(ctx, conn, look))
+		err = errors.Join(err, c.endQueues(ctx, conn, look))
 		c.reportWaits(look)
 	}
-	return cycles, errors.Join(errs...)
+	return cycles, errors.Join(err, c.releaseClaims(ctx, conn))
 }
-
-func (c *Cluster) isEnding(w *monitor.Wait) bool { return c.cancelled[w.PID] == w.Start }

@@ -19,7 +19,7 @@ import (
 
 const (
 	// askOthersFor bounds the wait for replicas and pg_stat_activity, and catalogFor that for the names of tables.
-	// With the work around them, an error is held for about a tenth of a second at most.
+	// With the work around them, an error is held for about a tenth of a second and five round trips at most.
 	askOthersFor = 80 * time.Millisecond
 	catalogFor   = 30 * time.Millisecond
 )
@@ -95,7 +95,7 @@ func (c *Cluster) askAboutStrangers(cycle *deadlock.Cycle, look *monitor.Look) {
 	if len(strangers) == 0 {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), askOthersFor)
+	ctx, cancel := context.WithTimeout(context.Background(), askOthersFor+2*c.Monitor.RoundTrip())
 	defer cancel()
 	described := make(chan map[uint32]monitor.Backend, 1)
 	if cycle.Source == event.Postgres {
@@ -142,7 +142,7 @@ func (c *Cluster) describe(pids []uint32, look *monitor.Look) (backends map[uint
 // finder returns a function that looks things up in a database's catalog, and waits for catalogFor in all.
 func (c *Cluster) finder(database string) func(catalog.Key) catalog.Definition {
 	known := c.Catalog(database)
-	deadline := time.Now().Add(catalogFor)
+	deadline := time.Now().Add(catalogFor + 3*c.Monitor.RoundTrip())
 	return func(key catalog.Key) catalog.Definition {
 		if known == nil {
 			return catalog.Definition{}

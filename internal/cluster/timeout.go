@@ -2,6 +2,8 @@ package cluster
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	"pglockorder/internal/monitor"
@@ -9,26 +11,81 @@ import (
 	"pglockorder/internal/session"
 )
 
-// endQueues cancels the statements that have waited past ddl.lock_timeout for a lock that blocks traffic, where the
-// server's own lock_timeout has not ended them: DDL in a function, DDL that is exempt, or a block that lifts the timeout.
+// serversTurn lets the server's own lock_timeout come first, since a function can catch that.
+const serversTurn = 50 * time.Millisecond
+
+// A blockingWait is a member's wait for a lock that blocks traffic, to which ddl.lock_timeout applies.
+type blockingWait struct {
+	*monitor.Wait
+	member   *Member
+	standing session.Standing
+}
+
+// endQueues cancels statements that have kept traffic queued for ddl.lock_timeout, where the server's own lock_timeout has
+// not ended them: DDL in a function, statements that are exempt, or a block that lifts the timeout.
 func (c *Cluster) endQueues(ctx context.Context, conn *own.Conn, look *monitor.Look) error {
-	// The server's own timeout has the first turn, since a function can catch that.
-	const serversTurn = 50 * time.Millisecond
-	for _, w := range look.Waits {
-		m := c.Member(w.PID)
+	overdue, err := c.overdueWaits(ctx, conn, look)
+	if len(overdue) == 0 || err != nil {
+		return err
+	}
+	doomed := map[uint32]bool{}
+	for pid, w := range overdue {
+		doomed[pid] = w.standing.DDL.Lifted // an explicit timeout holds whether or not anyone is queued
+	}
+	for _, query := range look.QueuedTraffic() {
+		for _, pid := range whoseEndFrees(query, look, overdue) {
+			doomed[pid] = true
+		}
+	}
+	for pid, w := range overdue {
+		if doomed[pid] {
+			err = errors.Join(err, c.cancel(ctx, conn, w.member, monitor.Cycle{w.Wait}, &session.Interruption{Look: look}))
+		}
+	}
+	return err
+}
+
+// overdueWaits lists, by process, those that have lasted for their timeout and are safe to cancel.
+func (c *Cluster) overdueWaits(ctx context.Context, conn *own.Conn, look *monitor.Look) (map[uint32]blockingWait, error) {
+	overdue := map[uint32]blockingWait{}
+	for pid, w := range look.Waits {
+		m := c.Member(pid)
 		if m == nil || !w.BlocksTraffic() || c.isEnding(w) {
 			continue
 		}
 		standing := m.Standing()
-		if standing.DDLTimeout == 0 || look.Waited(w) < standing.DDLTimeout+serversTurn {
+		if standing.DDL.Timeout == 0 || look.Waited(w) < standing.DDL.Timeout+serversTurn || !standing.IsSafeToCancel(look) {
 			continue
 		}
-		if !standing.Unbounded && !look.HasTrafficBehind(w) {
-			continue
+		if standing.DDL.IsDefault {
+			exempt, err := monitor.RoleSetsLockTimeout(ctx, conn, m.Client)
+			if err != nil {
+				return nil, err
+			}
+			if exempt {
+				continue
+			}
 		}
-		if err := c.cancel(ctx, conn, []*monitor.Wait{w}, &session.Interruption{Look: look}); err != nil {
-			return err
+		overdue[pid] = blockingWait{w, m, standing}
+	}
+	return overdue, nil
+}
+
+// whoseEndFrees returns all who are in a query's way, if all of them may be cancelled for it. Otherwise cancelling any would free nobody.
+func whoseEndFrees(query monitor.QueuedQuery, look *monitor.Look, overdue map[uint32]blockingWait) []uint32 {
+	inTheWay := slices.Clone(query.Queue)
+	for _, holder := range query.Holders {
+		if overdue[holder.PID].standing.InSavepoint {
+			return nil
+		}
+		inTheWay = append(inTheWay, holder.PID)
+	}
+	for _, pid := range inTheWay {
+		w, isOverdue := overdue[pid]
+		// The default timeout counts from when the query began to wait, since until then no harm was done.
+		if !isOverdue || w.standing.DDL.IsDefault && look.Waited(query.Wait) < w.standing.DDL.Timeout {
+			return nil
 		}
 	}
-	return nil
+	return inTheWay
 }

@@ -93,6 +93,12 @@ func (s *scene) blocker(holder monitor.Holder, w *monitor.Wait) event.Blocker {
 		b.Application = "autovacuum"
 		b.Yields = !strings.Contains(backend.Query, "to prevent wraparound")
 	}
+	if backend.Replay {
+		b.Application = "replay of the primary's WAL"
+		b.Database = s.client(w.PID).Database
+		b.State = "replaying"
+		b.Replay = true
+	}
 	d := s.dossier(holder.PID)
 	if d == nil {
 		b.Query = s.queryOf(backend).Text

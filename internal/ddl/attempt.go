@@ -36,13 +36,16 @@ type attempt struct {
 }
 
 func (m *Migration) newAttempt(st *sqltext.Statement) *attempt {
+	ddl, indexed := m.Conn.Classify(st)
 	own := m.Behaviour.DDL.LockTimeout
+	if m.Behaviour.DDL.IsDefault && (ddl.Everyday || ddl.Unbounded || m.roleSetsTimeout || m.Tracker.HasOwnLockTimeout()) {
+		own = 0
+	}
 	if m.retries.evict && own > 0 {
 		// Only a wait that reaches deadlock_timeout makes the server cancel autovacuum.
 		own = max(own, m.deadlockTimeout+evictionTime)
 	}
 	m.retries.evict = false
-	ddl, indexed := m.Conn.Classify(st)
 	at := &attempt{mark: dialogue.Mark(len(m.attempts) + 1), text: st.Text, ddl: ddl, settings: m.Tracker.Settings()}
 	at.limits, at.lockWait = m.tighten(own)
 	m.attempts = append(m.attempts, at)

@@ -72,6 +72,7 @@ type Migration struct {
 	deadlockTimeout    time.Duration
 	transactionTimeout time.Duration
 	checksClient       bool
+	roleSetsTimeout    bool
 	attempts           []*attempt // by their marks, from 1
 	retries            retries
 	advised            []uint32 // tables that a notice has been about
@@ -80,6 +81,11 @@ type Migration struct {
 // Governs reports whether a connection's DDL needs migrations at all.
 func Governs(b config.Behaviour) bool {
 	return b.Mode != config.Shadow || b.DDL.LockTimeout > 0 || b.DDL.StatementTimeout > 0
+}
+
+// IsLeftAlone reports whether a migration would do nothing for a statement. The lock monitor still ends it if traffic queues behind it.
+func IsLeftAlone(ddl sqltext.DDL, limits config.DDL) bool {
+	return ddl.Everyday && limits.IsDefault && limits.StatementTimeout == 0 && limits.RetryFor == 0
 }
 
 // IsDoomed reports whether the server will refuse a statement before it locks anything. A migration could change that,
@@ -93,7 +99,12 @@ func IsDoomed(ddl sqltext.DDL, in track.Position) bool {
 
 func start(setup Setup, script func(*Migration)) *Migration {
 	m := &Migration{Setup: setup}
-	m.Dialogue = dialogue.Start(setup.Conn, func(*dialogue.Dialogue) { script(m) })
+	m.Dialogue = dialogue.Start(setup.Conn, func(*dialogue.Dialogue) {
+		if m.Behaviour.DDL.IsDefault && !m.Tracker.HasOwnLockTimeout() {
+			m.roleSetsTimeout = m.askRoleSetsTimeout()
+		}
+		script(m)
+	})
 	return m
 }
 

@@ -21,16 +21,31 @@ type Server interface {
 	UseDatabase(context.Context, func(context.Context, *own.Conn) error) error
 }
 
-func ask[T any](m *Migration, sql string, id uint32) (answer T) {
+// askServer lends the proxy's own connection to a question.
+func (m *Migration) askServer(question func(context.Context, *own.Conn) error) {
 	m.Conn.Unlocked(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), askFor)
 		defer cancel()
-		_ = m.Server.UseDatabase(ctx, func(ctx context.Context, conn *own.Conn) (err error) {
-			answer, err = own.Query[T](ctx, conn, sql, fmt.Sprint(id))
-			return err
-		})
+		_ = m.Server.UseDatabase(ctx, question)
+	})
+}
+
+func ask[T any](m *Migration, sql string, id uint32) (answer T) {
+	m.askServer(func(ctx context.Context, conn *own.Conn) (err error) {
+		answer, err = own.Query[T](ctx, conn, sql, fmt.Sprint(id))
+		return err
 	})
 	return answer
+}
+
+// askRoleSetsTimeout does not use the client's connection, where any SELECT would take the transaction's snapshot.
+func (m *Migration) askRoleSetsTimeout() (sets bool) {
+	client := m.Tracker.Client
+	m.askServer(func(ctx context.Context, conn *own.Conn) (err error) {
+		sets, err = monitor.RoleSetsLockTimeout(ctx, conn, client)
+		return err
+	})
+	return sets
 }
 
 // holdsTables asks the server what the ledger cannot know of tables that the catalog lacks.

@@ -15,6 +15,8 @@ type Blocker struct {
 	SameClient bool `json:"same_client,omitempty"`
 	// Ahead is set if it does not hold the row yet, and is only first in the queue for it.
 	Ahead bool `json:"ahead,omitempty"`
+	// Replay is set for a standby's startup process, which holds a lock until the transaction that took it on the primary ends.
+	Replay bool `json:"replay,omitempty"`
 	// Yields is set for an autovacuum that is not known to be against wraparound, which the server cancels for a waiter.
 	Yields bool `json:"-"`
 }

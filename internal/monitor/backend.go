@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"pglockorder/internal/event"
 	"pglockorder/internal/own"
 )
 
@@ -18,12 +19,14 @@ type Backend struct {
 	Age                         float64 // of its transaction, in seconds
 	InState                     float64 // seconds
 	Autovacuum                  bool
+	Replay                      bool // it is the process that replays the primary's WAL on a standby
 }
 
 const backendsSQL = `SELECT json_object_agg(pid, json_build_object('PID', pid, 'Leader', leader_pid, 'Application', application_name,
 	'Role', usename, 'Database', datname, 'State', state, 'Query', nullif(query, '<insufficient privilege>'),
 	'Age', extract(epoch FROM clock_timestamp() - xact_start), 'InState', extract(epoch FROM clock_timestamp() - state_change),
-	'Autovacuum', usesysid IS NULL AND datid IS NOT NULL AND coalesce(backend_type, 'autovacuum worker') = 'autovacuum worker'))
+	'Autovacuum', usesysid IS NULL AND datid IS NOT NULL AND coalesce(backend_type, 'autovacuum worker') = 'autovacuum worker',
+	'Replay', usesysid IS NULL AND datid IS NULL AND pg_is_in_recovery() AND coalesce(backend_type, 'startup') = 'startup'))
 	FROM pg_stat_activity WHERE pid = ANY($1::int[])`
 
 // Describe returns the sessions with some process ids.
@@ -48,6 +51,15 @@ func (l *Look) Describe(ctx context.Context, conn *own.Conn) (err error) {
 // Deadlocks returns the server's own count of deadlocks, by database.
 func Deadlocks(ctx context.Context, conn *own.Conn) (map[string]int64, error) {
 	return own.Query[map[string]int64](ctx, conn, "SELECT json_object_agg(datname, deadlocks) FROM pg_stat_database WHERE datname IS NOT NULL")
+}
+
+const roleSettingSQL = `SELECT to_json(EXISTS (SELECT FROM pg_db_role_setting, unnest(setconfig) setting
+	WHERE setrole = (SELECT oid FROM pg_roles WHERE rolname = $1) AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = $2))
+	AND setting LIKE 'lock\_timeout=%'))`
+
+// RoleSetsLockTimeout reports whether ALTER ROLE has given a client's role a lock_timeout of its own.
+func RoleSetsLockTimeout(ctx context.Context, conn *own.Conn, client event.Client) (bool, error) {
+	return own.Query[bool](ctx, conn, roleSettingSQL, client.Role, client.Database)
 }
 
 func array[T any](values []T) string {

@@ -14,7 +14,12 @@ func isCheaperByProcess(locks, processes int) bool {
 	return locks > fewLocks+locksAProcess*processes
 }
 
-const blockingSQL = `SELECT json_object_agg(pid, pg_blocking_pids(pid)) FROM unnest($1::int[]) pid`
+// blockingSQL asks who blocks some processes, then who blocks those, and so on.
+const blockingSQL = `WITH RECURSIVE blocked (pid, blockers) AS (
+		SELECT pid, pg_blocking_pids(pid) FROM unnest($1::int[]) pid
+		UNION
+		SELECT pid, pg_blocking_pids(pid) FROM (SELECT DISTINCT unnest(blockers) FROM blocked) next (pid) WHERE pid <> ALL($1::int[]))
+	SELECT json_object_agg(pid, blockers) FROM blocked`
 
 // isWorthReading reports whether an unanswered statement may be in a cycle, or has been waiting for a lock for some time.
 func (m *Monitor) isWorthReading(ctx context.Context, conn *own.Conn, unanswered []*Watch) (bool, error) {
@@ -22,29 +27,12 @@ func (m *Monitor) isWorthReading(ctx context.Context, conn *own.Conn, unanswered
 	for _, w := range unanswered {
 		pids = append(pids, w.pid)
 	}
-	blockers, err := followBlockers(ctx, conn, pids)
+	blockers, err := own.Query[map[uint32][]uint32](ctx, conn, blockingSQL, array(pids))
 	if err != nil {
 		return false, err
 	}
 	isLasting := func(w *Watch) bool { return len(blockers[w.pid]) > 0 && m.hasLasted(w) }
 	return slices.ContainsFunc(unanswered, isLasting) || hasCycle(blockers), nil
-}
-
-// followBlockers asks who blocks some processes, then who blocks those, and so on.
-func followBlockers(ctx context.Context, conn *own.Conn, pids []uint32) (map[uint32][]uint32, error) {
-	blockers := map[uint32][]uint32{}
-	for len(pids) > 0 {
-		found, err := own.Query[map[uint32][]uint32](ctx, conn, blockingSQL, array(pids))
-		if err != nil {
-			return nil, err
-		}
-		maps.Copy(blockers, found)
-		pids = slices.Concat(slices.Collect(maps.Values(found))...)
-		pids = slices.DeleteFunc(pids, func(pid uint32) bool { return blockers[pid] != nil })
-		slices.Sort(pids)
-		pids = slices.Compact(pids)
-	}
-	return blockers, nil
 }
 
 func hasCycle(blockers map[uint32][]uint32) bool {

@@ -10,9 +10,17 @@ import (
 	"pglockorder/internal/own"
 )
 
-// standsSQL is true if none of some waits has ended. A process and the start of its wait name that wait alone.
-const standsSQL = `(SELECT count(*) = cardinality($1::text[]) FROM pg_locks
-	WHERE NOT granted AND pid || '@' || (extract(epoch FROM waitstart) * 1e6)::int8 = ANY($1::text[]))`
+// claimClass is the first key of the advisory locks by which replicas claim a cycle. It spells "pglo".
+const claimClass = "1885826159"
+
+// claimSQL ends with some action, which is taken only if the cycle is this replica's to break, and none of its waits has ended.
+// A process and the start of its wait name that wait alone.
+const claimSQL = `SELECT to_json(CASE
+	WHEN CASE WHEN $1 THEN pg_advisory_unlock_all() IS NULL END THEN false -- void is never NULL
+	WHEN NOT pg_try_advisory_lock(` + claimClass + `, $2) THEN false
+	WHEN (SELECT count(*) < cardinality($3::text[]) FROM pg_locks
+		WHERE NOT granted AND pid || '@' || (extract(epoch FROM waitstart) * 1e6)::int8 = ANY($3::text[])) THEN false
+	ELSE %s END)`
 
 func namesOf(waits []*Wait) string {
 	names := make([]string, len(waits))
@@ -22,21 +30,41 @@ func namesOf(waits []*Wait) string {
 	return array(names)
 }
 
-// Stand reports whether all of some waits are still going on.
-func Stand(ctx context.Context, conn *own.Conn, waits []*Wait) (bool, error) {
-	return own.Query[bool](ctx, conn, "SELECT to_json("+standsSQL+")", namesOf(waits))
+// A Claim is a replica's intent to cancel the first of some waits.
+//
+// Two replicas can decide to break one cycle at the same moment, each by cancelling a client of its own.
+// So each first asks for an advisory lock that stands for the cycle, and only the one that gets it goes on.
+type Claim struct {
+	Waits Cycle
+	// ReleasesEarlier gives up the locks of earlier claims, which saves a round trip for that.
+	ReleasesEarlier bool
+}
+
+func (c Claim) arguments() []string {
+	return []string{fmt.Sprint(c.ReleasesEarlier), fmt.Sprint(c.Waits.key()), namesOf(c.Waits)}
+}
+
+// Confirm reports whether the claim is granted and all its waits still stand.
+func (c Claim) Confirm(ctx context.Context, conn *own.Conn) (bool, error) {
+	return own.Query[bool](ctx, conn, fmt.Sprintf(claimSQL, "true"), c.arguments()...)
 }
 
 // ErrMayNotCancel means that the proxy's role may not signal a backend.
 var ErrMayNotCancel = errors.New("the role may not cancel that backend")
 
-// CancelFirst cancels the statement of the first of some waits, and reports whether it has. It does so only if all
-// still stand, and checks that in the same statement, which leaves only microseconds for one to end unseen.
-func CancelFirst(ctx context.Context, conn *own.Conn, waits []*Wait) (bool, error) {
-	const sql, insufficientPrivilege = "SELECT to_json(CASE WHEN " + standsSQL + " THEN pg_cancel_backend($2) END)", "42501"
-	cancelled, err := own.Query[bool](ctx, conn, sql, namesOf(waits), fmt.Sprint(waits[0].PID))
+// Cancel confirms the claim and cancels in one statement, and reports whether it has. A wait can still end in between.
+func (c Claim) Cancel(ctx context.Context, conn *own.Conn) (bool, error) {
+	const insufficientPrivilege = "42501"
+	arguments := append(c.arguments(), fmt.Sprint(c.Waits[0].PID))
+	cancelled, err := own.Query[bool](ctx, conn, fmt.Sprintf(claimSQL, "pg_cancel_backend($4)"), arguments...)
 	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused && refusal.Code == insufficientPrivilege {
 		return false, ErrMayNotCancel
 	}
 	return cancelled, err
+}
+
+// ReleaseClaims gives up the locks of all claims.
+func ReleaseClaims(ctx context.Context, conn *own.Conn) error {
+	_, err := conn.Column(ctx, "SELECT pg_advisory_unlock_all()")
+	return err
 }

@@ -50,6 +50,9 @@ func (m Microseconds) Since(earlier Microseconds) time.Duration {
 	return time.Duration(m-earlier) * time.Microsecond
 }
 
+// Add returns a later time.
+func (m Microseconds) Add(d time.Duration) Microseconds { return m + Microseconds(d.Microseconds()) }
+
 // A Wait is a lock that has been asked for and not granted.
 type Wait struct {
 	Tag
@@ -84,13 +87,16 @@ func (w *Wait) Blockers() []Holder {
 // A Look is the waits on a server at one moment. It is not changed once it has been handed out.
 type Look struct {
 	Now             Microseconds
-	DeadlockTimeout time.Duration
-	Waits           map[uint32]*Wait // by session
+	DeadlockTimeout time.Duration // of a session that has not set its own
+	// SynchronousStandby is set if a commit may wait for a standby.
+	SynchronousStandby bool
+	Waits              map[uint32]*Wait // by session
 	// Backends describes those who wait or are waited for. It is nil in a look that only seeks cycles.
 	Backends map[uint32]Backend
 
 	locks []lockRow
-	size  int // of the whole lock table
+	size  int           // of the whole lock table
+	took  time.Duration // of the server's time
 }
 
 // Waited says how long a wait has lasted.
@@ -99,16 +105,6 @@ func (l *Look) Waited(w *Wait) time.Duration {
 		return 0
 	}
 	return l.Now.Since(w.Start)
-}
-
-// HasTrafficBehind reports whether a read or a write is queued behind a wait.
-func (l *Look) HasTrafficBehind(w *Wait) bool {
-	for _, other := range l.Waits {
-		if other.Tag == w.Tag && other.Mode <= lock.RowExclusive && other.Mode.Conflicts(w.Mode) && other.Start > w.Start {
-			return true
-		}
-	}
-	return false
 }
 
 // A lockRow is a row of pg_locks.
@@ -143,11 +139,12 @@ var ErrHiddenPIDs = errors.New("upstream makes up process ids, as a pooler does"
 // Read takes a look, without its backends.
 func Read(ctx context.Context, conn *own.Conn) (*Look, error) {
 	type answer struct {
-		Now            Microseconds
-		PID            uint32
-		DeadlockMillis int64
-		Size           int
-		Locks          []lockRow
+		Now, Took          Microseconds
+		SynchronousStandby bool
+		PID                uint32
+		DeadlockMillis     int64
+		Size               int
+		Locks              []lockRow
 	}
 	a, err := own.Query[answer](ctx, conn, locksSQL)
 	if err != nil {
@@ -156,7 +153,14 @@ func Read(ctx context.Context, conn *own.Conn) (*Look, error) {
 	if a.PID != conn.PID() {
 		return nil, ErrHiddenPIDs
 	}
-	l := &Look{Now: a.Now, DeadlockTimeout: time.Duration(a.DeadlockMillis) * time.Millisecond, locks: a.Locks, size: a.Size}
+	l := &Look{
+		Now:                a.Now,
+		DeadlockTimeout:    time.Duration(a.DeadlockMillis) * time.Millisecond,
+		SynchronousStandby: a.SynchronousStandby,
+		locks:              a.Locks,
+		size:               a.Size,
+		took:               a.Took.Since(0),
+	}
 	l.findWaits()
 	return l, nil
 }

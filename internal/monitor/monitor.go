@@ -41,23 +41,27 @@ type Setup struct {
 // A Monitor looks at one server while statements of this proxy are unanswered.
 type Monitor struct {
 	Setup
-	wake     chan struct{}
-	retry    chan struct{}
-	sleepsTo atomic.Int64 // a statement that is due before then must wake it
-	pause    atomic.Int64 // see longestPause
-	inOutage atomic.Bool
+	wake      chan struct{}
+	retry     chan struct{}
+	sleepsTo  atomic.Int64 // a statement that is due before then must wake it
+	pause     atomic.Int64 // see longestPause
+	roundTrip atomic.Int64
+	hotUntil  atomic.Int64 // a copy of the schedule's, for the connections
+	inOutage  atomic.Bool
 
 	mu      sync.Mutex
 	watches map[*Watch]bool
 
 	schedule schedule
-	size     int // of the lock table, when it was last read
+	size     int           // of the lock table, when it was last read
+	lookBy   time.Duration // see LookWithin
 }
 
 // New returns a monitor, for Run.
 func New(setup Setup) *Monitor {
 	m := &Monitor{Setup: setup, wake: make(chan struct{}, 1), retry: make(chan struct{}, 1), watches: map[*Watch]bool{}}
 	m.pause.Store(int64(slowest))
+	m.lookBy = never
 	return m
 }
 
@@ -91,6 +95,24 @@ func signal(c chan struct{}) {
 }
 
 func (m *Monitor) longestPause() time.Duration { return time.Duration(m.pause.Load()) }
+
+func (m *Monitor) pace(now time.Duration) pace {
+	return pace{longest: m.longestPause(), roundTrip: m.RoundTrip(), hot: int64(now) < m.hotUntil.Load()}
+}
+
+// RoundTrip is the time that a message takes to the server and back. It is 0 before the first look.
+func (m *Monitor) RoundTrip() time.Duration { return time.Duration(m.roundTrip.Load()) }
+
+// noteRoundTrip believes a shorter time at once, and a longer one slowly, since a busy machine only ever adds to it.
+func (m *Monitor) noteRoundTrip(measured time.Duration) {
+	if known := m.RoundTrip(); known != 0 && measured > known {
+		measured = known + (measured-known)/16
+	}
+	m.roundTrip.Store(int64(max(measured, 1)))
+}
+
+// LookWithin asks for a look within some time, whether or not any statement is due one. Only Act may call it.
+func (m *Monitor) LookWithin(d time.Duration) { m.lookBy = min(m.lookBy, event.Now()+d) }
 
 func (m *Monitor) wakeBy(due time.Duration) {
 	if int64(due) < m.sleepsTo.Load() {
@@ -147,7 +169,7 @@ func (m *Monitor) awaitDue(ctx context.Context) []*Watch {
 			return unanswered
 		}
 		// Nothing wakes it during a tick, so that busy connections cost one wake-up a tick between them.
-		tick := m.schedule.tick(now)
+		tick := m.schedule.tick(now, len(unanswered))
 		m.sleepsTo.CompareAndSwap(int64(never), int64(due))
 		sleep(ctx, tick, nil)
 		if due > now+tick {
@@ -161,13 +183,19 @@ func (m *Monitor) awaitDue(ctx context.Context) []*Watch {
 func (m *Monitor) scan(now time.Duration) (unanswered []*Watch, due time.Duration) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	due = never
-	longest, hot := m.longestPause(), m.schedule.isHot(now)
+	p := m.pace(now)
+	due = max(m.lookBy, m.schedule.affordable(0, p.longest))
 	for w := range m.watches {
-		if since := w.Since(); since != 0 {
-			unanswered = append(unanswered, w)
-			due = min(due, max(w.due(since, longest, hot), m.schedule.affordable(w.patience(longest))))
+		since := w.Since()
+		if since == 0 {
+			continue
 		}
+		unanswered = append(unanswered, w)
+		unspent := reserve
+		if p.hot || w.lookedAt < since {
+			unspent = 0
+		}
+		due = min(due, max(w.due(since, p), m.schedule.affordable(unspent, w.patience(p.longest))))
 	}
 	return unanswered, due
 }
@@ -180,8 +208,8 @@ func (m *Monitor) look(ctx context.Context, unanswered []*Watch) error {
 		for _, w := range unanswered {
 			w.lookedAt = began
 		}
-		look, err := m.read(ctx, conn, unanswered)
-		m.schedule.spend(began, event.Now())
+		look, cost, err := m.read(ctx, conn, unanswered)
+		m.schedule.spend(cost, event.Now())
 		if look == nil || err != nil {
 			return err
 		}
@@ -194,31 +222,47 @@ func (m *Monitor) look(ctx context.Context, unanswered []*Watch) error {
 		for _, cycle := range cycles {
 			m.schedule.found(cycle)
 		}
+		m.hotUntil.Store(int64(m.schedule.hotUntil))
 		return err
 	})
 }
 
-// read returns nil if a cheaper question shows that there is nothing to see.
-func (m *Monitor) read(ctx context.Context, conn *own.Conn, unanswered []*Watch) (*Look, error) {
-	if isCheaperByProcess(m.size, len(unanswered)) {
-		if worth, err := m.isWorthReading(ctx, conn, unanswered); !worth {
-			return nil, err
+// read also says what it has cost the server. The look is nil if a cheaper question shows that there is nothing to see.
+func (m *Monitor) read(ctx context.Context, conn *own.Conn, unanswered []*Watch) (look *Look, cost time.Duration, err error) {
+	// perQuery is about what the server spends on a query outside the time that it can measure itself.
+	const perQuery = 100 * time.Microsecond
+	costSince := func(began time.Duration) time.Duration { return max(event.Now()-began-m.RoundTrip(), 0) + perQuery }
+
+	if began := event.Now(); began < m.lookBy && isCheaperByProcess(m.size, len(unanswered)) {
+		worth, err := m.isWorthReading(ctx, conn, unanswered)
+		cost = costSince(began)
+		if !worth {
+			return nil, cost, err
 		}
 	}
-	look, err := Read(ctx, conn)
+	m.lookBy = never
+	began := event.Now()
+	look, err = Read(ctx, conn)
 	if err != nil {
-		return nil, err
+		return nil, cost + costSince(began), err
 	}
+	cost += look.took + perQuery
+	m.noteRoundTrip(event.Now() - began - look.took)
 	m.size = look.size
 	m.pause.Store(int64(max(soonest, min(slowest, look.DeadlockTimeout/looksPerTimeout))))
+
 	isLasting := func(w *Watch) bool {
 		wait := look.Waits[w.pid]
 		return wait != nil && (look.Waited(wait) >= describeAfter || w.timeout.Load() > 0 && m.hasLasted(w))
 	}
-	if slices.ContainsFunc(unanswered, isLasting) {
+	isGuarded := func(w *Watch) bool { return w.guarded.Load() }
+	isUrgent := slices.ContainsFunc(unanswered, isGuarded) && look.hasCycleSince(m.schedule.lastClosed)
+	if slices.ContainsFunc(unanswered, isLasting) && !isUrgent {
+		began = event.Now()
 		err = look.Describe(ctx, conn)
+		cost += costSince(began)
 	}
-	return look, err
+	return look, cost, err
 }
 
 // hasLasted reports whether a statement may time out, or be reported, within a few more looks.

@@ -16,7 +16,6 @@ type Root struct {
 // Roots lists the root blockers, those with most behind them first.
 func (l *Look) Roots() (roots []Root) {
 	waiters := map[Holder][]*Wait{}
-	byStart := func(a, b *Wait) int { return cmp.Compare(a.Start, b.Start) }
 	for _, w := range slices.SortedFunc(maps.Values(l.Waits), byStart) {
 		for _, blocker := range w.Blockers() {
 			waiters[blocker] = append(waiters[blocker], w)

@@ -5,11 +5,15 @@ import (
 	"time"
 )
 
-// The monitor's budget. Looks take a hundredth of its time, and each cycle that it finds earns it more.
+// The monitor's budget is of the server's time; time on the network is free. Credit comes in at a steady rate,
+// each look spends what it cost the server, and each new cycle adds some, since more are then likely to follow.
 const (
-	timeShare    = 100
+	timeShare    = 70 // looks take one part in so many
 	mostCredit   = 100 * time.Millisecond
 	creditACycle = 20 * time.Millisecond
+	// reserve is kept for the first look at each statement, which is the one that most often finds a cycle.
+	// So one long query, looked at again and again, does not make guard slow.
+	reserve = mostCredit / 2
 	// Looks that a timeout calls for are taken without credit, for up to a tenth of the time.
 	urgentShare = 10
 	// They may overrun that by this much, so that one look which a busy machine has held up does not put off the next.
@@ -17,10 +21,11 @@ const (
 )
 
 const (
-	// The monitor wakes at most once a tick. For hotFor after a cycle, it is the shorter.
-	calmTick = 10 * time.Millisecond
-	hotTick  = time.Millisecond
-	hotFor   = time.Second
+	// The monitor wakes at most once a tick, so that busy connections share the cost. With many, the tick is the longer.
+	shortestTick = time.Millisecond
+	longestTick  = 10 * time.Millisecond
+	// For hotFor after it has found a cycle, the monitor is hot: it looks sooner and more often.
+	hotFor = time.Second
 	// slowest bounds the time between two looks at a statement, as does a quarter of deadlock_timeout.
 	slowest = 250 * time.Millisecond
 	never   = time.Duration(math.MaxInt64)
@@ -38,27 +43,29 @@ type schedule struct {
 
 func (s *schedule) isHot(now time.Duration) bool { return now < s.hotUntil }
 
-func (s *schedule) tick(now time.Duration) time.Duration {
+// tick is how long nothing may wake the monitor, when so many statements are unanswered.
+func (s *schedule) tick(now time.Duration, unanswered int) time.Duration {
 	if s.isHot(now) {
-		return hotTick
+		return shortestTick
 	}
-	return calmTick
+	return min(shortestTick*time.Duration(1+unanswered), longestTick)
 }
 
-// affordable returns the earliest time for a look, on behalf of a connection with some patience.
-func (s *schedule) affordable(patience time.Duration) time.Duration {
-	if s.credit >= 0 {
+// affordable returns the earliest time for a look that leaves some credit unspent, on behalf of a connection with some patience.
+func (s *schedule) affordable(unspent, patience time.Duration) time.Duration {
+	if s.credit >= unspent {
 		return s.lookedAt
 	}
-	pause := min(-s.credit*timeShare, patience)
+	pause := min((unspent-s.credit)*timeShare, patience)
 	if s.overrun > allowedOverrun {
 		pause = max(pause, s.cost*(urgentShare-1))
 	}
 	return s.lookedAt + pause
 }
 
-func (s *schedule) spend(began, ended time.Duration) {
-	s.cost = ended - began
+// spend records a look that has cost the server some time.
+func (s *schedule) spend(cost, ended time.Duration) {
+	s.cost = cost
 	s.credit = min(mostCredit, s.credit+(ended-s.lookedAt)/timeShare) - s.cost
 	s.credit = max(s.credit, -slowest/timeShare) // looks that were urgent leave no lasting debt
 	s.overrun += s.cost - (ended-s.lookedAt)/urgentShare

@@ -9,8 +9,8 @@ import (
 func (s *schedule) lookFor(length, cost, patience time.Duration) float64 {
 	start, spent := s.lookedAt, time.Duration(0)
 	for s.lookedAt < start+length {
-		began := s.affordable(patience)
-		s.spend(began, began+cost)
+		began := s.affordable(0, patience)
+		s.spend(cost, began+cost)
 		spent += cost
 	}
 	return float64(spent) / float64(s.lookedAt-start)
@@ -18,15 +18,15 @@ func (s *schedule) lookFor(length, cost, patience time.Duration) float64 {
 
 func TestOneSlowLookDoesNotPutOffTheNext(t *testing.T) {
 	var s schedule
-	s.spend(0, 300*time.Millisecond)
-	if pause := s.affordable(slowest) - s.lookedAt; pause > slowest {
+	s.spend(300*time.Millisecond, 300*time.Millisecond)
+	if pause := s.affordable(0, slowest) - s.lookedAt; pause > slowest {
 		t.Errorf("the first slow look is followed by a pause of %s", pause)
 	}
 	// A time of costly looks is forgotten.
 	s.lookFor(time.Hour, time.Second, slowest)
 	s.lookFor(time.Minute, time.Millisecond, slowest)
-	s.spend(s.lookedAt, s.lookedAt+300*time.Millisecond)
-	if pause := s.affordable(slowest) - s.lookedAt; pause > slowest {
+	s.spend(300*time.Millisecond, s.lookedAt+300*time.Millisecond)
+	if pause := s.affordable(0, slowest) - s.lookedAt; pause > slowest {
 		t.Errorf("a later slow look is followed by a pause of %s", pause)
 	}
 }
@@ -36,7 +36,7 @@ func TestLooksKeepToTheirShareOfTheTime(t *testing.T) {
 		cost, patience time.Duration
 		most           float64
 	}{
-		{time.Millisecond, slowest, 0.011},
+		{time.Millisecond, slowest, 0.015},
 		{time.Millisecond, soonest, 0.11},
 		{100 * time.Millisecond, slowest, 0.11},
 		{2 * time.Second, slowest, 0.11},

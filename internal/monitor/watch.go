@@ -6,8 +6,11 @@ import (
 )
 
 const (
-	// soonest is how long a guarded statement is unanswered before the first look, and the least time between two.
+	// soonest is how long a guarded statement is overdue before the first look, and the least time between two.
 	soonest = 2 * time.Millisecond
+	// GuardedPause is the longest time between two looks at a guarded statement, while the budget allows.
+	// A cycle's victim has usually been waiting for some time, and another replica's client may be the one that closes the cycle.
+	GuardedPause = 50 * time.Millisecond
 	// looksPerTimeout makes sure of a look before a timeout fires, after which the server no longer knows who was in the way.
 	looksPerTimeout = 4
 )
@@ -40,8 +43,16 @@ func (w *Watch) Since() time.Duration { return time.Duration(w.since.Load()) }
 func (w *Watch) Unanswered(now time.Duration) {
 	w.since.Store(int64(now))
 	if m := w.monitor.Load(); m != nil {
-		m.wakeBy(now + w.firstLook(m.longestPause()))
+		m.wakeBy(now + w.firstLook(m.pace(now)))
 	}
+}
+
+// RoundTrip is the monitor's, or 0 if that is not known.
+func (w *Watch) RoundTrip() time.Duration {
+	if m := w.monitor.Load(); m != nil {
+		return m.RoundTrip()
+	}
+	return 0
 }
 
 // Answered notes that the server owes nothing.
@@ -63,19 +74,34 @@ func (w *Watch) patience(longest time.Duration) time.Duration {
 	return longest
 }
 
-func (w *Watch) firstLook(longest time.Duration) time.Duration {
-	if w.guarded.Load() {
-		return soonest
-	}
-	return w.patience(longest)
+// A pace is what the times of looks depend on, besides the statement.
+type pace struct {
+	longest   time.Duration // pause between two looks
+	roundTrip time.Duration // to the server
+	hot       bool
 }
 
-// due says when a statement that has been unanswered since some time should next be looked at. The pauses grow with
-// its age: they double, or while cycles are being found, grow by an eighth.
-func (w *Watch) due(since, longest time.Duration, hot bool) time.Duration {
-	age := w.lookedAt - since
-	if hot {
-		age /= 8
+// firstLook is how long a statement may be unanswered before it is looked at. No answer is overdue before a round trip
+// has passed. But while cycles are being found it pays not to wait for that: the look follows the statement down the wire.
+func (w *Watch) firstLook(p pace) time.Duration {
+	switch {
+	case !w.guarded.Load():
+		return w.patience(p.longest)
+	case p.hot:
+		return soonest / 2
 	}
-	return max(since, w.lookedAt) + min(max(w.firstLook(longest), age), w.patience(longest))
+	return soonest + p.roundTrip
+}
+
+// due says when a statement that has been unanswered since some time should next be looked at.
+// The pauses grow with its age, by half each time, or by an eighth while the monitor is hot.
+func (w *Watch) due(since time.Duration, p pace) time.Duration {
+	pause := (w.lookedAt - since) / 2
+	if p.hot {
+		pause /= 4
+	}
+	if w.guarded.Load() {
+		pause = min(pause, GuardedPause)
+	}
+	return max(since, w.lookedAt) + min(max(w.firstLook(p), pause), w.patience(p.longest))
 }

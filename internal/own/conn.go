@@ -24,7 +24,8 @@ var ErrRefused = errors.New("the server refused the credentials in upstream")
 // A Conn is one of the proxy's own connections. It prepares each query once.
 type Conn struct {
 	pg       *pgconn.PgConn
-	prepared map[string]string
+	prepared map[string]string // names by SQL
+	names    int               // that have been used, since a failure can leave one taken
 }
 
 // settings override whatever the role or the database has. The queries are written to follow indexes,
@@ -113,21 +114,42 @@ func (c *Conn) Close() {
 	}
 }
 
-// Column runs SQL, and returns the first column of each row. NULL gives nil.
+// Column runs SQL in one round trip, and returns the first column of each row. NULL gives nil.
 func (c *Conn) Column(ctx context.Context, sql string, args ...string) ([][]byte, error) {
-	name := c.prepared[sql]
-	if name == "" {
-		name = fmt.Sprint(ApplicationName, len(c.prepared))
-		if _, err := c.pg.Prepare(ctx, name, sql, nil); err != nil {
-			return nil, err
-		}
-		c.prepared[sql] = name
-	}
 	values := make([][]byte, len(args))
 	for i, arg := range args {
 		values[i] = []byte(arg)
 	}
-	result := c.pg.ExecPrepared(ctx, name, values, nil, nil).Read()
+	pipeline := c.pg.StartPipeline(ctx)
+	name, isPrepared := c.prepared[sql]
+	if !isPrepared {
+		c.names++
+		name = fmt.Sprint(ApplicationName, c.names)
+		pipeline.SendPrepare(name, sql, nil)
+	}
+	pipeline.SendQueryPrepared(name, values, nil, nil)
+	var column [][]byte
+	for err := pipeline.Sync(); ; {
+		if err != nil {
+			_ = pipeline.Close() // it reads up to the Sync, and has no better error
+			return nil, err
+		}
+		var reply any
+		reply, err = pipeline.GetResults()
+		switch reply := reply.(type) {
+		case *pgconn.StatementDescription:
+			if err == nil {
+				c.prepared[sql] = name
+			}
+		case *pgconn.ResultReader:
+			column, err = firstColumn(reply.Read())
+		case *pgconn.PipelineSync:
+			return column, pipeline.Close()
+		}
+	}
+}
+
+func firstColumn(result *pgconn.Result) ([][]byte, error) {
 	column := make([][]byte, len(result.Rows))
 	for i, row := range result.Rows {
 		column[i] = row[0]

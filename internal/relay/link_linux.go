@@ -68,6 +68,10 @@ func (k *link) both() [2]*side { return [2]*side{&k.client, &k.server} }
 func (k *link) wake() { k.owner.Load().post(k, wake) }
 
 func (k *link) release() {
+	if k.client.broken {
+		// A plain close would queue behind what the server has not read, and it would go on holding the client's locks.
+		_ = unix.SetsockoptLinger(k.server.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	}
 	closeAll(k.client.fd, k.server.fd)
 	k.machine.Close()
 }
@@ -78,6 +82,9 @@ func (s *side) wants(reading bool) (events uint32) {
 	}
 	if len(s.pending) > 0 {
 		events |= unix.EPOLLOUT
+	}
+	if s == &s.link.client {
+		events |= unix.EPOLLERR // a reset must be seen even while the client is not being read
 	}
 	return events
 }

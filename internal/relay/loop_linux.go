@@ -226,6 +226,8 @@ func (l *loop) watch(s *side, events uint32) {
 func (l *loop) serve(s *side, events uint32) {
 	if events&^unix.EPOLLOUT != 0 && s.watched&unix.EPOLLIN != 0 {
 		l.read(s)
+	} else if events&(unix.EPOLLERR|unix.EPOLLHUP) != 0 && s == &s.link.client {
+		s.broken = true
 	}
 	if events&^unix.EPOLLIN != 0 {
 		l.batch.add(s, nil)

@@ -5,6 +5,9 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
 )
 
 // idleReadSize is the buffer that a goroutine waits with. Reads that fill it move on to a lent, larger one.
@@ -14,17 +17,55 @@ var buffers = sync.Pool{New: func() any { return new([readSize]byte) }}
 
 // portable is the driver that needs nothing but net.Conn.
 type portable struct {
-	mu     sync.Mutex
-	links  map[*pumpedLink]bool
-	closed bool
-	live   sync.WaitGroup
+	mu      sync.Mutex
+	links   map[*pumpedLink]bool
+	closed  bool
+	closing chan struct{}
+	live    sync.WaitGroup
 }
 
 // NewPortable returns a driver with two goroutines per connection.
-func NewPortable() Driver { return &portable{links: map[*pumpedLink]bool{}} }
+func NewPortable() Driver {
+	d := &portable{links: map[*pumpedLink]bool{}, closing: make(chan struct{})}
+	d.live.Go(d.watchForResets)
+	return d
+}
+
+// watchForResets ends the links whose client has reset its connection while nothing was reading from it.
+func (d *portable) watchForResets() {
+	tick := time.NewTicker(time.Second / 4)
+	defer tick.Stop()
+	for {
+		select {
+		case <-d.closing:
+			return
+		case <-tick.C:
+		}
+		d.mu.Lock()
+		for l := range d.links {
+			if l.clientPaused.Load() && hasFailed(l.client.Socket) {
+				d.live.Go(l.abort)
+			}
+		}
+		d.mu.Unlock()
+	}
+}
+
+func hasFailed(s *Socket) (failed bool) {
+	if conn, isSocket := s.Conn.(syscall.Conn); isSocket {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { // it fails only if the socket is closed already
+				errno, _ := syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_ERROR)
+				failed = errno != 0
+			})
+		}
+	}
+	return failed
+}
 
 type pumpedLink struct {
 	client, server outbox
+	clientPaused   atomic.Bool // its goroutine is not in a read
 
 	mu      sync.Mutex // guards the machine, out and closed
 	changed sync.Cond
@@ -70,12 +111,23 @@ func (d *portable) Relay(client, server Leg, m Machine) {
 
 func (d *portable) Close() {
 	d.mu.Lock()
+	if !d.closed {
+		close(d.closing)
+	}
 	d.closed = true
 	for l := range d.links {
 		l.close()
 	}
 	d.mu.Unlock()
 	d.live.Wait()
+}
+
+// abort passes a client's reset on. A plain close would queue behind what the server has not read.
+func (l *pumpedLink) abort() {
+	if tcp, isTCP := l.server.Socket.Conn.(*net.TCPConn); isTCP {
+		_ = tcp.SetLinger(0) // it is closed either way
+	}
+	l.close()
 }
 
 func (l *pumpedLink) close() {
@@ -114,6 +166,8 @@ func pump(from net.Conn, handle func([]byte)) error {
 
 func (l *pumpedLink) pumpClient() {
 	err := pump(l.client.Conn(), func(data []byte) {
+		l.clientPaused.Store(true)
+		defer l.clientPaused.Store(false)
 		l.call(&l.server, func() { l.machine.FromClient(data, &l.out) })
 		l.mu.Lock()
 		defer l.mu.Unlock()
@@ -122,7 +176,7 @@ func (l *pumpedLink) pumpClient() {
 		}
 	})
 	if !errors.Is(err, io.EOF) {
-		l.close()
+		l.abort()
 		return
 	}
 	l.call(&l.server, func() { l.machine.ClientClosed(&l.out) })

@@ -1,6 +1,9 @@
 package session
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // cancelRequests follows the client's cancel requests, which arrive on other connections.
 //
@@ -11,8 +14,9 @@ type cancelRequests struct {
 	inFlight     atomic.Int32 // the proxy's own too
 	interruption atomic.Pointer[Interruption]
 
-	noticed uint32 // of those begun
-	pending bool   // one is meant for the message that the session holds, or for its migration
+	interruptedAt time.Duration // when the proxy last began a cancel of its own
+	noticed       uint32        // of those begun
+	pending       bool          // one is meant for the message that the session holds, or for its migration
 }
 
 // BeginCancel notes a cancel request on its way to the server. Any goroutine may call it, and must then call EndCancel.

@@ -14,6 +14,10 @@ import (
 
 func (s *Session) governsDDL() bool { return ddl.Governs(s.behaviour) && !s.queue.Copying() }
 
+func (s *Session) needsMigration(what sqltext.DDL) bool {
+	return what.Blocks && s.governsDDL() && !ddl.IsLeftAlone(what, s.behaviour.DDL)
+}
+
 func (s *Session) ddlSetup() ddl.Setup {
 	return ddl.Setup{Conn: conn{s}, Tracker: s.tracker, Server: s.host, Reporter: s.shared.Reporter, Behaviour: s.behaviour}
 }
@@ -29,7 +33,7 @@ func (s *Session) migrate(size int, m *ddl.Migration) wait {
 // isDialogueDue reports whether a dialogue can go on. It writes to both sides, so neither may be in the middle
 // of a message, and a cancel request must not hit what it sends next.
 func (s *Session) isDialogueDue() bool {
-	return s.dialogue != nil && s.cancel.inFlight.Load() == 0 && !s.fromServer.Streaming() && !s.fromClient.Streaming() && s.dialogue.Due()
+	return s.dialogue != nil && s.phase != ended && s.cancel.inFlight.Load() == 0 && !s.fromServer.Streaming() && !s.fromClient.Streaming() && s.dialogue.Due()
 }
 
 func (s *Session) resumeDialogue() wait {

@@ -38,7 +38,7 @@ func (s *Session) startPortal(name []byte, p *portal, size int) wait {
 	}
 	p.prepared.plan = x.plan
 	// Real DDL can have no parameters.
-	if x.ddl.Blocks && s.governsDDL() && !x.statement.HasParameters() {
+	if s.needsMigration(x.ddl) && !x.statement.HasParameters() {
 		if reason := s.awaitReplies(); reason != notWaiting {
 			return reason
 		}

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"pglockorder/internal/dialogue"
+	"pglockorder/internal/event"
 	"pglockorder/internal/message"
 	"pglockorder/internal/telemetry"
 	"pglockorder/internal/track"
@@ -37,6 +39,13 @@ func (l *Login) stopTimer() {
 func isReplication(value string) bool {
 	value = strings.ToLower(value)
 	return !strings.HasPrefix("false", value) && !strings.HasPrefix("no", value) && value != "of" && value != "off" && value != "0"
+}
+
+// lockTimeoutOption matches -c lock_timeout=5s and --lock-timeout=5s, but not deadlock_timeout.
+var lockTimeoutOption = regexp.MustCompile(`(?i)(^|\s|-c|--)lock[_-]timeout=`)
+
+func setsLockTimeout(parameters map[string]string) bool {
+	return parameters["lock_timeout"] != "" || lockTimeoutOption.MatchString(parameters["options"])
 }
 
 // logIn relays authentication. The client's other messages wait until the server has admitted it.
@@ -197,7 +206,9 @@ func (s *Session) askDefaults(d *dialogue.Dialogue) {
 	// A cancel request or a tiny statement_timeout can fail it. Without an answer, the settings stay unknown.
 	const tries = 3
 	for range tries {
+		asked := event.Now()
 		d.Query(questions...)
+		s.planner.firstRoundTrip = event.Now() - asked
 		if answers := d.TakeValues(); len(answers) == len(questions) {
 			s.tracker.SetDefaults(track.Defaults(answers))
 			return

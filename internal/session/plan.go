@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"time"
 
 	"pglockorder/config"
@@ -14,6 +15,10 @@ const (
 	FullPatience    = 2 * time.Second
 	usualPatience   = 250 * time.Millisecond
 	holdingPatience = 20 * time.Millisecond // others may be waiting for the transaction's rows
+
+	// Each is longer by the round trips that a read takes: of a table with its parents and triggers, and of a login before that.
+	readRoundTrips  = 8
+	loginRoundTrips = 10
 )
 
 // A Database is one database's catalog, with the order applied.
@@ -25,8 +30,9 @@ type Database interface {
 
 // planner is a session's part in finding plans.
 type planner struct {
-	database Database
-	off      bool // planning has panicked
+	database       Database
+	off            bool          // planning has panicked
+	firstRoundTrip time.Duration // the session's own, for when the monitor has measured none
 	// madeWay lets the proxy's own connections back into databases, once the statements that name them have ended.
 	madeWay []func()
 }
@@ -95,13 +101,14 @@ func (s *Session) planOf(st *sqltext.Statement, known *statement.Plan) (*stateme
 }
 
 func (s *Session) patience() time.Duration {
+	roundTrip := cmp.Or(s.watch.RoundTrip(), s.planner.firstRoundTrip)
 	switch {
 	case s.behaviour.Mode == config.Enforce || s.config.Checking:
-		return FullPatience
+		return FullPatience + (loginRoundTrips+readRoundTrips)*roundTrip
 	case s.tracker.HoldsUpOthers():
-		return holdingPatience
+		return holdingPatience + readRoundTrips*roundTrip
 	}
-	return usualPatience
+	return usualPatience + (loginRoundTrips+readRoundTrips)*roundTrip
 }
 
 // makePlan plans a statement, and waits a while for the definitions that it needs.

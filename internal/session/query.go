@@ -48,7 +48,7 @@ func (s *Session) queryOfOne(st *sqltext.Statement, sql []byte, size int) wait {
 	if reason := s.resolveAndAwaitCancel(&x); reason != notWaiting {
 		return reason
 	}
-	if x.ddl.Blocks && s.governsDDL() && st.Flaw != sqltext.Unterminated {
+	if s.needsMigration(x.ddl) && st.Flaw != sqltext.Unterminated {
 		if reason := s.awaitReplies(); reason != notWaiting {
 			return reason
 		}

@@ -17,13 +17,16 @@ const (
 // readServer handles the server's messages, and returns forGoroutine if one needs slow work.
 func (s *Session) readServer() wait {
 	toClient := &s.call.out.ToClient
-	for {
+	for s.phase != ended {
 		kind, size, arrived := s.fromServer.Next(toClient)
 		if !arrived {
 			return notWaiting
 		}
 		head := s.queue.Head()
 		limit := readLimit(kind, head)
+		if kind == wire.NoticeResponse && limit == 0 && s.cancelMayLand() {
+			limit = largeMessage
+		}
 		if limit == 0 {
 			s.fromServer.PassAll(toClient, kind)
 			continue
@@ -45,6 +48,7 @@ func (s *Session) readServer() wait {
 			s.fromServer.Skip(size)
 		}
 	}
+	return notWaiting
 }
 
 // readLimit says up to what size a message is read. With 0 it is only relayed. The head may be nil.
@@ -57,8 +61,7 @@ func readLimit(kind byte, head *wire.Request[request]) int {
 		}
 		return 0
 	case wire.NoticeResponse:
-		// The client's own Parse has had the notices of a hidden one, and a hidden Query is none of its business.
-		if hidden && (head.Kind == wire.Parse || head.Kind == wire.Query) {
+		if hidesNotices(head) {
 			return maxMessage
 		}
 		return 0
@@ -66,6 +69,11 @@ func readLimit(kind byte, head *wire.Request[request]) int {
 		return 0
 	}
 	return maxMessage
+}
+
+// hidesNotices holds for a hidden Parse, whose notices the client's own has had, and for a hidden Query.
+func hidesNotices(head *wire.Request[request]) bool {
+	return head != nil && head.Hidden && (head.Kind == wire.Parse || head.Kind == wire.Query)
 }
 
 // reply handles one message. Unless whole, body is only its start.
@@ -79,6 +87,9 @@ func (s *Session) reply(kind byte, body []byte, whole bool, head *wire.Request[r
 	case wire.ParameterStatus:
 		s.parameterStatus(body)
 		return relayed
+	case wire.NoticeResponse:
+		s.noticed(body)
+		hidden = hidesNotices(head)
 	case wire.CopyInResponse:
 		s.queue.StartCopy()
 	case wire.ParameterDescription:

@@ -1,12 +1,16 @@
 package sqltext
 
-import "bytes"
+import (
+	"bytes"
+	"regexp"
+)
 
 // DDL is what a statement's keywords say of its effect on tables. Keywords also serve for syntax
 // that is newer than the parser.
 type DDL struct {
 	Changes    bool // it may change the catalog
 	Blocks     bool // it may take a table lock that blocks reads or writes
+	Everyday   bool // it does so only by LOCK, TRUNCATE or REFRESH, which applications run in their ordinary work
 	Commits    bool // it commits by itself, so it cannot share a transaction
 	MayCommit  bool // it can, if it is alone: by a procedure that it calls, or for each partition
 	Lock       bool // LOCK TABLE, which unlike the rest takes no snapshot
@@ -43,10 +47,10 @@ func (w words) ddl() DDL {
 	case "import":
 		return DDL{Changes: true}
 	case "truncate":
-		return DDL{Blocks: true}
+		return DDL{Blocks: true, Everyday: true}
 	case "lock":
 		weak := w.has("in access share mode", "in row share mode", "in row exclusive mode", "in share update exclusive mode", "nowait")
-		return DDL{Blocks: !weak, Lock: true}
+		return DDL{Blocks: !weak, Everyday: true, Lock: true}
 	case "vacuum":
 		return DDL{Blocks: w.enables("full"), Commits: true}
 	case "cluster":
@@ -54,7 +58,7 @@ func (w words) ddl() DDL {
 	case "reindex":
 		return DDL{Blocks: !w.enables("concurrently"), Commits: w.has("schema", "database", "system"), MayCommit: true}
 	case "refresh":
-		return DDL{Blocks: !w.take("materialized view concurrently")}
+		return DDL{Blocks: !w.take("materialized view concurrently"), Everyday: true}
 	}
 	return DDL{}
 }
@@ -82,7 +86,7 @@ func (w words) create() DDL {
 
 // Block classifies a DO block by the statements in its body, and in the strings that it may EXECUTE.
 func (s *Statement) Block(d Dialect) DDL {
-	found := DDL{Procedural: true}
+	found := DDL{Procedural: true, Everyday: true}
 	s.eachString(func(body []byte) { found.scanBlock(body, d, 0) })
 	return found
 }
@@ -96,10 +100,12 @@ func (s *Statement) eachString(visit func([]byte)) {
 	}
 }
 
+var setsLockTimeout = regexp.MustCompile(`set(\s+local|\s+session|_config\s*\()?[\s'"]*lock_timeout`)
+
 func (found *DDL) scanBlock(body []byte, d Dialect, depth int) {
 	const maxNesting = 3
 	lower := bytes.ToLower(body)
-	found.Unbounded = found.Unbounded || bytes.Contains(lower, []byte("lock_timeout"))
+	found.Unbounded = found.Unbounded || setsLockTimeout.Match(lower)
 	dynamic := bytes.Contains(lower, []byte("execute"))
 	var part Statement
 	for i := 0; i < len(body); {
@@ -110,6 +116,7 @@ func (found *DDL) scanBlock(body []byte, d Dialect, depth int) {
 				inner := w.ddl()
 				found.Changes = found.Changes || inner.Changes
 				found.Blocks = found.Blocks || inner.Blocks
+				found.Everyday = found.Everyday && (inner.Everyday || !inner.Blocks)
 				nests = nests || inner.Procedural
 			}
 			token := string(w.next())

@@ -41,8 +41,17 @@ type Server struct {
 }
 
 // Start makes a new cluster and waits until it is ready. The caller must call Remove.
-func Start(ctx context.Context, options Options) (s *Server, err error) {
-	s = &Server{Password: rand.Text()}
+func Start(ctx context.Context, options Options) (*Server, error) {
+	return start(ctx, rand.Text(), func(s *Server) error { return s.create(options) })
+}
+
+// StartStandby makes a copy of the server that streams from it. The caller must call Remove.
+func (s *Server) StartStandby(ctx context.Context) (*Server, error) {
+	return start(ctx, s.Password, func(standby *Server) error { return standby.copyFrom(s) })
+}
+
+func start(ctx context.Context, password string, create func(*Server) error) (s *Server, err error) {
+	s = &Server{Password: password}
 	s.Bin, err = Programs()
 	if err != nil {
 		return nil, err
@@ -56,7 +65,7 @@ func Start(ctx context.Context, options Options) (s *Server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	err = s.create(options)
+	err = create(s)
 	if err == nil {
 		err = s.Resume(ctx)
 	}
@@ -133,6 +142,25 @@ func (s *Server) create(options Options) (err error) {
 	return errors.Join(err,
 		s.write("data/postgresql.auto.conf", []byte(strings.Join(settings, "\n")+"\n")),
 		s.write("data/pg_hba.conf", []byte(strings.Join(access, "\n")+"\n")))
+}
+
+func (s *Server) copyFrom(primary *Server) (err error) {
+	if err := s.own(s.Dir); err != nil {
+		return err
+	}
+	backup := s.command("pg_basebackup", "-D", "data", "-d", primary.DSN(primary.Addr(), "postgres"), "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+	if output, err := backup.CombinedOutput(); err != nil {
+		return fmt.Errorf("pg_basebackup: %w\n%s", err, output)
+	}
+	settings, err := os.ReadFile(filepath.Join(s.Dir, "data/postgresql.auto.conf"))
+	if err != nil {
+		return err
+	}
+	s.Port, err = FreePort()
+	if err != nil {
+		return err
+	}
+	return s.write("data/postgresql.auto.conf", fmt.Appendf(settings, "port = %d\nunix_socket_directories = '%s'\n", s.Port, s.Dir))
 }
 
 // DSN leads the superuser to a database at an address: the server's own, or a proxy's.

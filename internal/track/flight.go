@@ -41,17 +41,16 @@ func (t *Tracker) BodySetsTimeout() bool { return t.running != nil && t.running.
 
 func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 
-// HasMoreInFlight reports whether more than one statement is in flight, or one whose transaction then ends by itself.
-func (t *Tracker) HasMoreInFlight() bool {
-	count := 0
-	for range t.inFlight {
-		count++
-		if count > 1 {
-			return true
-		}
-	}
-	return t.running != t.sending
+// HasSentLaterTransaction reports whether a statement has been sent that is not of the transaction which the server is in.
+func (t *Tracker) HasSentLaterTransaction() bool { return t.running != nil && t.running.next != nil }
+
+// IsInOpenBlock reports whether the server is in a transaction block whose end has not been sent.
+func (t *Tracker) IsInOpenBlock() bool {
+	return t.running != nil && t.running == t.sending && t.running.explicit
 }
+
+// HasSavepoint reports whether an error would leave the running transaction some of its locks.
+func (t *Tracker) HasSavepoint() bool { return t.running != nil && t.running.savepoint != nil }
 
 // RunningStatement describes the first statement in flight.
 func (t *Tracker) RunningStatement() event.Statement {

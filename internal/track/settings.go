@@ -22,6 +22,7 @@ const (
 	LockTimeout
 	StatementTimeout
 	ReplicationRole
+	DeadlockTimeout
 	VariableCount
 )
 
@@ -32,6 +33,7 @@ var variableNames = [VariableCount]string{
 	LockTimeout:      "lock_timeout",
 	StatementTimeout: "statement_timeout",
 	ReplicationRole:  "session_replication_role",
+	DeadlockTimeout:  "deadlock_timeout",
 }
 
 func (v Variable) String() string { return variableNames[v] }
@@ -120,8 +122,11 @@ func (t *Tracker) Value(v Variable) string {
 	return t.variables.defaults.Value()[v]
 }
 
-// Timeout returns the value of LockTimeout or StatementTimeout.
+// Timeout returns the value of a variable that is a timeout.
 func (t *Tracker) Timeout(v Variable) time.Duration { return ParseTimeout(t.Value(v)) }
+
+// HasOwnLockTimeout reports whether the client has chosen its lock_timeout, even if that is 0: by SET, or as it connected.
+func (t *Tracker) HasOwnLockTimeout() bool { return t.IsSet(LockTimeout) || t.ConnectedWithLockTimeout }
 
 // LockTimeout is Timeout(LockTimeout), cheap enough for every statement.
 func (t *Tracker) LockTimeout() time.Duration {

@@ -52,6 +52,8 @@ type Tracker struct {
 	Client event.Client
 	View   event.View
 	Rules  Rules
+	// ConnectedWithLockTimeout is set if the start-up packet has given that setting.
+	ConnectedWithLockTimeout bool
 
 	observer     Observer
 	now          time.Duration

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"os/exec"
 	"slices"
 	"strconv"
 	"sync"
@@ -43,42 +44,92 @@ func shared(b *testing.B, replicas []testbed.Endpoint, script, deadlockTimeout s
 	return s
 }
 
+const seats = "CREATE TABLE seats (id int PRIMARY KEY, n int); INSERT INTO seats SELECT generate_series(1, 8), 0"
+
+// roundTrips are between the server and all that connects to it, the proxy or a direct client.
+var roundTrips = []time.Duration{0, time.Millisecond, 5 * time.Millisecond}
+
 // BenchmarkGuard has 8 clients update two random rows of 8, and retry deadlocks. It needs pgbench 15 or later.
 func BenchmarkGuard(b *testing.B) {
-	db := testbed.NewDatabaseOn(b, testbed.OwnPostgres(b, throwaway.Options{}), "CREATE TABLE seats (id int PRIMARY KEY, n int); INSERT INTO seats SELECT generate_series(1, 8), 0")
-	var proxies []*testbed.Proxy
-	var replicas []testbed.Endpoint
-	for i := range 3 {
-		proxies = append(proxies, db.Serve(b, "mode: guard"))
-		replicas = append(replicas, proxies[i].Endpoint)
-	}
-	direct := []testbed.Endpoint{db.Endpoint}
+	near := testbed.NewDatabaseOn(b, testbed.OwnPostgres(b, throwaway.Options{}), seats)
 	crossed := testbed.WriteFile(b, "crossed.sql", fmt.Sprintf(twoRows, ":a", ":b"))
 	sorted := testbed.WriteFile(b, "sorted.sql", fmt.Sprintf(twoRows, "least(:a, :b)", "greatest(:a, :b)"))
-	setups := []struct {
-		name                    string
-		through                 []testbed.Endpoint
-		script, deadlockTimeout string
-	}{
-		{"PostgreSQL, `deadlock_timeout = 20ms`", direct, crossed, "20ms"},
-		{"PostgreSQL alone", direct, crossed, "1s"},
-		{"guard, one replica", replicas[:1], crossed, "1s"},
-		{"guard, two replicas", replicas[:2], crossed, "1s"},
-		{"guard, three replicas", replicas, crossed, "1s"},
-		{"rows sorted, PostgreSQL alone", direct, sorted, "1s"},
+	fmt.Println("| Round trip | `deadlock_timeout = 20ms`, commits per s | `1s` | Guard | Guard, three replicas | Rows sorted | Cycles broken, and left to PostgreSQL |\n|---|--:|--:|--:|--:|--:|--:|")
+	for _, roundTrip := range roundTrips {
+		db := near.Away(b, roundTrip)
+		var proxies []*testbed.Proxy
+		var replicas []testbed.Endpoint
+		for i := range 3 {
+			proxies = append(proxies, db.Serve(b, "mode: guard"))
+			replicas = append(replicas, proxies[i].Endpoint)
+		}
+		direct := []testbed.Endpoint{db.Endpoint}
+		setups := []struct {
+			through                 []testbed.Endpoint
+			script, deadlockTimeout string
+		}{{direct, crossed, "20ms"}, {direct, crossed, "1s"}, {replicas[:1], crossed, "1s"}, {replicas, crossed, "1s"}, {direct, sorted, "1s"}}
+		table := alternate(len(setups), func(i int) sample { return shared(b, setups[i].through, setups[i].script, setups[i].deadlockTimeout) })
+
+		fmt.Printf("| %s | %.0f |", roundTrip, median(table, func(r []sample) float64 { return r[0].perSecond }))
+		for i := 1; i < len(setups); i++ {
+			fmt.Printf(" %.2f |", median(table, func(r []sample) float64 { return r[i].perSecond / r[0].perSecond }))
+		}
+		var broken, left float64
+		for _, p := range proxies {
+			broken += p.Metric(`pglockorder_deadlocks_total{source="proxy"}`)
+			left += p.Metric(`pglockorder_deadlocks_total{source="postgres"}`)
+			p.Stop()
+		}
+		fmt.Printf(" %.0f, %.0f |\n", broken, left)
 	}
-	table := alternate(len(setups), func(i int) sample { return shared(b, setups[i].through, setups[i].script, setups[i].deadlockTimeout) })
-	fmt.Println("| | Commits per s | / `deadlock_timeout = 20ms` |\n|---|--:|--:|")
-	for i, s := range setups {
-		fmt.Printf("| %s | %.0f | %.2f |\n", s.name, median(table, func(r []sample) float64 { return r[i].perSecond }),
-			median(table, func(r []sample) float64 { return r[i].perSecond / r[0].perSecond }))
+}
+
+// BenchmarkCycle times single cycles, too far apart to keep the monitor hot, beside 100 small transactions a second.
+// A cycle stands from when the server gets the statement that closes it until that statement has its lock or has failed.
+func BenchmarkCycle(b *testing.B) {
+	near := testbed.NewDatabaseOn(b, testbed.OwnPostgres(b, throwaway.Options{}), seats+"; CREATE ROLE unprivileged LOGIN PASSWORD 'x'")
+	light := testbed.WriteFile(b, "light.sql", "\\set id random(3, 8)\nUPDATE seats SET n = n + 1 WHERE id = :id;\n")
+	fmt.Println("| Round trip | A cycle stands, ms | Without `pg_signal_backend` | Across two replicas |\n|---|--:|--:|--:|")
+	for _, roundTrip := range roundTrips {
+		db := near.Away(b, roundTrip)
+		one, other := db.Serve(b, "mode: guard"), db.Serve(b, "mode: guard")
+		unprivileged := db.Serve(b, "mode: guard\nupstream: "+db.DSN()+"&user=unprivileged&password=x")
+		var traffic []*exec.Cmd
+		for _, p := range []*testbed.Proxy{one, other, unprivileged} {
+			pgbench := p.Program(b, "pgbench", "-n", "-f", light, "-c", "4", "--rate", "100", "-T", "600")
+			testbed.Must(b, pgbench.Start())
+			traffic = append(traffic, pgbench)
+		}
+		pairs := [][2]*testbed.Conn{{one.Connect(b), one.Connect(b)}, {unprivileged.Connect(b), unprivileged.Connect(b)}, {one.Connect(b), other.Connect(b)}}
+		table := alternate(len(pairs), func(i int) sample { return sample{p99: timeCycle(near, pairs[i][0], pairs[i][1], roundTrip)} })
+		fmt.Printf("| %s |", roundTrip)
+		for i := range pairs {
+			fmt.Printf(" %.1f |", median(table, func(r []sample) float64 { return r[i].p99 / 1000 }))
+		}
+		fmt.Println()
+		for _, pgbench := range traffic {
+			testbed.Must(b, pgbench.Process.Kill())
+			_ = pgbench.Wait() // it has been killed
+		}
 	}
-	var broken, left float64
-	for _, p := range proxies {
-		broken += p.Metric(`pglockorder_deadlocks_total{source="proxy"}`)
-		left += p.Metric(`pglockorder_deadlocks_total{source="postgres"}`)
-	}
-	fmt.Printf("Guard broke %.0f cycles, and left %.0f to PostgreSQL.\n", broken, left)
+}
+
+// timeCycle returns microseconds. The first client waits for 100 ms before the second closes the cycle.
+func timeCycle(db *testbed.Database, first, second *testbed.Conn, roundTrip time.Duration) float64 {
+	const book = "UPDATE seats SET n = 0 WHERE id = "
+	time.Sleep(1100 * time.Millisecond)
+	first.Must("BEGIN; " + book + "1")
+	second.Must("BEGIN; " + book + "2")
+	waiting := first.Start(book + "2")
+	db.AwaitBlocked(first)
+	time.Sleep(100 * time.Millisecond)
+	began := time.Now()
+	second.Start(book + "1").Wait()
+	stood := time.Since(began) - roundTrip
+	waiting.Wait()
+	first.Must("ROLLBACK")
+	second.Must("ROLLBACK")
+	return float64(stood.Microseconds())
 }
 
 // BenchmarkMonitor compares guard with the same proxy whose role may not read pg_locks, where there is much waiting and no deadlock.

@@ -88,8 +88,8 @@ func TestABodyWithAHandlerIsNoVictim(t *testing.T) {
 	db := testbed.NewDatabase(t, tables+`CREATE FUNCTION careful(int) RETURNS void LANGUAGE plpgsql AS
 		'BEGIN UPDATE t SET v = 1 WHERE id = $1; EXCEPTION WHEN deadlock_detected THEN NULL; END'`)
 	p := db.Proxy(t, "mode: guard")
-	x := crossing{bump("t", 1), bump("t", 2), bump("t", 2), "SELECT careful(1)"}
-	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); testbed.Code(ofA) != "40P01" || ofB != nil {
+	x := crossing{bump("t", 1), bump("t", 2), "SELECT careful(2)", bump("t", 1)}
+	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); victimOf(ofA, ofB) != "b" {
 		t.Errorf("got %v and %v", ofA, ofB)
 	}
 	// With no victim left, the server's own error reaches a handler. The other party gets its lock when that transaction ends.
@@ -105,8 +105,8 @@ func TestAHandlerOfOtherErrorsSparesNobody(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, tables)
 	p := db.Proxy(t, "mode: guard")
-	x := crossing{bump("t", 1), bump("t", 2), bump("t", 2), "DO 'BEGIN " + bump("t", 1) + "; EXCEPTION WHEN unique_violation THEN NULL; END'"}
-	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); ofA != nil || testbed.Code(ofB) != "40P01" {
+	x := crossing{bump("t", 1), bump("t", 2), "DO 'BEGIN " + bump("t", 2) + "; EXCEPTION WHEN unique_violation THEN NULL; END'", bump("t", 1)}
+	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); victimOf(ofA, ofB) != "a" {
 		t.Errorf("got %v and %v", ofA, ofB)
 	}
 }
@@ -115,8 +115,8 @@ func TestAHandlerWithoutATimeoutLeavesGuardAVictim(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, tables)
 	p := db.Proxy(t, "mode: guard")
-	x := crossing{bump("t", 1), bump("t", 2), bump("t", 2), "DO 'BEGIN " + bump("t", 1) + "; EXCEPTION WHEN lock_not_available THEN NULL; END'"}
-	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); testbed.Code(ofA) != "40P01" || ofB != nil {
+	x := crossing{bump("t", 1), bump("t", 2), "DO 'BEGIN " + bump("t", 2) + "; EXCEPTION WHEN lock_not_available THEN NULL; END'", bump("t", 1)}
+	if ofA, ofB := x.play(db, p.Connect(t, patient), p.Connect(t, patient)); victimOf(ofA, ofB) != "b" {
 		t.Errorf("got %v and %v", ofA, ofB)
 	}
 }
@@ -140,8 +140,8 @@ func TestAPartyWithAShortTimeoutFailsNoOther(t *testing.T) {
 		EXCEPTION WHEN lock_not_available THEN NULL; END; END LOOP; END'`)
 	p := db.Proxy(t, "mode: guard")
 	a, b := p.Connect(t), p.Connect(t)
-	x := crossing{"SET LOCAL lock_timeout = '30min'; " + bump("t", 1), bump("t", 2), bump("t", 2), bump("t", 1)}
-	if ofA, ofB := x.play(db, a, b); testbed.Code(ofA) != "40P01" || ofB != nil {
+	x := crossing{bump("t", 1), "SET LOCAL lock_timeout = '30min'; " + bump("t", 2), bump("t", 2), bump("t", 1)}
+	if ofA, ofB := x.play(db, a, b); victimOf(ofA, ofB) != "b" {
 		t.Errorf("got %v and %v", ofA, ofB)
 	}
 	// A function that tries again ends its own cycle, and then nobody fails.

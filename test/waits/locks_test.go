@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
@@ -32,7 +33,7 @@ func look(t *testing.T, db *testbed.Database) func() *monitor.Look {
 }
 
 func cyclesOf(l *monitor.Look, c *testbed.Conn) (cycles []monitor.Cycle) {
-	return slices.DeleteFunc(l.Cycles(func(*monitor.Wait) bool { return false }), func(cycle monitor.Cycle) bool {
+	return slices.DeleteFunc(slices.Collect(l.Cycles(func(*monitor.Wait) bool { return false })), func(cycle monitor.Cycle) bool {
 		return !slices.Contains(cycle, l.Waits[c.PID()])
 	})
 }
@@ -54,7 +55,10 @@ func TestEdgesAgreeWithBlockingPIDs(t *testing.T) {
 			t.Errorf("the wait is read as %+v", w)
 		}
 	}
-	if !l.HasTrafficBehind(l.Waits[migration.PID()]) {
+	isBehindMigration := func(q monitor.QueuedQuery) bool {
+		return q.PID == late.PID() && slices.Equal(q.Queue, []uint32{migration.PID()})
+	}
+	if !slices.ContainsFunc(l.QueuedTraffic(), isBehindMigration) {
 		t.Error("the read is not seen to queue")
 	}
 }
@@ -86,7 +90,7 @@ func TestWhoeverHoldsOnlyATupleLockIsNoVictim(t *testing.T) {
 	waiting(db, b, bump("t", 1))
 	l := read()
 	cycles := cyclesOf(l, a)
-	if len(cycles) != 1 || len(cycles[0]) != 3 || !slices.Equal(cycles[0].Victims(), []*monitor.Wait{l.Waits[b.PID()], l.Waits[a.PID()]}) {
+	if len(cycles) != 1 || len(cycles[0]) != 3 || !slices.Equal(cycles[0].Victims(time.Hour), []*monitor.Wait{l.Waits[a.PID()], l.Waits[b.PID()]}) {
 		t.Fatalf("found %v", cycles)
 	}
 	// The Detail of a wait for a row names only a transaction, but the waiter's tuple lock shows the table.

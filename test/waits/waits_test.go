@@ -1,16 +1,21 @@
 package waits
 
 import (
+	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
+	"pglockorder/config"
 	"pglockorder/internal/event"
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/throwaway"
 )
 
 func TestALongWaitNamesItsRoot(t *testing.T) {
@@ -155,4 +160,57 @@ func TestALiteralInTheOtherDialectStaysHidden(t *testing.T) {
 	_, page := p.Get("/")
 	testbed.Contains(t, p.Log.String(), "length(")
 	testbed.Lacks(t, failure.Detail+p.Log.String()+page, "secret")
+}
+
+func TestReplayIsNamedAsTheRootOnAStandby(t *testing.T) {
+	t.Parallel()
+	primary := testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, throwaway.Options{}), tables)
+	unprivileged := watcher(primary)
+	standby := primary.Standby(t)
+	primary.Connect(t).Must("BEGIN; LOCK t")
+	primary.Admin.Must("CHECKPOINT") // it flushes the record of the lock
+	testbed.Eventually(t, "replay holds the lock", func() bool {
+		return standby.Admin.Value("SELECT count(*) FROM pg_locks WHERE mode = 'AccessExclusiveLock'") == "1"
+	})
+	waiting(standby, standby.Connect(t), "TABLE t")
+	for _, config := range []string{"", strings.Replace(unprivileged, primary.Addr, standby.Addr, 1)} {
+		p := standby.Proxy(t, config)
+		if found := roots(t, p); len(found) != 1 || !found[0].Replay {
+			t.Errorf("the roots are %+v", found)
+		}
+		_, page := p.Get("/live")
+		testbed.Contains(t, page, "replay of the primary", "find it there")
+		testbed.Lacks(t, page, "pg_terminate_backend")
+	}
+}
+
+func TestAResetFreesTheLocksOfAClientWithAFullPipeline(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, tables)
+	db.Connect(t).Must("BEGIN; " + bump("t", 1))
+	for _, driver := range []config.Driver{config.Auto, config.Epoll, config.Portable} {
+		c := db.Proxy(t, "", func(cfg *config.Config) { cfg.Driver = driver }).Raw(t, "client_connection_check_interval=20")
+		c.Send(&pgproto3.Query{String: "BEGIN; " + bump("u", 1)})
+		c.Until("ReadyForQuery")
+		c.Send(&pgproto3.Query{String: bump("t", 1)})
+		more := testbed.Encode(t, &pgproto3.Query{String: "SELECT 1 -- " + strings.Repeat("x", 60_000)})
+		for err := error(nil); err == nil; _, err = c.Write(more) {
+			testbed.Must(t, c.SetWriteDeadline(time.Now().Add(300*time.Millisecond)))
+		}
+		testbed.Must(t, errors.Join(c.Conn.(*net.TCPConn).SetLinger(0), c.Close()))
+		db.Admin.Must(bump("u", 1))
+	}
+}
+
+func TestTheWaitForTheCatalogAllowsForTheRoundTrip(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, tables)
+	p := db.Away(t, 100*time.Millisecond).Proxy(t, "", func(cfg *config.Config) { cfg.Checking = false })
+	c := p.Connect(t)
+	c.Must("BEGIN; " + bump("t", 1))
+	db.Admin.Must("CREATE TABLE fresh (id int PRIMARY KEY REFERENCES u, v int)")
+	c.Must(bump("fresh", 1))
+	if n := p.Metric(`pglockorder_statements_total{analysis="none"`); n != 0 {
+		t.Errorf("%v statements were not analysed", n)
+	}
 }
