@@ -192,7 +192,7 @@ func (m *Monitor) scan(now time.Duration) (unanswered []*Watch, due time.Duratio
 		}
 		unanswered = append(unanswered, w)
 		unspent := reserve
-		if p.hot || w.lookedAt < since {
+		if p.hot || w.lookedAt < since && w.mayClose.Load() {
 			unspent = 0
 		}
 		due = min(due, max(w.due(since, p), m.schedule.affordable(unspent, w.patience(p.longest))))

@@ -11,8 +11,8 @@ const (
 	timeShare    = 70 // looks take one part in so many
 	mostCredit   = 100 * time.Millisecond
 	creditACycle = 20 * time.Millisecond
-	// reserve is kept for the first look at each statement, which is the one that most often finds a cycle.
-	// So one long query, looked at again and again, does not make guard slow.
+	// reserve is kept for the first look at a statement that may close a cycle, which is the look that most often finds one.
+	// So neither a long query, looked at again and again, nor slow commits make guard slow.
 	reserve = mostCredit / 2
 	// Looks that a timeout calls for are taken without credit, for up to a tenth of the time.
 	urgentShare = 10
@@ -48,7 +48,7 @@ func (s *schedule) tick(now time.Duration, unanswered int) time.Duration {
 	if s.isHot(now) {
 		return shortestTick
 	}
-	return min(shortestTick*time.Duration(1+unanswered), longestTick)
+	return min(max(shortestTick, shortestTick*time.Duration(unanswered)/3), longestTick)
 }
 
 // affordable returns the earliest time for a look that leaves some credit unspent, on behalf of a connection with some patience.

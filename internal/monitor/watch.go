@@ -7,7 +7,7 @@ import (
 
 const (
 	// soonest is how long a guarded statement is overdue before the first look, and the least time between two.
-	soonest = 2 * time.Millisecond
+	soonest = time.Millisecond
 	// GuardedPause is the longest time between two looks at a guarded statement, while the budget allows.
 	// A cycle's victim has usually been waiting for some time, and another replica's client may be the one that closes the cycle.
 	GuardedPause = 50 * time.Millisecond
@@ -17,11 +17,12 @@ const (
 
 // A Watch is what a monitor knows of one connection. The connection sets it without taking any lock.
 type Watch struct {
-	since   atomic.Int64 // on the clock of event.Now; 0 if the server owes nothing
-	timeout atomic.Int64
-	guarded atomic.Bool
-	seen    atomic.Pointer[Look]
-	monitor atomic.Pointer[Monitor]
+	since    atomic.Int64 // on the clock of event.Now; 0 if the server owes nothing
+	timeout  atomic.Int64
+	guarded  atomic.Bool
+	mayClose atomic.Bool
+	seen     atomic.Pointer[Look]
+	monitor  atomic.Pointer[Monitor]
 
 	// Only the monitor uses these.
 	pid      uint32
@@ -39,8 +40,10 @@ func (w *Watch) Configure(guarded bool, timeout time.Duration) {
 // Since returns the time from which the server has owed a reply and sent nothing, or 0.
 func (w *Watch) Since() time.Duration { return time.Duration(w.since.Load()) }
 
-// Unanswered notes that the server owes a reply from now on.
-func (w *Watch) Unanswered(now time.Duration) {
+// Unanswered notes that the server owes a reply from now on. A statement that may close a cycle is looked at
+// ahead of others, when the budget is short.
+func (w *Watch) Unanswered(now time.Duration, mayCloseCycle bool) {
+	w.mayClose.Store(mayCloseCycle)
 	w.since.Store(int64(now))
 	if m := w.monitor.Load(); m != nil {
 		m.wakeBy(now + w.firstLook(m.pace(now)))
@@ -88,7 +91,7 @@ func (w *Watch) firstLook(p pace) time.Duration {
 	case !w.guarded.Load():
 		return w.patience(p.longest)
 	case p.hot:
-		return soonest / 2
+		return soonest
 	}
 	return soonest + p.roundTrip
 }

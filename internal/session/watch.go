@@ -25,7 +25,7 @@ func (s *Session) updateWatch(now time.Duration) {
 			timeout = soonerOf(timeout, s.migration.LockWait)
 		}
 		s.watch.Configure(s.behaviour.Mode != config.Shadow, timeout)
-		s.watch.Unanswered(now)
+		s.watch.Unanswered(now, s.tracker.MayCloseCycle())
 	}
 	s.heard = false
 }
