@@ -38,7 +38,7 @@ type attempt struct {
 func (m *Migration) newAttempt(st *sqltext.Statement) *attempt {
 	ddl, indexed := m.Conn.Classify(st)
 	own := m.Behaviour.DDL.LockTimeout
-	if m.Behaviour.DDL.IsDefault && (ddl.Everyday || ddl.Unbounded || m.roleSetsTimeout || m.Tracker.HasOwnLockTimeout()) {
+	if m.Behaviour.DDL.IsDefault && (ddl.Everyday || ddl.Unbounded || m.Tracker.HasOwnLockTimeout()) {
 		own = 0
 	}
 	if m.retries.evict && own > 0 {

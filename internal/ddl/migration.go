@@ -72,7 +72,6 @@ type Migration struct {
 	deadlockTimeout    time.Duration
 	transactionTimeout time.Duration
 	checksClient       bool
-	roleSetsTimeout    bool
 	attempts           []*attempt // by their marks, from 1
 	retries            retries
 	advised            []uint32 // tables that a notice has been about
@@ -100,8 +99,8 @@ func IsDoomed(ddl sqltext.DDL, in track.Position) bool {
 func start(setup Setup, script func(*Migration)) *Migration {
 	m := &Migration{Setup: setup}
 	m.Dialogue = dialogue.Start(setup.Conn, func(*dialogue.Dialogue) {
-		if m.Behaviour.DDL.IsDefault && !m.Tracker.HasOwnLockTimeout() {
-			m.roleSetsTimeout = m.askRoleSetsTimeout()
+		if m.Behaviour.DDL.IsDefault && m.Tracker.LoginLockTimeout == track.NotAsked {
+			m.askForRolesTimeout()
 		}
 		script(m)
 	})

@@ -8,6 +8,7 @@ import (
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
 	"pglockorder/internal/own"
+	"pglockorder/internal/track"
 )
 
 // askFor bounds a question to the server. A migration does without an answer that fails.
@@ -38,14 +39,22 @@ func ask[T any](m *Migration, sql string, id uint32) (answer T) {
 	return answer
 }
 
-// askRoleSetsTimeout does not use the client's connection, where any SELECT would take the transaction's snapshot.
-func (m *Migration) askRoleSetsTimeout() (sets bool) {
+// askForRolesTimeout does not use the client's connection, where any SELECT would take the transaction's snapshot.
+func (m *Migration) askForRolesTimeout() {
 	client := m.Tracker.Client
-	m.askServer(func(ctx context.Context, conn *own.Conn) (err error) {
-		sets, err = monitor.RoleSetsLockTimeout(ctx, conn, client)
-		return err
+	answer := track.NotAsked
+	m.askServer(func(ctx context.Context, conn *own.Conn) error {
+		switch sets, err := monitor.RoleSetsLockTimeout(ctx, conn, client); {
+		case err != nil:
+			return err
+		case sets:
+			answer = track.Chosen
+		default:
+			answer = track.Inherited
+		}
+		return nil
 	})
-	return sets
+	m.Tracker.LoginLockTimeout = answer
 }
 
 // holdsTables asks the server what the ledger cannot know of tables that the catalog lacks.

@@ -114,7 +114,9 @@ func New(shared *Shared, host Host, parameters map[string]string, greeting []byt
 	s.prepared.shared = shared
 	s.memory.account.Budget = &shared.Budget
 	s.party.Tracker = track.New(client, &s.observer)
-	s.party.Tracker.ConnectedWithLockTimeout = setsLockTimeout(parameters)
+	if setsLockTimeout(parameters) {
+		s.party.Tracker.LoginLockTimeout = track.Chosen
+	}
 	s.party.Host, _, _ = net.SplitHostPort(login.Address) // it is a TCP address
 	s.party.Parsing = s.parsing
 	s.tracker = &s.party.Tracker

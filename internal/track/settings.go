@@ -125,8 +125,20 @@ func (t *Tracker) Value(v Variable) string {
 // Timeout returns the value of a variable that is a timeout.
 func (t *Tracker) Timeout(v Variable) time.Duration { return ParseTimeout(t.Value(v)) }
 
+// A Provenance says who has chosen the value that a setting has at login.
+type Provenance uint8
+
+// The kinds of Provenance.
+const (
+	NotAsked  Provenance = iota
+	Inherited            // from the server or the database
+	Chosen               // in the start-up packet, or for the role
+)
+
 // HasOwnLockTimeout reports whether the client has chosen its lock_timeout, even if that is 0: by SET, or as it connected.
-func (t *Tracker) HasOwnLockTimeout() bool { return t.IsSet(LockTimeout) || t.ConnectedWithLockTimeout }
+func (t *Tracker) HasOwnLockTimeout() bool {
+	return t.IsSet(LockTimeout) || t.LoginLockTimeout == Chosen
+}
 
 // LockTimeout is Timeout(LockTimeout), cheap enough for every statement.
 func (t *Tracker) LockTimeout() time.Duration {

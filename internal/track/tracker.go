@@ -52,8 +52,8 @@ type Tracker struct {
 	Client event.Client
 	View   event.View
 	Rules  Rules
-	// ConnectedWithLockTimeout is set if the start-up packet has given that setting.
-	ConnectedWithLockTimeout bool
+	// LoginLockTimeout says where the lock_timeout that the session began with has come from.
+	LoginLockTimeout Provenance
 
 	observer     Observer
 	now          time.Duration
