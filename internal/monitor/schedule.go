@@ -8,7 +8,7 @@ import (
 // The monitor's budget is of the server's time; time on the network is free. Credit comes in at a steady rate,
 // each look spends what it cost the server, and each new cycle adds some, since more are then likely to follow.
 const (
-	timeShare    = 70 // looks take one part in so many
+	timeShare    = 100 // looks take one part in so many
 	mostCredit   = 100 * time.Millisecond
 	creditACycle = 20 * time.Millisecond
 	// reserve is kept for the first look at a statement that may close a cycle, which is the look that most often finds one.

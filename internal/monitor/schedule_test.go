@@ -36,7 +36,7 @@ func TestLooksKeepToTheirShareOfTheTime(t *testing.T) {
 		cost, patience time.Duration
 		most           float64
 	}{
-		{time.Millisecond, slowest, 0.015},
+		{time.Millisecond, slowest, 0.011},
 		{time.Millisecond, soonest, 0.11},
 		{100 * time.Millisecond, slowest, 0.11},
 		{2 * time.Second, slowest, 0.11},

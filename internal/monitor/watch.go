@@ -41,7 +41,7 @@ func (w *Watch) Configure(guarded bool, timeout time.Duration) {
 func (w *Watch) Since() time.Duration { return time.Duration(w.since.Load()) }
 
 // Unanswered notes that the server owes a reply from now on. A statement that may close a cycle is looked at
-// ahead of others, when the budget is short.
+// sooner than others, and even when the budget is short.
 func (w *Watch) Unanswered(now time.Duration, mayCloseCycle bool) {
 	w.mayClose.Store(mayCloseCycle)
 	w.since.Store(int64(now))
@@ -92,6 +92,8 @@ func (w *Watch) firstLook(p pace) time.Duration {
 		return w.patience(p.longest)
 	case p.hot:
 		return soonest
+	case !w.mayClose.Load():
+		return GuardedPause
 	}
 	return soonest + p.roundTrip
 }

@@ -42,7 +42,7 @@ func (t *Tracker) BodySetsTimeout() bool { return t.running != nil && t.running.
 func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 
 // MayCloseCycle guesses whether the statement in flight can wait while its session holds something.
-// A COMMIT seldom waits for a lock, and a transaction that has asked for only one row holds none yet.
+// A COMMIT waits for a lock only if something was deferred, and a transaction that has asked for only one row holds none yet.
 func (t *Tracker) MayCloseCycle() bool {
 	if t.running == nil {
 		return false
@@ -52,11 +52,11 @@ func (t *Tracker) MayCloseCycle() bool {
 	case last < 0 || !in.Statement(last).Running:
 		return false
 	case in.Statement(last).Commits:
-		return last > 0 && in.Statement(last-1).Running
+		return in.recorder.HasDeferred() || last > 0 && in.Statement(last-1).Running
 	case in.hides || in.Len() > 1 || t.sessionLocks.Len() > 0:
 		return true
 	}
-	return in.Len() == 1 && !in.At(0).Single && in.At(0).Origin != lock.Read
+	return in.Len() == 1 && !in.At(0).Single && !in.At(0).Mode.OnTable()
 }
 
 // HasSentLaterTransaction reports whether a statement has been sent that is not of the transaction which the server is in.

@@ -40,6 +40,9 @@ func (rec *Recorder) Reset() {
 	*rec = Recorder{steps: rec.steps[:0], values: rec.values[:0]}
 }
 
+// HasDeferred reports whether the transaction has put off a lock until its COMMIT.
+func (rec *Recorder) HasDeferred() bool { return rec.defers }
+
 // A Mark is what a recorder goes back to at ROLLBACK TO.
 type Mark struct {
 	held   Steps
