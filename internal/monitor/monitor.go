@@ -111,7 +111,7 @@ func (m *Monitor) noteRoundTrip(measured time.Duration) {
 	m.roundTrip.Store(int64(max(measured, 1)))
 }
 
-// LookWithin asks for a look within some time, whether or not any statement is due one. Only Act may call it.
+// LookWithin asks for a look within some time, whether or not any statement is due one. Only the monitor's goroutine may call it.
 func (m *Monitor) LookWithin(d time.Duration) { m.lookBy = min(m.lookBy, event.Now()+d) }
 
 func (m *Monitor) wakeBy(due time.Duration) {
@@ -121,10 +121,12 @@ func (m *Monitor) wakeBy(due time.Duration) {
 	}
 }
 
-// Run looks until ctx ends. Its first look is at once, which tells deadlock_timeout and whether the monitor can run at all.
+// Run looks until ctx ends. It takes a first look whether or not anything waits, which tells deadlock_timeout and whether the monitor
+// can run at all. That comes a moment late, so that its login does not compete with the catalog's, which the first client is waiting for.
 func (m *Monitor) Run(ctx context.Context) {
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstPause, MaxInterval: longestPause, Multiplier: 2, RandomizationFactor: 0.2}
-	var unanswered []*Watch
+	m.LookWithin(GuardedPause)
+	unanswered := m.awaitDue(ctx)
 	for ctx.Err() == nil {
 		err := errPanicked
 		m.Container.Contain(contain.Monitor, func() { err = m.look(ctx, unanswered) })
