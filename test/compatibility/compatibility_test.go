@@ -1,8 +1,9 @@
-// Package compatibility holds today's program to what users stored with a release. The released program wrote the
-// config, the states, the baseline, the findings and the fingerprints in testdata, from the SQL there. Never write them again.
+// Package compatibility holds today's program to what users stored with each release. The folders of testdata are named after
+// releases, whose programs wrote the states, baselines, findings and fingerprints there, from the SQL there. Never write them again.
 package compatibility
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -22,6 +23,15 @@ import (
 )
 
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
+
+// releases gives the number of errors that each one's baseline accepts of its traffic.
+var releases = map[string]int{"31804f8": 7, "8a0cbd4": 8}
+
+func eachRelease(t *testing.T, test func(t *testing.T, release string)) {
+	for release := range releases {
+		t.Run(release, func(t *testing.T) { test(t, release) })
+	}
+}
 
 func read(t *testing.T, name string) string {
 	t.Helper()
@@ -46,7 +56,7 @@ func summarise(findings []predict.Finding) (lines []string) {
 }
 
 func TestConfigLoads(t *testing.T) {
-	cfg, err := config.Load(config.Flags{Config: "testdata/config.yaml", Upstream: "dbname=shop"})
+	cfg, err := config.Load(config.Flags{Config: "testdata/31804f8/config.yaml", Upstream: "dbname=shop"})
 	testbed.Must(t, err)
 	var order []string
 	for _, entry := range cfg.Order {
@@ -58,17 +68,43 @@ func TestConfigLoads(t *testing.T) {
 }
 
 func TestStateGivesTheSameFindings(t *testing.T) {
-	var released predict.Report
-	testbed.Must(t, json.Unmarshal([]byte(read(t, "findings.json")), &released))
-	got, want := summarise(reportOn(t, "state.json").Findings), summarise(released.Findings)
-	if len(want) == 0 || !slices.Equal(got, want) {
-		t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
+	eachRelease(t, func(t *testing.T, release string) {
+		var released predict.Report
+		testbed.Must(t, json.Unmarshal([]byte(read(t, release+"/findings.json")), &released))
+		today := reportOn(t, release+"/state.json")
+		got, want := summarise(today.Findings), summarise(released.Findings)
+		if len(want) == 0 || !slices.Equal(got, want) {
+			t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
+		}
+		if today.Coverage != released.Coverage || len(today.Gaps) != len(released.Gaps) {
+			t.Errorf("the coverage was %+v, and is %+v", released.Coverage, today.Coverage)
+		}
+	})
+}
+
+// A proxy writes the state that it has opened in today's format, and nothing may go on the way.
+func TestStateOutlivesBeingWrittenAgain(t *testing.T) {
+	eachRelease(t, func(t *testing.T, release string) {
+		opened := reportOn(t, release+"/state.json")
+		var written bytes.Buffer
+		testbed.Must(t, opened.Original.Write(&written))
+		again, err := store.Read(&written)
+		testbed.Must(t, err)
+		if got, want := summarise(predict.Analyse(again).Findings), summarise(opened.Findings); !slices.Equal(got, want) {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	})
+}
+
+func TestStateGivesTheSameSuggestion(t *testing.T) {
+	if got, want := predict.Suggest(reportOn(t, "8a0cbd4/state.json").Original), read(t, "8a0cbd4/suggested.yaml"); got != want {
+		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}
 }
 
 // The release wrote this file after inserts under two foreign keys to one table, and then refused it.
 func TestStateWithAnUnsoundEdgeOpens(t *testing.T) {
-	r := reportOn(t, "state-two-keys.json")
+	r := reportOn(t, "31804f8/state-two-keys.json")
 	crossing := func(f predict.Finding) bool {
 		return f.Kind == store.PotentialDeadlock && slices.Equal(f.Tables, []string{"seats", "users"})
 	}
@@ -80,8 +116,8 @@ func TestStateWithAnUnsoundEdgeOpens(t *testing.T) {
 func TestFingerprintsStay(t *testing.T) {
 	plans := statement.NewCache()
 	defer plans.Close()
-	want := strings.Fields(read(t, "fingerprints.txt"))
-	statements := slices.Collect(strings.Lines(read(t, "statements.sql")))
+	want := strings.Fields(read(t, "31804f8/fingerprints.txt"))
+	statements := slices.Collect(strings.Lines(read(t, "31804f8/statements.sql")))
 	if len(statements) != len(want) {
 		t.Fatalf("%d statements for %d fingerprints", len(statements), len(want))
 	}
@@ -96,27 +132,29 @@ func TestFingerprintsStay(t *testing.T) {
 }
 
 func TestBaselineAcceptsItsTraffic(t *testing.T) {
-	db := testbed.NewDatabase(t, read(t, "schema.sql"))
-	check := func(args ...string) (string, error) {
-		args = append([]string{"check", "--upstream", db.DSN(), "--config", "testdata/config.yaml"}, args...)
-		command := exec.CommandContext(t.Context(), testbed.Binary(t), append(args, "--", db.Server.Bin+"/psql", "-q", "-f", "testdata/traffic.sql")...)
-		output, err := command.CombinedOutput()
-		return string(output), err
-	}
-	if output, err := check(); err == nil {
-		t.Fatalf("it passes with no baseline:\n%s", output)
-	}
-	output, err := check("--baseline", "testdata/baseline.json")
-	if err != nil {
-		t.Errorf("%v:\n%s", err, output)
-	}
-	testbed.Contains(t, output, "accepts 7 errors")
+	eachRelease(t, func(t *testing.T, release string) {
+		db, folder := testbed.NewDatabase(t, read(t, release+"/schema.sql")), "testdata/"+release
+		check := func(args ...string) (string, error) {
+			args = append([]string{"check", "--upstream", db.DSN(), "--config", folder + "/config.yaml"}, args...)
+			command := exec.CommandContext(t.Context(), testbed.Binary(t), append(args, "--", db.Server.Bin+"/psql", "-q", "-f", folder+"/traffic.sql")...)
+			output, err := command.CombinedOutput()
+			return string(output), err
+		}
+		if output, err := check(); err == nil {
+			t.Fatalf("it passes with no baseline:\n%s", output)
+		}
+		output, err := check("--baseline", folder+"/baseline.json")
+		if err != nil {
+			t.Errorf("%v:\n%s", err, output)
+		}
+		testbed.Contains(t, output, fmt.Sprintf("accepts %d errors", releases[release]))
+	})
 }
 
 func TestTwoForeignKeysToOneTableLeaveAStateThatOpens(t *testing.T) {
-	db := testbed.NewDatabase(t, read(t, "schema.sql"))
+	db := testbed.NewDatabase(t, read(t, "31804f8/schema.sql"))
 	p := db.Proxy(t, "")
-	p.Connect(t).Must(read(t, "two-keys.sql"))
+	p.Connect(t).Must(read(t, "31804f8/two-keys.sql"))
 	_, written := p.Get("/api/state")
 	state, err := store.Read(strings.NewReader(written))
 	testbed.Must(t, err)

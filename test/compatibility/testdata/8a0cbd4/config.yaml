@@ -1,0 +1,6 @@
+order:
+  - users
+  - table: orders
+    guarded_by: users
+  - table: seats
+    key: [id]

@@ -1,0 +1,16 @@
+BEGIN; UPDATE users SET n = 1 WHERE id = 1 /* pay.rb:7 */; UPDATE seats SET n = 1 WHERE id = 1 /* pay.rb:9 */; COMMIT;
+BEGIN; UPDATE seats SET n = 1 WHERE id = 1 /*action='refund',controller='seats'*/; UPDATE users SET n = 1 WHERE id = 1 /* refund.rb:3 */; COMMIT;
+BEGIN; UPDATE posts SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; UPDATE counters SET n = 1 WHERE id = 1; UPDATE posts SET n = 2 WHERE id = 1; COMMIT;
+BEGIN; INSERT INTO parts VALUES (20); INSERT INTO parts VALUES (21); ROLLBACK;
+BEGIN; INSERT INTO parts VALUES (21); INSERT INTO parts VALUES (20); ROLLBACK;
+BEGIN; SELECT FROM gates WHERE id = 1 FOR UPDATE; UPDATE parts SET n = 1 WHERE id = 2; UPDATE parts SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; INSERT INTO orders VALUES (20, 0, 1); SELECT FROM users WHERE id = 1 FOR UPDATE; ROLLBACK;
+BEGIN; UPDATE orders SET n = 1 WHERE id = 2; DELETE FROM users WHERE email = 'u2'; ROLLBACK;
+BEGIN; UPDATE north.bins SET n = 1 WHERE id = 1; UPDATE north.claims SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; UPDATE south.claims SET n = 1 WHERE id = 1; UPDATE south.bins SET n = 1 WHERE id = 1; COMMIT;
+BEGIN; SELECT pg_advisory_xact_lock(2); SELECT pg_advisory_xact_lock(1); COMMIT;
+BEGIN; SELECT pg_advisory_xact_lock(1); SELECT pg_advisory_xact_lock(2); COMMIT;
+UPDATE seats SET n = 3 WHERE id IN (1, 2, 3);
+BEGIN; ALTER TABLE seats ADD x int; ALTER TABLE users ADD x int; ROLLBACK;
+DO $$ BEGIN EXECUTE 'SELECT ' || 1; END $$;
