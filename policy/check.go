@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
@@ -31,7 +30,7 @@ func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledge
 	}
 	logOnly := rule == LockUpgrade && held.Rewritten
 	if rule == RowOrder || rule == ForeignKeyOrder && row != nil {
-		mayBeHeld := in != nil && need.MayBeHeld(c.Transaction, r, r.Mode)
+		mayBeHeld := in != nil && lock.MayBeHeld(c.Transaction, r, r.Mode)
 		logOnly = mayBeHeld || r.Key.Order == lock.Linguistic
 	}
 	c.add(c.verdict, found, logOnly || c.restsOnBody(&found))
@@ -48,14 +47,14 @@ func (c *check) restsOnBody(found *Violation) bool {
 	}
 	// A trigger has made one of the two FOR UPDATE.
 	return found.Rule == ForeignKeyOrder || found.Rule == LockUpgrade && held.Mode == lock.ForKeyShare ||
-		found.Strengthens || r.Via != nil && need.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate)
+		found.Strengthens || r.Via != nil && lock.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate)
 }
 
 // Check judges a request before it is sent and adds what it finds to v. It reports whether the
 // statement's outcome may show more, for CheckLearned and CheckCount to judge.
 func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	tx := held.Transaction
-	if !need.IsJudged(&r.Claim) || tx.Full() {
+	if !r.IsJudged() || tx.Full() {
 		return false
 	}
 	c := check{p, held, r, v}
@@ -130,7 +129,7 @@ func (c *check) checkParents() {
 	}
 	top := tx.Highest(r.Table, r.Key, lock.KeyUpdate)
 	for _, row := range r.Rows {
-		if top.Exists() && row.Before(top.Value) && need.IsNew(tx, r, row) {
+		if top.Exists() && row.Before(top.Value) && lock.IsNew(tx, r, row) {
 			if _, maybe, _ := tx.Searched(r); !maybe {
 				c.report(ForeignKeyOrder, row, top, tx)
 			}
@@ -142,15 +141,15 @@ func (c *check) checkParents() {
 // checkRows judges a request for rows or advisory keys, and reports whether its result may show more.
 func (c *check) checkRows() (watch bool) {
 	r := c.request
-	var rows need.Rows
+	var rows lock.NewRows
 	rows.Assess(c.Transaction, c.Session, r)
 	if rows.AllHeld {
 		return false
 	}
-	if rows.Upgraded != nil && !need.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate) {
+	if rows.Upgraded != nil && !lock.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate) {
 		c.report(LockUpgrade, rows.Upgraded, rows.Shared, rows.SharedIn)
 	}
-	waits := need.WaitOf(&r.Claim) == need.Now
+	waits := r.Waits() == lock.WaitsNow
 	if waits && !rows.MaybeFound {
 		c.checkTableOrder(rows.Lowest)
 	}
@@ -172,7 +171,7 @@ func (c *check) checkRows() (watch bool) {
 	return (!prelocked || !r.Named) && !r.Via.InBody() // a result says nothing of a body's rows
 }
 
-func (c *check) checkKeyOrder(rows *need.Rows) {
+func (c *check) checkKeyOrder(rows *lock.NewRows) {
 	r, tx := c.request, c.Transaction
 	rule := RowOrder
 	if r.Table.IsAdvisory() {

@@ -23,7 +23,7 @@ var (
 )
 
 func rows(t *lock.Table, origin lock.Origin, mode lock.Mode, ids ...byte) lock.Request {
-	r := lock.Request{Claim: lock.Claim{Table: t, Key: t.Key, Mode: mode, Origin: origin, Proof: lock.Granted, Single: len(ids) == 1}, Named: len(ids) > 0}
+	r := lock.Request{Claim: lock.Claim{Table: t, Key: t.Key, Mode: mode, Origin: origin, Proof: lock.Granted, Reach: lock.Reach{Single: len(ids) == 1}}, Named: len(ids) > 0}
 	for _, id := range ids {
 		r.Rows = append(r.Rows, lock.Value{id})
 	}

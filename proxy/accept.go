@@ -179,7 +179,7 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 	case err == nil:
 		return startup
 	case errors.As(err, &refusal):
-		s.refuse(*client, telemetry.BadStartup, message.Fatal(message.CodeOf(refusal.Report), refusal.Error()))
+		s.refuse(*client, telemetry.BadStartup, message.Fatal(message.ProtocolViolation, refusal.Error()))
 	case errors.Is(err, context.DeadlineExceeded):
 		s.reporter.Refused(telemetry.LoginTimeout, address, "no start-up packet within limits.login_timeout")
 	case errors.Is(err, context.Canceled), errors.Is(err, io.EOF), errors.As(err, &network) && network.Op == "read":

@@ -3,6 +3,8 @@ package proxy
 import (
 	"io"
 	"math/rand/v2"
+	"reflect"
+	"sync"
 	"sync/atomic"
 
 	"pglockorder/config"
@@ -31,7 +33,7 @@ func (w wrapper) Relay(client, server relay.Leg, m relay.Machine) {
 // Chop makes every later connection see its input, from both sides, in pieces of random sizes.
 func (s *Server) Chop(seed uint64) {
 	s.wrap(func(m *session.Session) relay.Machine {
-		return chopped{m, rand.New(rand.NewPCG(seed, uint64(len(m.Party().Tracker.Client.Application))))}
+		return chopped{m, rand.New(rand.NewPCG(seed, uint64(len(m.Dossier().Application))))}
 	})
 }
 
@@ -74,14 +76,21 @@ func (w slowWork) Resume(mayBlock bool, out *relay.Output) {
 
 // Sabotage makes the analysis of a connection panic at its next violation.
 func (s *Server) Sabotage(pid uint32) {
-	p := s.shownClusters()[0].Member(pid).Party()
-	p.Lock()
-	defer p.Unlock()
-	rules := p.Tracker.Rules
-	p.Tracker = track.New(p.Tracker.Client, nil)
-	p.Tracker.Rules = rules
-	p.Tracker.Rules.Policy.Enforce = false
-	p.Tracker.SetDefaults(track.Defaults{track.SearchPath: "public"})
+	victim := s.shownClusters()[0].Member(pid).Session
+	mu := privateField[sync.Mutex](victim, "mu")
+	mu.Lock()
+	defer mu.Unlock()
+	tracker := privateField[track.Tracker](victim, "tracker")
+	rules := tracker.Rules
+	*tracker = track.New(tracker.Client, nil)
+	tracker.Rules = rules
+	tracker.Rules.Policy.Enforce = false
+	tracker.SetDefaults(track.Defaults{track.SearchPath: "public"})
+}
+
+// privateField saves the session from having a hook that only a test would use.
+func privateField[T any](of *session.Session, name string) *T {
+	return (*T)(reflect.ValueOf(of).Elem().FieldByName(name).Addr().UnsafePointer())
 }
 
 // StartSabotaged is Start for a server in which one kind of work panics for as long as a flag is set.

@@ -24,9 +24,6 @@ const (
 	Routine       Field = 'R'
 )
 
-// OwnRoutine is the Routine of the errors and notices that the proxy words.
-const OwnRoutine = "pglockorder"
-
 // A Report is an error or a notice. Unlike pgproto3's, it keeps unknown fields and the order of all.
 type Report struct {
 	fields []reportField
@@ -35,12 +32,6 @@ type Report struct {
 type reportField struct {
 	name  Field
 	value string
-}
-
-// NewReport returns an error or notice of the proxy's own.
-func NewReport(severity, code, message string) *Report {
-	r := &Report{}
-	return r.Set(LocalSeverity, severity).Set(Severity, severity).Set(Code, code).Set(Message, message).Set(Routine, OwnRoutine)
 }
 
 // ParseReport reads the body of an ErrorResponse or a NoticeResponse.

@@ -28,12 +28,12 @@ type Socket interface {
 }
 
 // A Refusal is a mistake in a client's start-up, to be sent to it as a FATAL error.
-type Refusal struct{ *Report }
+type Refusal string
 
-func (r Refusal) Error() string { return r.Get(Message) }
+func (r Refusal) Error() string { return string(r) }
 
 func violation(format string, args ...any) error {
-	return Refusal{NewReport("FATAL", "08P01", fmt.Sprintf(format, args...))}
+	return Refusal(fmt.Sprintf(format, args...))
 }
 
 // A Startup is a client's first packet, once encryption is settled.

@@ -3,11 +3,9 @@ package advice
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"pglockorder/internal/event"
-	"pglockorder/internal/sqltext"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -18,8 +16,18 @@ const Strengthened = "The row is held only FOR NO KEY UPDATE, and this statement
 // BulkComesLate goes after the fix for rows in no set order, if the transaction holds some of that table already.
 const BulkComesLate = " An earlier statement has locked rows of this table too: to keep the order across both, run the sorted SELECT ahead of that one."
 
+// say words a remedy that has no SQL of its own.
+func say(format string, args ...any) event.Remedy {
+	return event.Remedy{Fix: fmt.Sprintf(format, args...)}
+}
+
+// propose words a remedy that is a statement to run. That fills the last verb of the format.
+func propose(sql, format string, args ...any) event.Remedy {
+	return event.Remedy{Fix: fmt.Sprintf(format, append(args, sql)...), FixSQL: sql}
+}
+
 // ForRule gives the fix for a request that broke a rule. The held claim is empty if there is none.
-func ForRule(rule policy.Rule, wants, held event.Claim) string {
+func ForRule(rule policy.Rule, wants, held event.Claim) event.Remedy {
 	switch {
 	case rule == policy.LockUpgrade:
 		return upgrade(wants, held)
@@ -36,29 +44,29 @@ func ForRule(rule policy.Rule, wants, held event.Claim) string {
 }
 
 // ForOneStatement gives the fix for a statement that by itself locks two tables out of order.
-func ForOneStatement(wants, held event.Claim) string {
+func ForOneStatement(wants, held event.Claim) event.Remedy {
 	first := lockFirst(wants, wants.Mode)
 	if wants.Origin == lock.Select && held.Origin == lock.Select {
-		return fmt.Sprintf("Lock %s before %s: name it first in the OF list of the locking clause, or begin with %s.", wants.Table(), held.Table(), first)
+		return propose(first, "Lock %s before %s: name it first in the OF list of the locking clause, or begin with %s.", wants.Table(), held.Table())
 	}
-	return fmt.Sprintf("Lock %s before %s: split the statement in two, or change the order of its parts.", wants.Table(), held.Table())
+	return say("Lock %s before %s: split the statement in two, or change the order of its parts.", wants.Table(), held.Table())
 }
 
 // ForSnapshot is the fix for an index that is built concurrently under an advisory lock.
-const ForSnapshot = "A session that waits in pg_advisory_lock keeps a snapshot, which the index build waits for. " +
-	"Have the migration tool poll pg_try_advisory_lock instead, or start only one runner."
+var ForSnapshot = say("A session that waits in pg_advisory_lock keeps a snapshot, which the index build waits for. " +
+	"Have the migration tool poll pg_try_advisory_lock instead, or start only one runner.")
 
 // ForLoop gives the fix for a loop that goes back to a table.
-func ForLoop(wants event.Claim) string {
+func ForLoop(wants event.Claim) event.Remedy {
 	if isNew(wants) || wants.Origin == lock.Advisory {
-		return fmt.Sprintf("Finish with %s before going on to other tables, or have the loop take its items in one order.", wants.Table())
+		return say("Finish with %s before going on to other tables, or have the loop take its items in one order.", wants.Table())
 	}
-	return fmt.Sprintf("Lock the loop's rows of %s before it starts: %s.", wants.Table(), lockFirst(wants, wants.Mode))
+	return propose(lockFirst(wants, wants.Mode), "Lock the loop's rows of %s before it starts: %s.", wants.Table())
 }
 
 // ForValues gives the fix for two values that are written in both orders.
-func ForValues(wants event.Claim) string {
-	return fmt.Sprintf("Sort the values before writing them to %s, so that every transaction takes them in one order.", wants.Table())
+func ForValues(wants event.Claim) event.Remedy {
+	return say("Sort the values before writing them to %s, so that every transaction takes them in one order.", wants.Table())
 }
 
 // isNew reports whether a claim's rows may not exist yet, so that no SELECT can lock them beforehand.
@@ -74,36 +82,36 @@ func ForQueue(sql string) string {
 }
 
 // bulk gives a fix that works whatever the statement's condition is.
-func bulk(wants event.Claim) string {
+func bulk(wants event.Claim) event.Remedy {
 	switch wants.Origin {
 	case lock.Select:
-		return fmt.Sprintf("Lock the rows in key order: put ORDER BY %s before %s.", sortKey(wants), wants.Mode)
+		return say("Lock the rows in key order: put ORDER BY %s before %s.", sortKey(wants), wants.Mode)
 	case lock.Upsert:
-		return inKeyOrder(wants, event.Claim{}) + " Before a MERGE, run " + lockFirst(wants, wants.Mode) + "."
+		return propose(lockFirst(wants, wants.Mode), "%s Before a MERGE, run %s.", inKeyOrder(wants, event.Claim{}).Fix)
 	case lock.Insert:
 		return inKeyOrder(wants, event.Claim{})
 	case lock.Cascade:
-		return fmt.Sprintf("Delete the rows of %s that the cascade would reach yourself, in key order, first locking them with %s.", wants.Table(), lockWhere("1", wants, "...", wants.Mode))
+		return propose(lockWhere("1", wants, "...", wants.Mode),
+			"Delete the rows of %s that the cascade would reach yourself, in key order, first locking them with %s.", wants.Table())
 	}
 	columns, row := keyColumns(wants)
 	if columns == "" {
 		columns = "ctid"
 		row = "ctid"
 	}
-	return fmt.Sprintf("Lock the rows in key order, by moving the condition into a subquery: WHERE %s IN (%s).",
-		row, lockWhere(columns, wants, "...", wants.Mode))
+	return propose(lockWhere(columns, wants, "...", wants.Mode), "Lock the rows in key order, by moving the condition into a subquery: WHERE %s IN (%s).", row)
 }
 
 // ForCrossing gives the fix for a transaction of a cycle that held one lock and asked for another.
-func ForCrossing(wants, held event.Claim, sameRow bool) string {
+func ForCrossing(wants, held event.Claim, sameRow bool) event.Remedy {
 	switch {
 	case wants.Origin == lock.DDL || held.Origin == lock.DDL:
 		return migration(wants, held)
 	case wants.Name == "" || held.Name == "":
-		return "A function, a trigger or another client takes one of these locks out of sight. " +
-			"Lock the rows that it touches first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE."
+		return say("A function, a trigger or another client takes one of these locks out of sight. " +
+			"Lock the rows that it touches first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE.")
 	case wants.Inferred || held.Inferred:
-		return fmt.Sprintf("A function, a trigger or another client takes one of these locks out of sight. Have every transaction lock %s "+
+		return say("A function, a trigger or another client takes one of these locks out of sight. Have every transaction lock %s "+
 			"first, in key order, with SELECT ... ORDER BY ... FOR NO KEY UPDATE.", rowsOf(wants, held))
 	case wants.Table() != held.Table() && wants.Origin == lock.Cascade:
 		return cascade(wants, held)
@@ -124,120 +132,72 @@ func rowsOf(wants, held event.Claim) string {
 	return fmt.Sprintf("its rows of %s and then of %s", wants.Table(), held.Table())
 }
 
-func cascade(wants, held event.Claim) string {
-	return fmt.Sprintf("The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.",
-		wants.Table(), held.Table(), lockWhere("1", wants, "...", wants.Mode))
+func cascade(wants, held event.Claim) event.Remedy {
+	return propose(lockWhere("1", wants, "...", wants.Mode),
+		"The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.", wants.Table(), held.Table())
 }
 
 func isPin(c event.Claim) bool { return c.Origin == lock.ForeignKey || c.Origin == lock.Recheck }
 
-func inKeyOrder(wants, held event.Claim) string {
+func inKeyOrder(wants, held event.Claim) event.Remedy {
 	switch wants.Origin {
 	case lock.Advisory:
-		return "Take advisory locks in rising key order: sort the keys, then lock them one by one."
+		return say("Take advisory locks in rising key order: sort the keys, then lock them one by one.")
 	case lock.Upsert, lock.Insert:
-		return fmt.Sprintf("Write the rows of %s in key order: sort them by %s before sending them, or end the INSERT's SELECT with ORDER BY %[2]s.",
+		return say("Write the rows of %s in key order: sort them by %s before sending them, or end the INSERT's SELECT with ORDER BY %[2]s.",
 			wants.Table(), sortKey(wants))
 	}
 	if held.Origin == lock.Upsert && held.Name != "" {
-		return fmt.Sprintf("Write the rows of %s in key order: sort them by %s first. They may not exist yet, so no SELECT can lock them.", wants.Table(), sortKey(wants))
+		return say("Write the rows of %s in key order: sort them by %s first. They may not exist yet, so no SELECT can lock them.", wants.Table(), sortKey(wants))
 	}
 	mode := wants.Mode
 	if held.Name != "" && held.Origin != lock.Insert && !held.Mode.OnTable() {
 		mode = max(mode, held.Mode)
 	}
-	return "Lock the rows in key order first: " + lockFirst(wants, mode) + "."
+	return propose(lockFirst(wants, mode), "Lock the rows in key order first: %s.")
 }
 
-func earlier(wants, held event.Claim) string {
+func earlier(wants, held event.Claim) event.Remedy {
 	switch {
 	case wants.Origin == lock.Advisory:
-		return fmt.Sprintf("Take the advisory lock before locking anything in %s: move it to the start of the transaction.", held.Table())
+		return say("Take the advisory lock before locking anything in %s: move it to the start of the transaction.", held.Table())
 	case wants.Origin == lock.Insert || wants.Origin == lock.Upsert || wants.Mode.OnTable():
-		return fmt.Sprintf("Lock %s before %s: move this statement ahead of the earlier one.", wants.Table(), held.Table())
+		return say("Lock %s before %s: move this statement ahead of the earlier one.", wants.Table(), held.Table())
 	}
-	return fmt.Sprintf("Lock %s before %s: move this statement ahead of the earlier one, or begin with %s.",
-		wants.Table(), held.Table(), lockFirst(wants, wants.Mode))
+	return propose(lockFirst(wants, wants.Mode),
+		"Lock %s before %s: move this statement ahead of the earlier one, or begin with %s.", wants.Table(), held.Table())
 }
 
-func upgrade(wants, held event.Claim) string {
+func upgrade(wants, held event.Claim) event.Remedy {
 	switch {
 	case wants.Origin == lock.Advisory:
-		return "Take the exclusive advisory lock from the start, instead of the shared one."
+		return say("Take the exclusive advisory lock from the start, instead of the shared one.")
 	case wants.Mode.OnTable():
-		return fmt.Sprintf("Take the strongest lock first: begin with LOCK TABLE %s IN %s MODE.", relation(wants), selfExclusive(wants.Mode))
+		return propose(lockTable(wants, selfExclusive(wants.Mode)), "Take the strongest lock first: begin with %s.")
 	case held.Mode.OnTable():
-		return fmt.Sprintf("Take the strongest lock first: use LOCK TABLE %s IN %s MODE for the earlier lock.", relation(wants), selfExclusive(held.Mode))
+		return propose(lockTable(wants, selfExclusive(held.Mode)), "Take the strongest lock first: use %s for the earlier lock.")
 	case isPin(held) && wants.Origin == lock.Select:
-		return "Write FOR NO KEY UPDATE instead of FOR UPDATE: it does not conflict with the foreign key's lock. " +
-			"If the row is to be deleted or its key changed, lock it FOR UPDATE before writing its children."
+		return say("Write FOR NO KEY UPDATE instead of FOR UPDATE: it does not conflict with the foreign key's lock. " +
+			"If the row is to be deleted or its key changed, lock it FOR UPDATE before writing its children.")
 	}
-	return "Take the strongest lock first: put " + lockFirst(wants, wants.Mode) + " ahead of the earlier statement."
+	return propose(lockFirst(wants, wants.Mode), "Take the strongest lock first: put %s ahead of the earlier statement.")
 }
 
 // selfExclusive strengthens a table lock so that two transactions cannot both hold it and then both write.
 func selfExclusive(mode lock.Mode) lock.Mode { return max(mode, lock.ShareRowExclusive) }
 
-func parents(wants, held event.Claim) string {
-	fix := "Lock every parent row in key order before writing children: " + lockFirst(wants, lock.ForUpdate) + "."
+func parents(wants, held event.Claim) event.Remedy {
+	remedy := propose(lockFirst(wants, lock.ForUpdate), "Lock every parent row in key order before writing children: %s.")
 	if wants.Origin == lock.Select || held.Origin == lock.Select {
-		return "Write FOR NO KEY UPDATE instead of FOR UPDATE, unless the row is to be deleted or its key changed. Otherwise: " + fix
+		remedy.Fix = "Write FOR NO KEY UPDATE instead of FOR UPDATE, unless the row is to be deleted or its key changed. Otherwise: " + remedy.Fix
 	}
-	return fix
+	return remedy
 }
 
-func migration(wants, held event.Claim) string {
+func migration(wants, held event.Claim) event.Remedy {
 	if wants.Name == "" || held.Name == "" || wants.Table() == held.Table() {
-		return "Run the DDL first in a transaction of its own, under a lock_timeout below deadlock_timeout, and retry it."
+		return say("Run the DDL first in a transaction of its own, under a lock_timeout below deadlock_timeout, and retry it.")
 	}
-	return fmt.Sprintf("Change %s and %s in separate transactions, or have the migration LOCK them in the order that the application uses them.",
+	return say("Change %s and %s in separate transactions, or have the migration LOCK them in the order that the application uses them.",
 		held.Table(), wants.Table())
-}
-
-// keyColumns spells the key's columns as a list, and as one value.
-func keyColumns(c event.Claim) (list, row string) {
-	names := make([]string, len(c.Key))
-	for i, column := range c.Key {
-		names[i] = sqltext.Identifier(column.Name)
-	}
-	list = strings.Join(names, ", ")
-	if len(names) > 1 {
-		return list, "(" + list + ")"
-	}
-	return list, list
-}
-
-func lockFirst(c event.Claim, mode lock.Mode) string {
-	if _, row := keyColumns(c); row != "" {
-		return lockWhere("1", c, row+" IN (...)", mode)
-	}
-	return lockWhere("1", c, "...", mode)
-}
-
-func lockWhere(columns string, c event.Claim, filter string, mode lock.Mode) string {
-	return fmt.Sprintf("SELECT %s FROM %s WHERE %s ORDER BY %s %s", columns, relation(c), filter, sortKey(c), mode)
-}
-
-func sortKey(c event.Claim) string {
-	if len(c.Key) == 0 {
-		return "<columns that identify a row>"
-	}
-	terms := make([]string, len(c.Key))
-	for i, column := range c.Key {
-		terms[i] = sqltext.Identifier(column.Name)
-		if slices.Contains(c.Bytewise, column.Name) {
-			terms[i] += ` COLLATE "C"`
-		}
-		if column.Descending {
-			terms[i] += " DESC"
-		}
-	}
-	return strings.Join(terms, ", ")
-}
-
-func relation(c event.Claim) string {
-	if c.Schema == "" || c.Schema == "public" {
-		return sqltext.Identifier(c.Name)
-	}
-	return sqltext.Identifier(c.Schema) + "." + sqltext.Identifier(c.Name)
 }

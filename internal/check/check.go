@@ -50,7 +50,7 @@ func (s *Suite) Run(ctx context.Context) error {
 		return err
 	}
 	s.Config.Baseline = ""
-	if s.loaded != nil && !s.loaded.IsVersionOne() {
+	if s.loaded != nil && s.loaded.HasSteps() {
 		s.Config.Baseline = s.Baseline
 	}
 	stateFile, err := store.Share(s.State)

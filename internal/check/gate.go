@@ -84,8 +84,8 @@ func (g *Gate) Conclude(out io.Writer, r *predict.Report, v baseline.Verdict) er
 	if v.Accepted > 0 {
 		fmt.Fprintf(out, "\n%s accepts %s.\n", g.Baseline, report.Count(v.Accepted, "error"))
 	}
-	if g.loaded != nil && g.loaded.IsVersionOne() {
-		fmt.Fprintf(out, "\n%s has format version 1, so new kinds of finding are only advice. --update-baseline upgrades it.\n", g.Baseline)
+	if g.loaded != nil && !g.loaded.HasSteps() {
+		fmt.Fprintf(out, "\n%s has format version 1, so it accepts none of the kinds of finding that came later. --update-baseline upgrades it.\n", g.Baseline)
 	}
 	g.listUnseen(out, v.Unseen)
 	if len(v.Failures) == 0 {

@@ -121,7 +121,7 @@ func (c *Cluster) Members() []*Member {
 // Dossier returns nil for a process that is not this replica's.
 func (c *Cluster) Dossier(pid uint32) *deadlock.Dossier {
 	if m := c.Member(pid); m != nil {
-		return m.Party().Dossier()
+		return m.Dossier()
 	}
 	return nil
 }

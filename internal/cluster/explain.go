@@ -13,6 +13,7 @@ import (
 	"pglockorder/internal/event"
 	"pglockorder/internal/monitor"
 	"pglockorder/internal/own"
+	"pglockorder/internal/redact"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -69,7 +70,7 @@ func (c *Cluster) Explain(victim *Member, cycle *deadlock.Cycle, look *monitor.L
 		c.addDossiers(cycle)
 		if w := &cycle.Witnesses[0]; w.Dossier == nil {
 			// The server knows it by another id: that of a parallel worker, or the true one behind a pooler.
-			w.Dossier = victim.Party().Dossier()
+			w.Dossier = victim.Dossier()
 			w.Dossier.PID = w.Client.PID
 		}
 	}
@@ -157,7 +158,7 @@ func clientOf(b monitor.Backend) event.Client {
 
 // queryOf gives a session's latest statement, which may be in either dialect.
 func (c *Cluster) queryOf(b monitor.Backend) event.Statement {
-	view := event.View{Values: c.Config().Values}
+	view := redact.View{Values: c.Config().Values}
 	sql := []byte(b.Query)
 	if b.State == "idle in transaction (aborted)" {
 		sql = []byte(sqltext.LeadingKeywords(sql)) // it may have failed for its syntax
@@ -166,6 +167,6 @@ func (c *Cluster) queryOf(b monitor.Backend) event.Statement {
 		sql = sqltext.Unambiguous(sql)
 	}
 	shown := view.Statement(&lock.Statement{Text: sql}, 0)
-	shown.Redacted = event.View{}.Statement(&lock.Statement{Text: sqltext.Unambiguous(sql)}, 0).Redacted
+	shown.Redacted = redact.View{}.Statement(&lock.Statement{Text: sqltext.Unambiguous(sql)}, 0).Redacted
 	return shown
 }

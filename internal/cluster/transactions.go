@@ -5,23 +5,17 @@ import (
 	"maps"
 	"slices"
 
-	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
-	"pglockorder/policy/lock"
 )
 
-const (
-	// shownLocks is how many of a transaction's latest locks are listed.
-	shownLocks = 20
-	// maxJoined bounds the blockers for which ledgers are searched, in one answer.
-	maxJoined = 200
-)
+// maxJoined bounds the blockers for which ledgers are searched, in one answer.
+const maxJoined = 200
 
 // Transactions joins the open transactions to the server's waits. After an error it has only the former.
 func (c *Cluster) Transactions(ctx context.Context) ([]*event.Transaction, error) {
 	byPID := map[uint32]*event.Transaction{}
 	for _, m := range c.Members() {
-		if t := describeTransaction(m.Party()); t != nil {
+		if t := m.OpenTransaction(); t != nil {
 			byPID[t.PID] = t
 		}
 	}
@@ -55,31 +49,4 @@ func (s *scene) joinWaits(byPID map[uint32]*event.Transaction) {
 			}
 		}
 	}
-}
-
-func describeTransaction(p *deadlock.Party) *event.Transaction {
-	p.Lock()
-	defer p.Unlock()
-	ledger, now := p.Tracker.Running(), event.Now()
-	if ledger == nil {
-		return nil
-	}
-	t := &event.Transaction{
-		Client: p.Tracker.Client, Proxied: true, TransactionAge: (now - ledger.Began).Seconds(), LockCount: ledger.Len(),
-		Locks: []event.Lock{}, BlockedBy: []event.Blocker{},
-	}
-	for i := max(0, ledger.Len()-shownLocks); i < ledger.Len(); i++ {
-		if l := ledger.At(i); l.State.Counts() {
-			taken := p.Tracker.View.Statement(ledger.Statement(l.Statement), now)
-			shown := p.Tracker.View.Lock(event.ClaimOf(l.Claim), l.Value, taken)
-			shown.Pending = l.State == lock.Pending
-			t.Locks = append(t.Locks, shown)
-		}
-	}
-	for i := ledger.Statements() - 1; i >= 0 && ledger.Statement(i).Running; i-- {
-		if i == 0 || !ledger.Statement(i-1).Running {
-			t.Running = p.Tracker.View.Statement(ledger.Statement(i), now)
-		}
-	}
-	return t
 }

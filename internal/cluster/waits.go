@@ -119,7 +119,7 @@ func (s *scene) blocker(holder monitor.Holder, w *monitor.Wait) event.Blocker {
 func (s *scene) isSameClient(b event.Blocker, waiter uint32) bool {
 	blocking, waiting := s.Member(b.PID), s.Member(waiter)
 	return blocking != nil && waiting != nil && strings.HasPrefix(b.State, "idle") &&
-		blocking.Party().Host == waiting.Party().Host && b.Application == s.client(waiter).Application
+		blocking.ClientHost() == waiting.ClientHost() && b.Application == s.client(waiter).Application
 }
 
 func (s *scene) root(root monitor.Root) event.Root {

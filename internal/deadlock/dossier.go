@@ -8,9 +8,8 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
-	"pglockorder/internal/need"
+	"pglockorder/internal/redact"
 	"pglockorder/internal/sqltext"
-	"pglockorder/internal/track"
 	"pglockorder/policy/lock"
 )
 
@@ -20,9 +19,11 @@ type Dossier struct {
 	Statements []Statement `json:"statements"`
 	Locks      []Lock      `json:"locks"`
 
-	view   event.View
-	copied Span
-	cycle  *Span // when the cycle that it is to explain stood, if that is known
+	view         redact.View
+	copied       Span
+	transactions int   // that have been added
+	hasRunning   bool  // the last of those has not ended
+	cycle        *Span // when the cycle that it is to explain stood, if that is known
 }
 
 // session stands, as a Statement's Transaction, for the locks that outlive transactions.
@@ -120,34 +121,37 @@ func (d *Dossier) mayHaveTakenEarlier(held Lock) bool {
 	})
 }
 
-// Dossier copies the party's ledgers. The caller does not hold its mutex.
-func (p *Party) Dossier() *Dossier {
-	d := p.copyLedgers()
-	d.addLateLocks()
-	return d
-}
-
-func (p *Party) copyLedgers() *Dossier {
-	p.Lock()
-	defer p.Unlock()
+// NewDossier starts one. The caller adds the party's ledgers, the oldest first, and then calls AddLateLocks.
+func NewDossier(client event.Client, view redact.View) *Dossier {
 	now := event.Now()
-	d := &Dossier{Client: p.Tracker.Client, view: p.Tracker.View, copied: Span{From: now, To: now}}
-	d.add(p.Tracker.SessionLocks(), session, 0, now)
-	recent := p.Tracker.Recent()
-	for i, t := range []*track.Ledger{recent[0], recent[1], p.Tracker.Running()} {
-		if t != nil {
-			d.add(&t.Ledger, i+1, t.Ended, now)
-		}
-	}
-	// A statement takes its tables' locks as it is parsed, before the ledger hears of it.
-	if sql := p.Parsing(); sql != nil && d.sent() == 0 {
-		parsed := &lock.Statement{Number: p.Tracker.Statements() + 1, At: now, Text: sqltext.Redact(nil, sql, d.view.Dialect)}
-		d.Statements = append(d.Statements, Statement{Transaction: len(recent) + 1, Sent: unknownAge, Hidden: true, source: parsed})
-	}
-	return d
+	return &Dossier{Client: client, view: view, copied: Span{From: now, To: now}}
 }
 
-func (d *Dossier) add(l *lock.Ledger, transaction int, ended, now time.Duration) {
+// AddSessionLocks copies the ledger of the advisory locks that outlive transactions.
+func (d *Dossier) AddSessionLocks(l *lock.Ledger) { d.add(l, session, 0) }
+
+// AddTransaction copies the ledger of a transaction. Ended is 0 if that is still running.
+func (d *Dossier) AddTransaction(l *lock.Ledger, ended time.Duration) {
+	d.transactions++
+	d.add(l, d.transactions, ended)
+	d.hasRunning = ended == 0
+}
+
+// AddParsing adds a statement that the server is parsing or binding, unless another is in flight.
+// It takes its tables' locks then, before any ledger hears of it.
+func (d *Dossier) AddParsing(number int, sql []byte) {
+	if d.sent() != 0 {
+		return
+	}
+	if !d.hasRunning {
+		d.transactions++
+	}
+	parsed := &lock.Statement{Number: number, At: d.copied.To, Text: sqltext.Redact(nil, sql, d.view.Dialect)}
+	d.Statements = append(d.Statements, Statement{Transaction: d.transactions, Sent: unknownAge, Hidden: true, source: parsed})
+}
+
+func (d *Dossier) add(l *lock.Ledger, transaction int, ended time.Duration) {
+	now := d.copied.To
 	age := func(at time.Duration) time.Duration {
 		if at == 0 {
 			return 0
@@ -176,8 +180,8 @@ func (d *Dossier) addLocks(l *lock.Ledger, first int) {
 		if claims[held.Claim] == nil {
 			claims[held.Claim] = &Claim{
 				Claim: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
-				Single: held.Single, MayRekey: held.MayRekey, NeverWaits: need.WaitOf(held.Claim) == need.Never,
-				Bulk: need.TraitsOf(held.Origin).Target && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
+				Single: held.Single, MayRekey: held.MayRekey, NeverWaits: held.Waits() == lock.NeverWaits,
+				Bulk: held.Origin.Traits().Target && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
 			}
 		}
 		copied := Lock{
@@ -205,7 +209,7 @@ func (d *Dossier) statement(i int) event.Statement {
 
 // show describes a lock. The dossier may be nil, and the lock may have no statement.
 func (d *Dossier) show(l Lock) event.Lock {
-	var view event.View
+	var view redact.View
 	var statement event.Statement
 	if d != nil && l.Statement >= 0 {
 		view = d.view

@@ -192,13 +192,13 @@ func conclude(source event.Source, members []member, order Order, at time.Time) 
 		})
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
 		faults := []bool{migrates, m.OutOfOrder, m.goesBack(order)}
-		if slices.CompareFunc(faults, worst, func(a, b bool) int { return score(a) - score(b) }) > 0 {
+		if slices.CompareFunc(faults, worst, compareBool) > 0 {
 			blame = m
 			worst = faults
 		}
 	}
 	blame.Change = true
-	d := &event.Deadlock{ID: event.NewID(), At: at, Source: source, Victim: members[0].PID, Fix: blame.fix(order)}
+	d := &event.Deadlock{ID: event.NewID(), At: at, Source: source, Victim: members[0].PID, Remedy: blame.fix(order)}
 	for _, m := range members {
 		d.Cycle = append(d.Cycle, m.Party)
 	}
@@ -212,7 +212,7 @@ func (m *member) goesBack(order Order) bool {
 		order.ComesFirst(m.Wants.Claim, m.Holds.Claim, slices.Contains(held.Owners, wanted.ID), slices.Contains(wanted.Owners, held.ID))
 }
 
-func (m *member) fix(order Order) string {
+func (m *member) fix(order Order) event.Remedy {
 	wants, held := m.Wants.Claim, m.Holds.Claim
 	if m.wanted.Rank == 0 {
 		wants = order.Sorted(wants)
@@ -221,9 +221,9 @@ func (m *member) fix(order Order) string {
 		return advice.ForOneStatement(wants, held)
 	}
 	sameRow := m.held.row != nil && m.held.KeyID == m.wanted.KeyID && slices.Equal(m.held.row, m.wanted.row)
-	fix := advice.ForCrossing(wants, held, sameRow)
+	remedy := advice.ForCrossing(wants, held, sameRow)
 	if via := cmp.Or(wants.Via, held.Via); via.InBody() {
-		fix += " One of the two locks is taken in " + via.String() + "."
+		remedy.Fix += " One of the two locks is taken in " + via.String() + "."
 	}
-	return fix
+	return remedy
 }

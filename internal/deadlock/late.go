@@ -10,8 +10,8 @@ import (
 // replanFor bounds the wait for the catalog, over all the statements of one party.
 const replanFor = 30 * time.Millisecond
 
-// addLateLocks analyses again the statements that were sent before the catalog had their definitions.
-func (d *Dossier) addLateLocks() {
+// AddLateLocks analyses again the statements that were sent before the catalog had their definitions.
+func (d *Dossier) AddLateLocks() {
 	deadline := time.Now().Add(replanFor)
 	before := len(d.Locks)
 	for i := range d.Statements {

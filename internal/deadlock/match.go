@@ -35,8 +35,40 @@ type match struct {
 	quality     quality
 	want, hold  int
 	waitingFrom int // the waiter's statement
-	rank        [4]int
+	criteria
 }
+
+// criteria decide which of several matches is the likeliest, each one only if those before it are equal. For example:
+//
+//	the holder   1: UPDATE t ... WHERE hall = 3   finished; its rows are not known
+//	             2: UPDATE t ... WHERE id = 7     finished
+//	             3: UPDATE u ... WHERE id = 1     still running
+//	the waiter   2: UPDATE t ... WHERE id = 7     still running
+//
+// Statements 1 and 2 of the holder both match the waiter's. The second wins by its quality, since it names the same row.
+// Had the waiter named no row either, they would be equal until the last criterion, and the first would win as the earlier.
+type criteria struct {
+	// waiterRank is 0 for a waiter's statement that is still running, and grows with each likelier one that has finished.
+	waiterRank int
+	// holdIsSure is false if the holder's statement may not have taken the lock.
+	holdIsSure bool
+	// holdFitsWait is set if the holder's statement has finished, as it usually has. For a tuple lock it is the other way round,
+	// since that is held only by a statement which is itself waiting for the row.
+	holdFitsWait bool
+}
+
+// isLikelierThan ends by preferring a late request and an early lock: the holder is the first statement that took the lock.
+func (m match) isLikelierThan(other match) bool {
+	return cmp.Or(
+		cmp.Compare(m.quality, other.quality),
+		cmp.Compare(other.waiterRank, m.waiterRank),
+		compareBool(m.holdIsSure, other.holdIsSure),
+		compareBool(m.holdFitsWait, other.holdFitsWait),
+		cmp.Compare(m.want-m.hold, other.want-other.hold),
+	) > 0
+}
+
+func compareBool(a, b bool) int { return score(a) - score(b) }
 
 type lockName struct {
 	table  uint32
@@ -130,12 +162,12 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 			}
 		}
 	}
-	likelihood := map[int]int{}
+	ranks := map[int]int{} // of the statements that may have waited
 	commit := map[int]int{}
 	for n, i := range waiter.waiting() {
-		likelihood[i] = -n
+		ranks[i] = 1 + n
 		if waiter.Statements[i].Done == 0 {
-			likelihood[i] = 1
+			ranks[i] = 0
 		}
 		if waiter.Statements[i].Commits {
 			commit[waiter.Statements[i].Transaction] = i
@@ -147,7 +179,7 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 		if at, commits := commit[waiter.Statements[from].Transaction]; want.Deferred && commits {
 			from = at
 		}
-		if _, mayWait := likelihood[from]; !mayWait {
+		if _, mayWait := ranks[from]; !mayWait {
 			continue
 		}
 		// A branch that may not have run is too little to blame a statement that seems to have ended before the victim's began.
@@ -167,10 +199,9 @@ func (e Edge) matches(waiter, holder *Dossier, transaction int) []match {
 			if m.quality == unexplained || !mayHaveWaited(waiter, asked, holder, taken) {
 				continue
 			}
-			// A holder usually took its lock in a finished statement, and early; a waiter asks late.
-			settled := score((taken.Done != 0 && !hold.Deferred) != (e.kind == tupleWait))
-			m.rank = [...]int{int(m.quality), likelihood[from], 2*score(!hold.Doubtful) + settled, w - h}
-			at := slices.IndexFunc(best, func(other match) bool { return slices.Compare(m.rank[:], other.rank[:]) > 0 })
+			hasFinished := taken.Done != 0 && !hold.Deferred
+			m.criteria = criteria{waiterRank: ranks[from], holdIsSure: !hold.Doubtful, holdFitsWait: hasFinished != (e.kind == tupleWait)}
+			at := slices.IndexFunc(best, m.isLikelierThan)
 			best = slices.Insert(best, at, m)
 			if len(best) > maxMatches+1 {
 				best = slices.Delete(best, maxMatches, maxMatches+1)

@@ -33,6 +33,12 @@ func (c Client) Title() string {
 	return fmt.Sprintf("Process %d (%s)", c.PID, c.Application)
 }
 
+// A Remedy says how to mend a finding.
+type Remedy struct {
+	Fix    string `json:"fix"`
+	FixSQL string `json:"fix_sql,omitempty"` // the statement that Fix proposes, if it proposes one
+}
+
 // A Violation is a statement that broke a rule.
 type Violation struct {
 	Client
@@ -41,7 +47,7 @@ type Violation struct {
 	Rejectable bool
 	Requested  Lock
 	Held       *Lock // nil if the statement is at fault by itself and no row shows it
-	Fix        string
+	Remedy
 	// Steps is set if enforce would reject it but for a baseline, which has accepted it if it is not Rejectable.
 	Steps []Step
 }
@@ -80,7 +86,7 @@ type Deadlock struct {
 	Source Source    `json:"source"`
 	Victim uint32    `json:"victim"`
 	Cycle  []Party   `json:"cycle"`
-	Fix    string    `json:"fix"`
+	Remedy
 }
 
 // A Party is one transaction of a deadlock.

@@ -4,12 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
-	"time"
 
-	"pglockorder/config"
-	"pglockorder/internal/keyvalue"
-	"pglockorder/internal/site"
-	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
 
@@ -36,8 +31,8 @@ type Claim struct {
 	Mode   lock.Mode   `json:"mode"`
 	Origin lock.Origin `json:"origin"`
 	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
-	Bytewise []string   `json:"bytewise,omitempty"`
-	Via      *site.Site `json:"via,omitempty"`
+	Bytewise []string       `json:"bytewise,omitempty"`
+	Via      *lock.BodySite `json:"via,omitempty"`
 	// Inferred is set if only the server has named the table, so that the mode is not known. Whole is then set for a table lock.
 	Inferred, Whole bool `json:"-"`
 }
@@ -82,7 +77,7 @@ type Lock struct {
 	Table string            `json:"table,omitempty"`
 	Key   map[string]string `json:"key,omitempty"`
 	Mode  lock.Mode         `json:"mode,omitempty"`
-	Via   *site.Site        `json:"via,omitempty"`
+	Via   *lock.BodySite    `json:"via,omitempty"`
 	// Pending is set, in the list of a transaction's locks, for one that it has asked for and may not have got.
 	Pending bool `json:"pending,omitempty"`
 	Statement
@@ -110,41 +105,6 @@ func (l Lock) Subject() string {
 		parts[i] = column.Name + "=" + l.Key[column.Name]
 	}
 	return l.Table + "(" + strings.Join(parts, ", ") + ")"
-}
-
-// maxKeyText bounds what is shown of one column of a key.
-const maxKeyText = 200
-
-// A View turns a connection's locks and SQL into what `values` lets logs and errors show.
-type View struct {
-	Values  config.Values
-	Dialect sqltext.Dialect
-}
-
-// Lock describes a lock on a row, which may be nil.
-func (v View) Lock(c Claim, row lock.Value, s Statement) Lock {
-	l := Lock{Table: c.Table(), Mode: c.Mode, Via: c.Via, Statement: s, Claim: c}
-	if values := keyvalue.Format(row); v.Values != config.NoValues && len(values) > 0 && len(values) == len(c.Key) {
-		l.Key = map[string]string{}
-		for i, value := range values {
-			l.Key[c.Key[i].Name] = Clip(value, maxKeyText)
-		}
-	}
-	return l
-}
-
-// Statement describes a statement of a ledger at a given time.
-func (v View) Statement(s *lock.Statement, now time.Duration) Statement {
-	shown := Statement{Fingerprint: Fingerprint(s.Fingerprint), Number: s.Number, Age: (now - s.At).Round(time.Microsecond).Seconds()}
-	shown.Redacted = s.Shape
-	if len(s.Text) > 0 {
-		shown.Redacted = strings.ToValidUTF8(sqltext.Redacted(s.Text, v.Dialect), "?")
-	}
-	shown.Text = shown.Redacted
-	if v.Values == config.AllValues && len(s.Text) > 0 {
-		shown.Text = Clip(string(s.Text), 2*sqltext.MaxShown)
-	}
-	return shown
 }
 
 // Clip cuts text to about limit bytes of valid UTF-8.

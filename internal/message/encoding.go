@@ -3,8 +3,7 @@ package message
 import (
 	"slices"
 	"strings"
-
-	"pglockorder/internal/keyvalue"
+	"unicode/utf8"
 )
 
 // An Encoding is how a connection spells text, as the server has reported.
@@ -24,7 +23,7 @@ var unsafeEncodings = []string{"SJIS", "SHIFT_JIS_2004", "BIG5", "GBK", "GB18030
 
 // CanRead reports whether SQL can be split into tokens without decoding it.
 func (e Encoding) CanRead(sql []byte) bool {
-	return e.IsUTF8() || !slices.Contains(unsafeEncodings, e.Client) || keyvalue.IsASCII(sql)
+	return e.IsUTF8() || !slices.Contains(unsafeEncodings, e.Client) || !slices.ContainsFunc(sql, isNotASCII)
 }
 
 // Encodable makes the proxy's own UTF-8 text valid in the client's encoding, and fit for a field of a message.
@@ -36,3 +35,5 @@ func (e Encoding) Encodable(text string) string {
 		return r
 	}, strings.ToValidUTF8(text, "?"))
 }
+
+func isNotASCII(c byte) bool { return c >= utf8.RuneSelf }

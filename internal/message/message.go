@@ -29,6 +29,9 @@ const (
 	Rejected           Code = "LK001"
 )
 
+// ownRoutine is the Routine of the errors and notices that the proxy words.
+const ownRoutine = "pglockorder"
+
 // CodeOf returns the SQLSTATE of an error.
 func CodeOf(failure *wire.Report) Code { return Code(failure.Get(wire.Code)) }
 
@@ -43,7 +46,7 @@ func compose(severity string, code Code, text string) *pgproto3.ErrorResponse {
 		SeverityUnlocalized: severity,
 		Code:                string(code),
 		Message:             text,
-		Routine:             wire.OwnRoutine,
+		Routine:             ownRoutine,
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"html/template"
-	"regexp"
 	"strings"
 	"time"
 
@@ -30,7 +29,6 @@ var functions = template.FuncMap{
 	"incidentID":   func(i history.Incident) string { return fmt.Sprint(i.First.UnixMilli(), "-", i.PID) },
 	"facets":       facetsAsJSON,
 	"ending":       ending,
-	"sqlIn":        sqlIn,
 	"baseline":     baselineLines,
 	"chart":        drawChart,
 	"timelines":    drawTimelines,
@@ -48,11 +46,6 @@ func ending(root event.Root) string {
 	}
 	return "ROLLBACK PREPARED E'" + strings.NewReplacer(`'`, `''`, `\`, `\\`).Replace(root.GID) + "';"
 }
-
-var sqlPattern = regexp.MustCompile(`\b((?:SELECT|LOCK TABLE) .*? (?:UPDATE|SHARE|MODE))\b`)
-
-// sqlIn returns the statement that a fix proposes, or "".
-func sqlIn(fix string) string { return sqlPattern.FindString(fix) }
 
 func baselineLines(f predict.Finding) string {
 	var lines []string

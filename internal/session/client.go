@@ -77,7 +77,7 @@ func (s *Session) readClient() wait {
 		if s.migration == nil {
 			s.cancel.pending = false
 		}
-		// This comes after a message, so that each trip off the loop is owed to some progress.
+		// Handle at least one message before moving to a goroutine, so that the connection always advances.
 		if s.queue.Len() >= longPipeline && !s.call.mayBlock && s.fromClient.Buffered() > 0 {
 			return forGoroutine
 		}

@@ -19,7 +19,7 @@ func (s *Session) needsMigration(what sqltext.DDL) bool {
 }
 
 func (s *Session) ddlSetup() ddl.Setup {
-	return ddl.Setup{Conn: conn{s}, Tracker: s.tracker, Server: s.host, Reporter: s.shared.Reporter, Behaviour: s.behaviour}
+	return ddl.Setup{Conn: conn{s}, Tracker: &s.tracker, Server: s.host, Reporter: s.shared.Reporter, Behaviour: s.behaviour}
 }
 
 // migrate hands the client's next message, and the connection, to a migration.

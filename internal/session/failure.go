@@ -121,6 +121,6 @@ func (s *Session) reportBulk(bulk deadlock.Bulk) {
 		Rule:      policy.UnorderedBulk,
 		Action:    policy.Log,
 		Requested: bulk.Lock,
-		Fix:       advice.ForRule(policy.UnorderedBulk, bulk.Lock.Claim, event.Claim{}),
+		Remedy:    advice.ForRule(policy.UnorderedBulk, bulk.Lock.Claim, event.Claim{}),
 	})
 }

@@ -49,8 +49,8 @@ func (s Standing) IsSafeToCancel(look *monitor.Look) bool {
 
 // Standing may be called from any goroutine.
 func (s *Session) Standing() Standing {
-	s.party.Lock()
-	defer s.party.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	return s.standing()
 }
 
@@ -113,8 +113,8 @@ type Interruption struct {
 // BeginInterruption reports whether the statement in flight is still safe to cancel. If so, the session sends the server
 // nothing new until EndInterruption, so that it stays safe. Any goroutine may call them.
 func (s *Session) BeginInterruption(why *Interruption) bool {
-	s.party.Lock()
-	defer s.party.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if !s.standing().IsSafeToCancel(why.Look) {
 		return false
 	}

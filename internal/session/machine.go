@@ -100,16 +100,14 @@ func (s *Session) run(mayBlock bool, out *relay.Output) {
 		now := event.Now()
 		s.tracker.SetTime(now)
 		s.forgetInterruption()
-		if !s.advance() {
-			s.advance() // it only relays now
-		}
+		s.advanceOrGiveUp()
 		s.call.end()
 		s.countMemory()
 		if mayBlock {
 			now = event.Now()
 		}
 		s.updateWatch(now)
-		s.party.Unlock()
+		s.mu.Unlock()
 	}
 	s.fromClient.Keep()
 	s.fromServer.Keep()
@@ -121,15 +119,15 @@ func (s *Session) run(mayBlock bool, out *relay.Output) {
 	}
 }
 
-// enter takes the party's mutex. A call that may not block does nothing if another goroutine has that, or if slow work is owed.
+// enter takes the mutex. A call that may not block does nothing if another goroutine has that, or if slow work is owed.
 func (s *Session) enter(mayBlock bool) bool {
 	switch {
 	case mayBlock:
-		s.party.Lock()
+		s.mu.Lock()
 		if s.wait == forGoroutine {
 			s.wait = notWaiting
 		}
-	case s.wait == forGoroutine || !s.party.TryLock():
+	case s.wait == forGoroutine || !s.mu.TryLock():
 		s.wait = forGoroutine
 		return false
 	}
@@ -152,13 +150,18 @@ func (s *Session) hasSentAll() bool {
 	return s.dialogue == nil && !s.holdsMessage()
 }
 
-// advance reports false if a panic cut it short.
-func (s *Session) advance() (finished bool) {
+// advanceOrGiveUp keeps a bug in the proxy from costing the client its connection.
+func (s *Session) advanceOrGiveUp() {
 	defer func() {
-		if !finished {
-			s.giveUp(recover())
+		if cause := recover(); cause != nil {
+			s.giveUp(cause)
 		}
 	}()
+	s.advance()
+}
+
+// advance handles all that has arrived from both sides, as far as it can.
+func (s *Session) advance() {
 	if c := s.shared.Config.Load(); c != s.config {
 		s.configure(c)
 	}
@@ -169,15 +172,18 @@ func (s *Session) advance() (finished bool) {
 		s.follow()
 	}
 	if s.phase == passing {
-		s.wait = notWaiting
-		s.fromServer.Pass(&s.call.out.ToClient, wire.Endless)
-		s.fromClient.Pass(&s.call.out.ToServer, wire.Endless)
+		s.passEverything()
 	}
 	if s.shared.Draining.Load() && s.isIdle() {
 		s.sendToServer(&pgproto3.Terminate{})
 		s.end(message.Fatal(message.AdminShutdown, "terminating connection because pglockorder is shutting down"))
 	}
-	return true
+}
+
+func (s *Session) passEverything() {
+	s.wait = notWaiting
+	s.fromServer.Pass(&s.call.out.ToClient, wire.Endless)
+	s.fromClient.Pass(&s.call.out.ToServer, wire.Endless)
 }
 
 // follow handles the server's messages, then any dialogue, then the client's messages, which may start a dialogue.
@@ -209,9 +215,9 @@ func (s *Session) isIdle() bool {
 
 // unlocked runs work that blocks, or that looks at other sessions.
 func (s *Session) unlocked(work func()) {
-	s.party.Unlock()
+	s.mu.Unlock()
 	defer func() {
-		s.party.Lock()
+		s.mu.Lock()
 		s.tracker.SetTime(event.Now())
 		s.noticeCancel(s.fromClient.Buffered() > 0)
 	}()
@@ -249,11 +255,12 @@ func (s *Session) notePanic(cause any) {
 func (s *Session) giveUp(cause any) {
 	s.notePanic(cause)
 	s.planner.endMakingWay()
-	*s.tracker = track.New(s.tracker.Client, &s.observer)
+	s.tracker = track.New(s.tracker.Client, &s.observer)
 	s.call.scratch = nil
 	s.wait = notWaiting
 	if s.phase == following && s.dialogue == nil {
 		s.phase = passing
+		s.passEverything()
 		return
 	}
 	// The login is not yet checked, or the server owes replies that the client never asked for.

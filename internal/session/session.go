@@ -8,12 +8,12 @@ package session
 import (
 	"cmp"
 	"net"
+	"sync"
 	"time"
 
 	"pglockorder/config"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/ddl"
-	"pglockorder/internal/deadlock"
 	"pglockorder/internal/dialogue"
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
@@ -60,13 +60,15 @@ const (
 	forBytes          // more must arrive from the client
 )
 
-// A Session is the state machine of one connection. Its driver makes one call at a time, so only what other
-// goroutines can reach is guarded: the party by its mutex, and the cancel requests by being atomic.
+// A Session is the state machine of one connection. Its driver makes one call at a time, and holds the session's
+// mutex during each, since the lock monitor and other sessions look at it too (inspect.go, interrupt.go).
 type Session struct {
-	shared  *Shared
-	host    Host
-	party   deadlock.Party
-	tracker *track.Tracker // the party's
+	shared     *Shared
+	host       Host
+	clientHost string
+
+	mu      sync.Mutex // guards all that follows, but for what is atomic
+	tracker track.Tracker
 	wake    func()
 	call    call
 
@@ -113,28 +115,23 @@ func New(shared *Shared, host Host, parameters map[string]string, greeting []byt
 	s.observer.session = s
 	s.prepared.shared = shared
 	s.memory.account.Budget = &shared.Budget
-	s.party.Tracker = track.New(client, &s.observer)
+	s.tracker = track.New(client, &s.observer)
 	if setsLockTimeout(parameters) {
-		s.party.Tracker.LoginLockTimeout = track.Chosen
+		s.tracker.LoginLockTimeout = track.Chosen
 	}
-	s.party.Host, _, _ = net.SplitHostPort(login.Address) // it is a TCP address
-	s.party.Parsing = s.parsing
-	s.tracker = &s.party.Tracker
+	s.clientHost, _, _ = net.SplitHostPort(login.Address) // it is a TCP address
 	s.fromServer.Feed(greeting)
 	s.fromServer.Keep()
 	return s
 }
-
-// Party returns what other connections may know of this one.
-func (s *Session) Party() *deadlock.Party { return &s.party }
 
 // Wake may be called from any goroutine, to have the session look at the time and at Shared.Draining.
 func (s *Session) Wake() { s.wake() }
 
 // Tidy may be called from any goroutine, about once a second. It passes over a session that is busy.
 func (s *Session) Tidy() {
-	if s.party.TryLock() {
-		defer s.party.Unlock()
+	if s.mu.TryLock() {
+		defer s.mu.Unlock()
 		s.tracker.SetTime(event.Now())
 		s.tracker.Tidy()
 	}
@@ -163,8 +160,8 @@ func (s *Session) Close() {
 }
 
 func (s *Session) finish() {
-	s.party.Lock()
-	defer s.party.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.phase = ended
 	s.login.stopTimer()
 	if s.dialogue != nil {
@@ -174,10 +171,10 @@ func (s *Session) finish() {
 	s.tracker.Close()
 }
 
-// free lets go of memory. The party may be kept to explain a deadlock, and with it the session.
+// free lets go of memory. The session itself is kept a little longer, since its ledgers may yet explain a deadlock.
 func (s *Session) free() {
-	s.party.Lock()
-	defer s.party.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.memory.account.Set(0)
 	s.planner.endMakingWay()
 	s.fromClient = wire.Reader{}

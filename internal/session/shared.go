@@ -33,7 +33,7 @@ type Shared struct {
 	sources sources
 }
 
-// A Host is the proxy, as one session sees it. The session holds its party's mutex during none of these calls.
+// A Host is the proxy, as one session sees it. The session holds its mutex during none of these calls.
 type Host interface {
 	// Started comes first and Left last. Admitted comes between them, unless the login fails.
 	Started(*Session)

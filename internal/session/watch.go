@@ -5,7 +5,6 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/monitor"
-	"pglockorder/wire"
 )
 
 // Watch returns what the lock monitor knows of the session.
@@ -36,15 +35,4 @@ func soonerOf(a, b time.Duration) time.Duration {
 		return a + b
 	}
 	return min(a, b)
-}
-
-// parsing implements Party.Parsing.
-func (s *Session) parsing() []byte {
-	if s.queue.Len() == 0 || s.prepared.latest == nil {
-		return nil
-	}
-	if kind := s.queue.Head().Kind; kind != wire.Parse && kind != wire.Bind {
-		return nil
-	}
-	return s.prepared.latest.text
 }

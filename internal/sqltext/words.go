@@ -2,7 +2,6 @@ package sqltext
 
 import (
 	"bytes"
-	"slices"
 	"strings"
 )
 
@@ -94,27 +93,4 @@ func Names(list string, sep byte) []string {
 func ShapeText(shape []byte) string {
 	shape = bytes.TrimSpace(shape[:min(len(shape), MaxShown)])
 	return strings.NewReplacer("\x00", "?", " . ", ".", " , ", ", ", "( ", "(", " )", ")", " :: ", "::").Replace(string(shape))
-}
-
-// reserved holds the keywords that PostgreSQL does not take as the name of a table or column.
-const reserved = ` all analyse analyze and any array as asc asymmetric authorization binary both case cast check collate
- collation column concurrently constraint create cross current_catalog current_date current_role current_schema current_time
- current_timestamp current_user default deferrable desc distinct do else end except false fetch for foreign freeze from full
- grant group having ilike in initially inner intersect into is isnull join lateral leading left like limit localtime
- localtimestamp natural not notnull null offset on only or order outer overlaps placing primary references returning right
- select session_user similar some symmetric system_user table tablesample then to trailing true union unique user using
- variadic verbose when where window with`
-
-var reservedWords = strings.Fields(reserved)
-
-// Identifier spells a name for people to paste into SQL: in quotes only if it needs them.
-func Identifier(name string) string {
-	plain := name != "" && class[name[0]]&isLetter != 0 && !slices.Contains(reservedWords, name)
-	for _, c := range []byte(name) {
-		plain = plain && class[c]&isNamePart != 0 && lower[c] == c
-	}
-	if plain {
-		return name
-	}
-	return QuoteName(name)
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"pglockorder/internal/keyvalue"
-	"pglockorder/internal/need"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -22,7 +21,7 @@ type Bound struct {
 	Text []byte
 
 	Requests []lock.Request
-	Hints    []need.Hint // one for each request
+	Hints    []lock.Hint // one for each request
 	// Unlocks are session advisory locks given up. One that is not Named may be any or all of them.
 	Unlocks []lock.Request
 	// Settings are its calls of set_config.
@@ -42,7 +41,7 @@ type Binder struct {
 
 	args      *Args
 	constants []constant
-	hint      need.Hint // of the request being bound
+	hint      lock.Hint // of the request being bound
 	cells     []byte    // encoded columns
 	spans     []span    // into cells; empty for NULL
 	keys      []byte
@@ -84,13 +83,13 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 		last := len(bound.Requests)
 		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
 		r := &bound.Requests[last]
-		b.hint = need.Hint{Source: &p.Source, Several: t.several}
+		b.hint = lock.Hint{StatementFacts: &p.Source, Several: t.several}
 		if !b.bind(t, r) {
 			bound.Requests = bound.Requests[:last]
 			continue
 		}
 		bound.Hints = append(bound.Hints, b.hint)
-		if !r.Named && !r.Mode.OnTable() && need.TraitsOf(r.Origin).Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
+		if !r.Named && !r.Mode.OnTable() && r.Origin.Traits().Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
 			bound.Blind = true
 		}
 	}
@@ -108,7 +107,7 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 
 // bind fills in a request, and reports whether it is made at all.
 func (b *Binder) bind(t *target, r *lock.Request) bool {
-	if b.args.NoForeignKeys && (need.TraitsOf(t.Origin).ByForeignKey || t.byOrigin) || b.underNewParent(t) {
+	if b.args.NoForeignKeys && (t.Origin.Traits().ByForeignKey || t.byOrigin) || b.underNewParent(t) {
 		return false
 	}
 	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
@@ -155,7 +154,7 @@ func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
 		return t.Origin != lock.Insert
 	case t.unlessSame && t.Origin == lock.ForeignKey:
 		r.Rewritten = r.Rewritten && !surely
-	case surely && need.TraitsOf(t.Origin).Target:
+	case surely && t.Origin.Traits().Target:
 		// What is added to a key may be 0.
 		shifted := slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
 		r.MayRekey = shifted && r.Mode < lock.ForUpdate
@@ -248,6 +247,6 @@ func (b *Binder) noteEquality(e equality, hashed lock.Equality) {
 	isKind := e.typ.Kind == keyvalue.Text || e.typ.Kind == keyvalue.Enum || e.typ.Kind == keyvalue.Boolean
 	if isKind && !hashed.Many && b.hint.Condition == 0 {
 		// This hash is stored, so it cannot be the seeded one.
-		b.hint.Condition = need.Condition(e.index+1)<<16 | need.Condition(uint16(crc32.ChecksumIEEE(b.cells)))
+		b.hint.Condition = lock.Condition(e.index+1)<<16 | lock.Condition(uint16(crc32.ChecksumIEEE(b.cells)))
 	}
 }

@@ -9,7 +9,6 @@ import (
 	pg "github.com/pganalyze/pg_query_go/v5"
 
 	"pglockorder/internal/event"
-	"pglockorder/internal/need"
 	"pglockorder/internal/plpgsql"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
@@ -232,7 +231,7 @@ func (p *planner) placeInBody(targets []*target) {
 			continue
 		}
 		t.Via = &sure
-		found := need.TraitsOf(t.Origin).Target && t.Proof != lock.Granted
+		found := t.Origin.Traits().Target && t.Proof != lock.Granted
 		if t.Doubtful || t.NoWait || found && !t.Exact {
 			t.Via = &unsure
 		}

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"pglockorder/internal/plpgsql"
-	"pglockorder/internal/site"
+	"pglockorder/policy/lock"
 )
 
 // endsOfWaits are the conditions by which a wait for a lock can end: by name and by SQLSTATE, and with their classes.
@@ -18,7 +18,7 @@ var endsOfWaits = []string{
 }
 
 // perhaps plans statements that may not run, and reports whether they end in a RETURN if they do.
-func (p *planner) perhaps(list []plpgsql.Statement, branches ...site.Branch) (returns bool) {
+func (p *planner) perhaps(list []plpgsql.Statement, branches ...lock.Branch) (returns bool) {
 	f := p.frame
 	before, left := *f, p.leaves
 	p.leaves = false
@@ -52,7 +52,7 @@ func (p *planner) block(s *plpgsql.Statement) (returns bool) {
 	}
 	// A statement that succeeds has met no error here.
 	p.choices++
-	failed, succeeded := site.Branch{Choice: p.choices, Arms: 1}, site.Branch{Choice: p.choices, Arms: 2}
+	failed, succeeded := lock.Branch{Choice: p.choices, Arms: 1}, lock.Branch{Choice: p.choices, Arms: 2}
 	for _, handler := range s.Handlers {
 		p.perhaps(handler.Body, failed)
 	}
@@ -112,12 +112,12 @@ func (p *planner) test(arm plpgsql.Arm, mayBeSkipped bool) truth {
 func (p *planner) either(arms []plpgsql.Arm) (returns bool) {
 	const lastBit = 63
 	p.choices++
-	rest := site.Branch{Choice: p.choices}
+	rest := lock.Branch{Choice: p.choices}
 	endsWithLocks := false
 	for i, arm := range arms {
 		bit := uint64(1) << min(i, lastBit)
 		before := len(p.plan.targets)
-		if p.perhaps(arm.Body, site.Branch{Choice: rest.Choice, Arms: bit}) {
+		if p.perhaps(arm.Body, lock.Branch{Choice: rest.Choice, Arms: bit}) {
 			endsWithLocks = endsWithLocks || len(p.plan.targets) > before
 		} else {
 			rest.Arms |= bit
@@ -139,10 +139,10 @@ func (p *planner) release() {
 		if t.untilUnlock && t.Via != nil {
 			p.choices++
 			held := *t.Via
-			held.AddBranches(site.Branch{Choice: p.choices, Arms: 1})
+			held.AddBranches(lock.Branch{Choice: p.choices, Arms: 1})
 			t.Via = &held
 			t.untilUnlock = false
-			p.released = append(p.released, site.Branch{Choice: p.choices, Arms: 2})
+			p.released = append(p.released, lock.Branch{Choice: p.choices, Arms: 2})
 			return
 		}
 	}

@@ -57,7 +57,8 @@ func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool)
 	p.locksRows = true
 	t := &target{limit: computed, all: rest == "unlock_all", Claim: lock.Claim{
 		Table: p.advisory(), Mode: lock.AdvisoryExclusive, Origin: lock.Advisory, Proof: lock.Granted,
-		Session: !strings.HasPrefix(rest, "xact_"), NoWait: tries, Exact: !sc.conditional, Plain: true,
+		Timing: lock.Timing{Session: !strings.HasPrefix(rest, "xact_"), NoWait: tries},
+		Reach:  lock.Reach{Exact: !sc.conditional},
 	}}
 	if strings.HasSuffix(rest, "_shared") {
 		t.Mode = lock.AdvisoryShared

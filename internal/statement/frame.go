@@ -9,7 +9,7 @@ import (
 
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/plpgsql"
-	"pglockorder/internal/site"
+	"pglockorder/policy/lock"
 )
 
 // A frame is the run of one body within a plan. The client's own statement has none.
@@ -17,7 +17,7 @@ type frame struct {
 	caller  *frame
 	routine uint32 // 0 for a DO block
 	body    *plpgsql.Body
-	site    site.Site // of the statement being planned
+	site    lock.BodySite // of the statement being planned
 
 	// variables has what is known of parameters, of NEW and OLD as "new.id", and of the variables that only copy those.
 	variables map[string]term

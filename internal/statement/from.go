@@ -165,7 +165,6 @@ func (p *planner) relationItem(t *table, event catalog.Events, name *pg.RangeVar
 	}
 	if t.IsTable() {
 		s.table = t.root
-		s.plain = t == t.root && !t.RowSecurity && !t.Rules && (name.Inh || t.Kind == catalog.PlainTable)
 		it.scans = []*scan{s}
 		it.rowID = s
 	}
@@ -212,11 +211,7 @@ func (p *planner) view(t *table) *query {
 	sub := p.query(node, &scope{conditional: true})
 	p.slotAt = slotAt
 	p.frame = frame
-	filtered := node.GetSelectStmt().WhereClause != nil
-	for _, s := range sub.scans {
-		s.plain = s.plain && !filtered
-	}
-	sub.facts.inexact = sub.facts.inexact || filtered
+	sub.facts.inexact = sub.facts.inexact || node.GetSelectStmt().WhereClause != nil
 	for i := range min(len(sub.outputs), len(t.Columns)) {
 		sub.outputs[i].name = t.Columns[i].Name
 	}

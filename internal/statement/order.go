@@ -110,7 +110,6 @@ func (r *resolver) advisory() *lock.Table {
 			r.rank(t, i)
 		}
 	}
-	t.Turn = uint32(t.Rank)
 	return t
 }
 

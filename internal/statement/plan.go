@@ -6,8 +6,6 @@ import (
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
 	"pglockorder/internal/keyvalue"
-	"pglockorder/internal/need"
-	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -48,7 +46,7 @@ type Plan struct {
 	effects
 	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
 
-	Source need.Source
+	Source lock.StatementFacts
 
 	constants []constant
 	targets   []*target
@@ -149,12 +147,12 @@ type target struct {
 	onChange       bool // it is taken only if a change is visible
 	unlessSame     bool // it is not taken if no change is possible
 	deferrable     bool
-	several        bool        // see need.Hint
-	byOrigin       bool        // a trigger takes it that does not fire under session_replication_role = replica
-	strengthenedBy *site.Site  // a trigger makes it FOR UPDATE
-	expression     *expression // of a computed advisory key
-	untilUnlock    bool        // a session lock that the plan has not given up yet
-	all            bool        // pg_advisory_unlock_all
+	several        bool           // see lock.Hint
+	byOrigin       bool           // a trigger takes it that does not fire under session_replication_role = replica
+	strengthenedBy *lock.BodySite // a trigger makes it FOR UPDATE
+	expression     *expression    // of a computed advisory key
+	untilUnlock    bool           // a session lock that the plan has not given up yet
+	all            bool           // pg_advisory_unlock_all
 }
 
 // isPerRow reports whether a trigger takes the lock once for each row, with a key from that row.

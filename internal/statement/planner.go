@@ -10,7 +10,6 @@ import (
 
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/plpgsql"
-	"pglockorder/internal/site"
 	"pglockorder/internal/sqltext"
 	"pglockorder/policy/lock"
 )
@@ -41,7 +40,7 @@ type planner struct {
 	outlines                  map[string]*plpgsql.Body // by their source
 	bodyStatements, bodySteps int
 	bodyChanges               []*catalog.Changes // of the DDL that bodies surely run
-	released                  []site.Branch      // see release
+	released                  []lock.Branch      // see release
 	changedPath               *string            // the search_path that a body has set; empty if that is not known
 	exits                     int
 	choices                   int
@@ -82,6 +81,8 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 	plan.Gap = ""
 	plan.Analysed = true
 	plan.Source.Gist = st.Gist()
+	plan.Source.DiscardsTables = node.GetTruncateStmt() != nil || node.GetDropStmt().GetRemoveType() == pg.ObjectType_OBJECT_TABLE
+	plan.Source.EmptiesTable = deletesAllRows(node.GetDeleteStmt())
 	plan.Hidden = false
 	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt, outlines: map[string]*plpgsql.Body{}}
 	p.statement(node)
@@ -98,6 +99,10 @@ func build(plan *Plan, st *sqltext.Statement, s *Schema, path *Path) {
 		plan.DDL.Changes = true
 		plan.Changes = changes.With(plan.Changes)
 	}
+}
+
+func deletesAllRows(d *pg.DeleteStmt) bool {
+	return d != nil && d.WhereClause == nil && d.UsingClause == nil && d.WithClause == nil
 }
 
 // dropLocks leaves a plan that lacks some definitions with only what the statement does to its session.

@@ -10,7 +10,7 @@ import (
 
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
-	"pglockorder/internal/site"
+	"pglockorder/policy/lock"
 )
 
 // routinesNamed returns those that a call may mean, or none if it is of one in C.
@@ -90,7 +90,7 @@ func (p *planner) callRoutines(routines []*catalog.Routine, call *pg.FuncCall, s
 		f.site.May = f.site.May || r.Strict || sc.conditional || len(sc.items) > 0
 		if len(routines) > 1 {
 			f.doubt()
-			f.site.AddBranches(site.Branch{Choice: overloads, Arms: 1 << min(n, 63)})
+			f.site.AddBranches(lock.Branch{Choice: overloads, Arms: 1 << min(n, 63)})
 		}
 		for i, arg := range call.Args {
 			at := placeOf(r, arg, i)

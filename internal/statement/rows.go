@@ -9,7 +9,6 @@ import (
 // lockScan adds the target for the rows that a query takes from one of its tables.
 func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin) *target {
 	t := p.claim(s.table, mode, origin)
-	t.Plain = s.plain
 	t.limit = q.limit
 	t.truths = q.facts.truths
 	t.Single = q.firstRow || q.single(s)

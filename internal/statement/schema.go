@@ -33,29 +33,12 @@ func NewSchema(c *catalog.Catalog, entries []config.OrderEntry, edition uint32, 
 // maxHistory bounds the tables, and the types, that a History remembers. Past it they are forgotten.
 const maxHistory = 100_000
 
-// firstUnlistedTurn puts the tables that are not listed after all that are.
-const firstUnlistedTurn = 1 << 20
-
 // History is what planning has learned of a database. It outlives the database's schemas, so that they agree.
 type History struct {
 	mu sync.RWMutex
-	// turns orders the tables that are not listed by when they were first used, which makes most transactions rise.
-	turns map[uint32]uint32
 	// The kinds of the users' types that plans have met. A parameter's type matters only if a key has it too.
 	kindByOID  map[uint32]keyvalue.Kind
 	kindByName map[string]keyvalue.Kind
-}
-
-func (h *History) turnOf(table uint32) uint32 {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.turns == nil || len(h.turns) > maxHistory {
-		h.turns = map[uint32]uint32{}
-	}
-	if h.turns[table] == 0 {
-		h.turns[table] = firstUnlistedTurn + uint32(len(h.turns))
-	}
-	return h.turns[table]
 }
 
 var builtinByOID, builtinByName = keyvalue.Builtins()

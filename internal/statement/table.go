@@ -56,10 +56,6 @@ func (r *resolver) table(oid uint32) *table {
 		r.place(t)
 		t.addUniqueKeys()
 	}
-	t.lock.Turn = uint32(t.lock.Rank)
-	if t.lock.Rank == 0 {
-		t.lock.Turn = r.schema.history.turnOf(oid)
-	}
 	r.tables[oid] = t
 	return t
 }

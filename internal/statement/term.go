@@ -13,7 +13,6 @@ import (
 type scan struct {
 	table    *table  // the root table; nil for a list of values, or an unknown relation
 	values   *factor // what a list of values holds
-	plain    bool
 	locked   *target
 	limit    source // of the subquery that it is in
 	assigned []int  // columns whose values in RETURNING are new

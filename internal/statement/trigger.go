@@ -10,7 +10,6 @@ import (
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/keyvalue"
 	"pglockorder/internal/plpgsql"
-	"pglockorder/internal/site"
 	"pglockorder/policy/lock"
 )
 
@@ -215,6 +214,6 @@ func (w *write) strengthen(t *target) {
 	isSet := func(c int) bool { return slices.Contains(w.columns, w.table.Columns[c].Name) }
 	setsKey := func(k *key) bool { return k.lock.Unique && slices.ContainsFunc(k.columns, isSet) }
 	if trigger != nil && !trigger.Conditional && t.Mode < lock.ForUpdate && slices.ContainsFunc(w.table.keys, setsKey) {
-		t.strengthenedBy = &site.Site{Trigger: trigger.Name, Strengthens: true}
+		t.strengthenedBy = &lock.BodySite{Trigger: trigger.Name, Strengthens: true}
 	}
 }

@@ -5,7 +5,6 @@ import (
 
 	"pglockorder/internal/advice"
 	"pglockorder/internal/event"
-	"pglockorder/internal/need"
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
 	"pglockorder/policy"
@@ -48,7 +47,7 @@ func (t *Tracker) Judge(b *statement.Bound, v *Verdict) {
 		return
 	}
 	requests := b.Requests
-	for len(requests) > 0 && !need.IsJudged(&requests[len(requests)-1].Claim) {
+	for len(requests) > 0 && !requests[len(requests)-1].IsJudged() {
 		requests = requests[:len(requests)-1]
 	}
 	if len(requests) == 0 {
@@ -151,9 +150,9 @@ func (t *Tracker) violation(found *policy.Violation, asking event.Statement) *ev
 		held = event.ClaimOf(found.Held.Claim)
 		v.Held = new(t.View.Lock(held, found.Held.Value, holder))
 	}
-	v.Fix = advice.ForRule(v.Rule, v.Requested.Claim, held)
+	v.Remedy = advice.ForRule(v.Rule, v.Requested.Claim, held)
 	if v.Rule == policy.TableOrder && v.Held.Statement == asking {
-		v.Fix = advice.ForOneStatement(v.Requested.Claim, held)
+		v.Remedy = advice.ForOneStatement(v.Requested.Claim, held)
 	}
 	if found.Strengthens {
 		v.Fix = advice.Strengthened + v.Fix

@@ -7,7 +7,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/event"
-	"pglockorder/internal/site"
+	"pglockorder/internal/redact"
 	"pglockorder/policy/lock"
 )
 
@@ -72,7 +72,7 @@ func (txn *transaction) traits() []string {
 
 // printLedger lists each lock under the first statement that took it.
 func printLedger(out *strings.Builder, l *lock.Ledger) {
-	view := event.View{Values: config.AllValues}
+	view := redact.View{Values: config.AllValues}
 	byStatement := make([][]lock.Lock, l.Statements())
 	for i := range l.Len() {
 		byStatement[l.At(i).Statement] = append(byStatement[l.At(i).Statement], l.At(i))
@@ -99,7 +99,7 @@ func printLedger(out *strings.Builder, l *lock.Ledger) {
 	}
 }
 
-func printSite(via *site.Site) string {
+func printSite(via *lock.BodySite) string {
 	switch {
 	case via == nil:
 		return ""

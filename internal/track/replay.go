@@ -1,7 +1,6 @@
 package track
 
 import (
-	"pglockorder/internal/site"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -13,7 +12,7 @@ type replay struct {
 	requests []lock.Request
 	marks    [2]lock.Mark // just after the statement was opened
 	added    int          // requests before this one are on the ledgers, but for those that context excludes
-	context  *site.Site
+	context  *lock.BodySite
 }
 
 func newReplay(held policy.Held, requests []lock.Request) replay {
@@ -25,7 +24,7 @@ func (p *replay) addAll() { p.addBefore(len(p.requests)) }
 
 // addBefore puts on the ledgers the requests that can precede request i, and takes off those that cannot.
 func (p *replay) addBefore(i int) {
-	var context *site.Site
+	var context *lock.BodySite
 	if i < len(p.requests) {
 		context = p.requests[i].Via
 	}

@@ -6,7 +6,6 @@ import (
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
-	"pglockorder/internal/need"
 	"pglockorder/internal/sqltext"
 	"pglockorder/internal/statement"
 	"pglockorder/policy/lock"
@@ -205,7 +204,7 @@ func (t *Tracker) SentUnexecuted(plan *statement.Plan, text []byte, step *Step) 
 	in := t.join(step).scope
 	step.ref = in.Open(t.source(&statement.Bound{Plan: plan, Text: text}, in.statements+1))
 	for part := 0; plan.Claim(part) != nil; part++ {
-		if c := plan.Claim(part); need.TraitsOf(c.Origin).AtParse && !c.Via.InBody() {
+		if c := plan.Claim(part); c.Origin.Traits().AtParse && !c.Via.InBody() {
 			in.Add(&lock.Request{Claim: lock.Claim{Table: c.Table, Mode: c.TableMode(), Origin: lock.Read, Proof: lock.Granted}})
 		}
 	}

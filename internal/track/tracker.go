@@ -18,6 +18,7 @@ import (
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/catalog"
 	"pglockorder/internal/event"
+	"pglockorder/internal/redact"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -50,7 +51,7 @@ type Observer interface {
 // A Tracker follows one connection. It is not safe for concurrent use.
 type Tracker struct {
 	Client event.Client
-	View   event.View
+	View   redact.View
 	Rules  Rules
 	// LoginLockTimeout says where the lock_timeout that the session began with has come from.
 	LoginLockTimeout Provenance

@@ -6,12 +6,12 @@ import (
 )
 
 // The index finds a row's entries, the newest first. It lists only those that say something new of their row, so that
-// asking about it costs the same after ten thousand statements on it as after one. Entries are twins if they are the
+// asking about it costs the same after ten thousand statements on it as after one. Entries are duplicates if they are the
 // same lock on the same row, asked for in the same way.
 
-// maxPendingTwins bounds the pending twins that are listed: the oldest few, which name the holder, and the newest,
-// which is the last to be settled.
-const maxPendingTwins = 8
+// maxPendingDuplicates bounds the duplicates that are listed while their statements are unanswered. The oldest few are kept, since
+// the first of them to succeed is the holder. So is the newest, since the lock is pending until that one has its answer.
+const maxPendingDuplicates = 8
 
 var seed = maphash.MakeSeed()
 
@@ -70,7 +70,7 @@ func (l *Ledger) grow() {
 	}
 }
 
-func (l *Ledger) areTwins(i, j int32) bool {
+func (l *Ledger) areDuplicates(i, j int32) bool {
 	a, b := &l.entries[i], &l.entries[j]
 	if a.hash != b.hash || string(l.values[a.start:a.end]) != string(l.values[b.start:b.end]) {
 		return false
@@ -84,12 +84,12 @@ func (l *Ledger) areTwins(i, j int32) bool {
 func (l *Ledger) thinOut(i int32) {
 	newest, count := int32(none), 0
 	for at := *l.bucket(l.entries[i].hash) - 1; at != none; at = l.entries[at].next {
-		if l.entries[at].state == Pending && l.areTwins(at, i) {
+		if l.entries[at].state == Pending && l.areDuplicates(at, i) {
 			newest = max(newest, at)
 			count++
 		}
 	}
-	if count >= maxPendingTwins {
+	if count >= maxPendingDuplicates {
 		l.unlink(newest)
 		l.claims[l.entries[newest].claim].crowded = true
 	}
@@ -106,24 +106,24 @@ func (l *Ledger) review(i int32) {
 		l.unlink(i)
 		return
 	}
-	twin := l.earlierTwin(i)
+	duplicate := l.earlierTwin(i)
 	switch {
-	case twin != none && c.Session && l.entries[twin].extra < math.MaxUint16:
-		l.entries[twin].extra++
+	case duplicate != none && c.Session && l.entries[duplicate].extra < math.MaxUint16:
+		l.entries[duplicate].extra++
 		e.state = Released
 		l.unlink(i)
-	case twin != none && !c.Session:
+	case duplicate != none && !c.Session:
 		l.unlink(i)
 	case !e.listed:
 		l.link(i)
 	}
 }
 
-// earlierTwin returns a listed twin that says all that entry i does, or none.
+// earlierTwin returns a listed duplicate that says all that entry i does, or none.
 func (l *Ledger) earlierTwin(i int32) int32 {
 	e := &l.entries[i]
 	for at := *l.bucket(e.hash) - 1; at != none; at = l.entries[at].next {
-		if state := l.entries[at].state; at < i && (state == e.state || state == Held) && l.areTwins(at, i) {
+		if state := l.entries[at].state; at < i && (state == e.state || state == Held) && l.areDuplicates(at, i) {
 			return at
 		}
 	}

@@ -15,7 +15,7 @@ func TestRepeatsKeepTheIndexShort(t *testing.T) {
 		"all match":    {Claim{Mode: ForUpdate, Origin: Select}, func(int) int64 { return 1 }, true},
 		"one matches":  {Claim{Mode: ForUpdate, Origin: Update}, func(i int) int64 { return int64(max(0, 1-(i-500)*(i-500))) }, true},
 		"unconfirmed":  {Claim{Mode: ForKeyShare, Origin: ForeignKey, Proof: Unknown}, func(int) int64 { return 1 }, true},
-		"session lock": {Claim{Mode: AdvisoryExclusive, Origin: Advisory, Proof: Granted, Session: true}, func(int) int64 { return 1 }, true},
+		"session lock": {Claim{Mode: AdvisoryExclusive, Origin: Advisory, Proof: Granted, Timing: Timing{Session: true}}, func(int) int64 { return 1 }, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var l Ledger
@@ -26,7 +26,7 @@ func TestRepeatsKeepTheIndexShort(t *testing.T) {
 				for i := l.first(table, key, row); i != none; i = l.entries[i].next {
 					listed++
 				}
-				if listed > maxPendingTwins+1 {
+				if listed > maxPendingDuplicates+1 {
 					t.Fatalf("the row has %d entries in the index", listed)
 				}
 			}

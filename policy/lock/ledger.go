@@ -48,16 +48,15 @@ type statementRecord struct {
 
 type claimRecord struct {
 	Claim
-	statement   int32
-	first, end  int32 // its entries, apart from learned ones
-	asked       int32 // rows named, held ones included
-	learned     int32
-	named       bool
-	alias       bool // its entries were learned for rows named by another key
-	aliased     bool // the result named its rows by the table's own key too
-	crowded     bool // some of its entries left the index while pending, so Learn may have missed them
-	afterHidden bool
-	filter      Filter
+	statement  int32
+	first, end int32 // its entries, apart from learned ones
+	asked      int32 // rows named, held ones included
+	learned    int32
+	named      bool
+	alias      bool // its entries were learned for rows named by another key
+	aliased    bool // the result named its rows by the table's own key too
+	crowded    bool // some of its entries left the index while pending, so Learn may have missed them
+	filter     Filter
 }
 
 type entry struct {
@@ -85,15 +84,11 @@ type Ledger struct {
 	maxima     []maximum
 	searches   []int32 // entries that stand for rows without a name
 	serial     uint32
-	hidden     bool
 	full       bool
 }
 
 // Full reports whether a limit was reached, after which the ledger no longer knows what is held.
 func (l *Ledger) Full() bool { return l.full }
-
-// Hidden reports whether a statement may have taken locks that cannot be seen.
-func (l *Ledger) Hidden() bool { return l.hidden || l.full }
 
 // Len is the number of locks recorded.
 func (l *Ledger) Len() int { return len(l.entries) }
@@ -151,7 +146,7 @@ func (l *Ledger) Add(r *Request) {
 	c := int32(len(l.claims))
 	l.claims = append(l.claims, claimRecord{
 		Claim: r.Claim, statement: int32(len(l.statements) - 1), first: int32(len(l.entries)),
-		asked: int32(len(r.Rows)), named: r.Named, afterHidden: l.hidden,
+		asked: int32(len(r.Rows)), named: r.Named,
 	})
 	state := Pending
 	if r.Deferred {
@@ -244,6 +239,5 @@ func (l *Ledger) Reset() {
 	l.groups = l.groups[:0]
 	l.maxima = l.maxima[:0]
 	l.searches = l.searches[:0]
-	l.hidden = false
 	l.full = false
 }

@@ -129,7 +129,7 @@ func (l *Ledger) offer(g int, class Class, i int32) {
 		} else if class <= asNamed {
 			order = cmp.Compare(l.claims[e.claim].Mode, l.claims[old.claim].Mode)
 		}
-		// An equal that is still pending may yet come to nothing, so it gets a stand-in.
+		// The current maximum may still fail. Keep this equal entry so that it can take over.
 		if order < 0 || order == 0 && old.state != Pending {
 			return
 		}

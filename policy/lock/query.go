@@ -199,30 +199,6 @@ func (l *Ledger) MayHoldByAnotherName(r *Request) bool {
 	}).Exists()
 }
 
-// SurelyBlocks returns the first confirmed lock, on a row that others can see, for which a request
-// in mode must wait.
-//
-// Deprecated: guard asks the server instead.
-func (l *Ledger) SurelyBlocks(t *Table, k *Key, row Value, mode Mode) Lock {
-	found := int32(none)
-	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
-		e := &l.entries[i]
-		c := &l.claims[e.claim]
-		if (c.Origin == Insert || c.Origin == Upsert) && e.state != Missed {
-			found = none // only what was locked before this can have existed before
-			continue
-		}
-		diverted := c.Origin == ForeignKey && l.statements[c.statement].Hidden // a trigger may have changed or dropped the child
-		if e.state == Held && c.SureMode().Conflicts(mode) && (!c.afterHidden || t.IsAdvisory()) && !diverted {
-			found = i
-		}
-	}
-	if g := l.findGroup(t, k.ID); found != none && g != none && l.top(&l.groups[g], createdUnseen) != none {
-		return Lock{}
-	}
-	return l.lockAt(found)
-}
-
 // HoldsUpOthers returns the first lock that can make other transactions' reads or writes wait.
 func (l *Ledger) HoldsUpOthers() Lock {
 	for i := range l.entries {
@@ -231,29 +207,4 @@ func (l *Ledger) HoldsUpOthers() Lock {
 		}
 	}
 	return Lock{}
-}
-
-// Advances reports whether a row comes after every named row that is held, in one order over all
-// tables and keys. A cycle needs a party whose request does not advance.
-//
-// Deprecated: guard asks the server instead.
-func (l *Ledger) Advances(t *Table, k *Key, row Value) bool {
-	for i := range l.groups {
-		g := &l.groups[i]
-		switch {
-		case g.table.ID != t.ID:
-			if g.table.Turn >= t.Turn {
-				return false
-			}
-		case g.key > k.ID:
-			return false
-		case g.key == k.ID:
-			for _, class := range [...]Class{InOrder, Pinned} {
-				if top := l.lockAt(l.top(g, class)); top.Exists() && !top.Value.Before(row) {
-					return false
-				}
-			}
-		}
-	}
-	return true
 }

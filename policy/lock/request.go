@@ -1,49 +1,5 @@
 package lock
 
-import (
-	"fmt"
-	"slices"
-
-	"pglockorder/internal/site"
-)
-
-// Origin says what makes a statement take a lock.
-type Origin uint8
-
-// The origins. Those up to LockTable are checked for order and count as held for it.
-const (
-	Select     Origin = iota // SELECT ... FOR
-	Update                   // UPDATE, or MERGE that only matches
-	Delete                   // DELETE
-	Upsert                   // a row that is either locked or created
-	Advisory                 // pg_advisory_*
-	LockTable                // LOCK TABLE
-	Insert                   // a new row, or a new value of a unique key
-	ForeignKey               // KEY SHARE on a parent row
-	Recheck                  // the same, taken again when a child is written twice
-	Cascade                  // rows that a foreign key's action reaches
-	Read                     // the table lock of a plain read
-	DDL                      // the table lock of DDL or TRUNCATE
-)
-
-var originNames = [...]string{
-	"select", "update", "delete", "upsert", "advisory", "lock table",
-	"insert", "foreign key", "recheck", "cascade", "read", "ddl",
-}
-
-// MarshalText gives the origin's name.
-func (o Origin) MarshalText() ([]byte, error) { return []byte(originNames[o]), nil }
-
-// UnmarshalText reads a name that MarshalText wrote.
-func (o *Origin) UnmarshalText(text []byte) error {
-	i := slices.Index(originNames[:], string(text))
-	if i < 0 {
-		return fmt.Errorf("unknown lock origin %q", text)
-	}
-	*o = Origin(i)
-	return nil
-}
-
 // Sequence says in what order one statement locks its rows.
 type Sequence uint8
 
@@ -70,25 +26,42 @@ const (
 
 // A Claim describes the locks that one statement asks for in one table.
 type Claim struct {
-	Table     *Table
-	Key       *Key // the key that names the rows, or that results will name them by; may be nil
-	Mode      Mode
-	Origin    Origin
-	Sequence  Sequence
-	Proof     Proof
-	Part      uint16 // position among the claims of its statement
-	NoWait    bool   // NOWAIT, SKIP LOCKED or a try-lock
-	Single    bool   // at most one row
-	Exact     bool   // it locks every existing row that its keys or its Filter name
-	Plain     bool   // no row security, view filter or single partition stands between
-	Session   bool   // an advisory lock that outlives the transaction
-	Deferred  bool   // taken only at COMMIT
-	MayRekey  bool   // an UPDATE that sets a unique column: if the value is new, its lock is FOR UPDATE
-	Rewritten bool   // a foreign key that an UPDATE sets. ORMs write every column, so most often it is unchanged and takes no lock
-	Doubtful  bool   // it may not be taken at all
+	Table    *Table
+	Key      *Key // the key that names the rows, or that results will name them by; may be nil
+	Mode     Mode
+	Origin   Origin
+	Sequence Sequence
+	Proof    Proof
+	Part     uint16 // position among the claims of its statement
+	Reach
+	Timing
+	Doubts
 
 	// Via is set if a function, a trigger or a policy has a part in it.
-	Via *site.Site
+	Via *BodySite
+}
+
+// Reach says which rows a claim locks.
+type Reach struct {
+	Single bool // at most one
+	Exact  bool // every existing row that its keys or its Filter name
+}
+
+// Timing says when a claim's locks are taken and given up, if not as usual.
+type Timing struct {
+	NoWait   bool // they are taken only if they are free: NOWAIT, SKIP LOCKED or a try-lock
+	Deferred bool // they are taken at COMMIT
+	Session  bool // they are advisory locks that outlive the transaction
+}
+
+// Doubts are the things about a claim that only the server knows.
+type Doubts struct {
+	// MayRekey is set for an UPDATE that sets a unique column. If the value is new, its lock is FOR UPDATE.
+	MayRekey bool
+	// Rewritten is set for a foreign key that an UPDATE sets. ORMs write every column, so most often it is unchanged and takes no lock.
+	Rewritten bool
+	// Doubtful is set if the lock may not be taken at all.
+	Doubtful bool
 }
 
 // A Request is a claim with one execution's values.
@@ -105,15 +78,7 @@ func (c *Claim) Ordered() bool {
 		// Weaker modes keep no writer out; pg_dump takes them in any order.
 		return c.Mode.BlocksTraffic()
 	}
-	return c.Origin < LockTable
-}
-
-// SureMode is the mode that the claim has at least.
-func (c *Claim) SureMode() Mode {
-	if c.MayRekey {
-		return ForNoKeyUpdate
-	}
-	return c.Mode
+	return c.Origin.Traits().Ordered
 }
 
 // TableMode is the table lock that the claim is, or that comes with it.

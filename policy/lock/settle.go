@@ -66,7 +66,7 @@ func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row Value) Lock {
 func (l *Ledger) aliasOf(c *claimRecord, k *Key) int32 {
 	last := &l.claims[len(l.claims)-1]
 	if !last.alias || last.statement != c.statement || last.Part != c.Part {
-		alias := claimRecord{Claim: c.Claim, statement: c.statement, named: true, alias: true, afterHidden: c.afterHidden}
+		alias := claimRecord{Claim: c.Claim, statement: c.statement, named: true, alias: true}
 		alias.Key = k
 		l.claims = append(l.claims, alias)
 	}
@@ -102,7 +102,6 @@ func (l *Ledger) Settle(ref Ref, o Outcome) {
 	l.statements[i].Running = false
 	l.statements[i].Done = o.At
 	l.statements[i].Rows = o.Rows
-	l.hidden = l.hidden || l.statements[i].Hidden
 	claims := l.claimsOf(i)
 	for n := range claims {
 		c := &claims[n]
@@ -199,16 +198,5 @@ func (l *Ledger) DropReleased() {
 			m.values = int(rest[0].start)
 		}
 		l.truncate(m, n)
-	}
-}
-
-// Doubt withdraws the confirmation of every lock, for when hidden code may have released some.
-//
-// Deprecated: guard asks the server instead.
-func (l *Ledger) Doubt() {
-	for i := range l.entries {
-		if l.entries[i].state == Held {
-			l.entries[i].state = Likely
-		}
 	}
 }

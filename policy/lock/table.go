@@ -18,7 +18,6 @@ type Table struct {
 
 	Rank      int      // position in the order, from 1; 0 if it is not listed
 	Edition   uint32   // ranks compare only within one edition of the order
-	Turn      uint32   // its place in an order over all tables that traffic tends to follow
 	AnyOrder  bool     // key: none
 	GuardedBy []uint32 // tables whose exclusive row lock frees this one from row order
 	Owners    []uint32 // tables that its foreign keys lead to

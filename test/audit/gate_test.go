@@ -85,7 +85,7 @@ func TestVersionOneBaselineIsUpgraded(t *testing.T) {
 	db, path := testbed.NewDatabase(t, shop), testbed.WriteFile(t, "baseline", read(t, "testdata/baseline-v1.json"))
 	novel := script("INSERT INTO a VALUES (20); INSERT INTO a VALUES (21); ROLLBACK WORK", "INSERT INTO a VALUES (21); INSERT INTO a VALUES (20); ROLLBACK WORK")
 	run(t, 1, checkArgs(t, db, novel)...)
-	testbed.Contains(t, run(t, 0, checkArgs(t, db, novel, "--baseline", path)...), "0 errors", "--update-baseline upgrades")
+	testbed.Contains(t, run(t, 1, checkArgs(t, db, novel, "--baseline", path)...), "1 new error", "--update-baseline upgrades")
 	testbed.Contains(t, run(t, 2, "serve", "--upstream", db.DSN(), "--listen=127.0.0.1:0", "--admin=off", "--baseline", path), "--update-baseline")
 	run(t, 0, checkArgs(t, db, novel, "--baseline", path, "--update-baseline")...)
 	testbed.Contains(t, run(t, 0, checkArgs(t, db, novel, "--baseline", path)...), "accepts 1 error")

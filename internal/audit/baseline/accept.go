@@ -73,7 +73,6 @@ func (b *Baseline) With(r *predict.Report, level predict.Evidence) *Baseline {
 		both.Steps = append(both.Steps, Entry{step, gate})
 	}
 	for _, old := range b.Accepted {
-		old.FromVersionOne = old.FromVersionOne || b.IsVersionOne()
 		both.Accepted = append(slices.DeleteFunc(both.Accepted, func(a Accepted) bool { return a.ID == old.ID }), old)
 	}
 	both.Families = slices.Clone(b.Families)

@@ -12,6 +12,7 @@ import (
 	"github.com/google/renameio/v2"
 
 	"pglockorder/config"
+	"pglockorder/internal/audit/migrate"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
@@ -29,7 +30,7 @@ type Baseline struct {
 	// Order and Families are what it was made with.
 	Order    *predict.Order `json:"order,omitempty"`
 	Families [][]string     `json:"families,omitempty"`
-	// Accepted lists findings by id: in version 1 all errors, and since then only the advice that --fail-on possible minds.
+	// Accepted lists findings by id: the advice that --fail-on possible minds, and any errors from a baseline of version 1.
 	Accepted []Accepted `json:"accepted,omitempty"`
 	Steps    []Entry    `json:"steps,omitempty"`
 }
@@ -49,8 +50,8 @@ type Entry struct {
 	Gate string `json:"gate,omitempty"`
 }
 
-// IsVersionOne reports whether the baseline accepts findings, and not steps.
-func (b *Baseline) IsVersionOne() bool { return b.Version == 1 }
+// HasSteps is false for a baseline that has not been updated since format version 1, and so only accepts findings by id.
+func (b *Baseline) HasSteps() bool { return !migrate.BaselineAcceptsErrorsByID(b.Version) }
 
 // Gates gives the gate of each step, or "".
 func (b *Baseline) Gates() map[event.Step]string {
@@ -88,13 +89,16 @@ func Load(path string) (*Baseline, error) {
 		return nil, fmt.Errorf("%s is not a pglockorder baseline", path)
 	}
 	b.Order = cmp.Or(b.Order, &predict.Order{})
+	for i := range b.Accepted {
+		b.Accepted[i].FromVersionOne = b.Accepted[i].FromVersionOne || !b.HasSteps()
+	}
 	return b, nil
 }
 
 // LoadToEnforce is Load for a baseline whose steps enforce is to spare.
 func LoadToEnforce(path string) (*Baseline, error) {
 	b, err := Load(path)
-	if err == nil && b.IsVersionOne() {
+	if err == nil && !b.HasSteps() {
 		return nil, fmt.Errorf("%s has format version 1, which lists no steps for enforce to spare; upgrade it with pglockorder check --update-baseline", path)
 	}
 	return b, err

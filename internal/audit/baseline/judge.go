@@ -17,22 +17,14 @@ type Verdict struct {
 	Unseen   []string // entries of the baseline that this run did not show
 }
 
-// The notes that findings get.
-const (
-	acceptedNote = "The baseline accepts it."
-	upgradeNote  = "This is advice until --update-baseline upgrades the baseline, whose format version 1 could not list it."
-)
+const acceptedNote = "The baseline accepts it."
 
 // Judge says which findings fail at some level. It notes on each of the report's what the baseline has done to it,
 // and adds one for each new step against the order. The baseline may be nil.
 func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Verdict) {
 	accepts := func(*predict.Finding) bool { return false }
 	var j *judge
-	switch {
-	case b == nil:
-	case b.IsVersionOne():
-		accepts, v.Unseen = b.byID(r)
-	default:
+	if b != nil {
 		j = newJudge(b, r)
 		accepts = j.accepts
 		v.Unseen = b.Unseen(r)
@@ -42,7 +34,7 @@ func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Verdict) 
 		case !f.FailsAt(level):
 		case !accepts(f):
 			v.Failures = append(v.Failures, *f)
-		case f.Note == "":
+		default:
 			f.Note = acceptedNote
 			v.Accepted++
 		}
@@ -54,43 +46,6 @@ func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Verdict) 
 	}
 	r.Sort()
 	return v
-}
-
-// byID judges as a baseline of version 1 did, so that a suite which passed then still does.
-func (b *Baseline) byID(r *predict.Report) (accepts func(*predict.Finding) bool, unseen []string) {
-	named := map[string]bool{}
-	for _, a := range b.Accepted {
-		for word := range strings.FieldsSeq(a.Summary) {
-			named[word] = true
-		}
-	}
-	known, mayDiffer := map[string]bool{}, map[string]bool{}
-	for id, tables := range predict.VersionOneCycles(r.Original) {
-		known[id] = true
-		// Where tables cross in many ways, which of the longer rings are found is a matter of chance.
-		mayDiffer[id] = len(tables) > 2 && len(slices.DeleteFunc(tables, func(name string) bool { return !named[name] })) >= 2
-	}
-	for id, o := range r.Original.Observations {
-		known[id] = !o.Novel
-	}
-	listed := map[string]bool{}
-	for _, a := range b.Accepted {
-		listed[a.ID] = true
-		if !known[a.ID] {
-			unseen = append(unseen, a.ID+": "+a.Summary)
-		}
-	}
-	return func(f *predict.Finding) bool {
-		ids := idsOf(f)
-		if slices.ContainsFunc(ids, func(id string) bool { return known[id] && !listed[id] && !mayDiffer[id] }) {
-			return false
-		}
-		if !slices.ContainsFunc(ids, func(id string) bool { return listed[id] }) {
-			f.Severity = store.Advice
-			f.Note = upgradeNote
-		}
-		return true
-	}, unseen
 }
 
 // A judge compares the steps of a report with a baseline's.
@@ -232,7 +187,7 @@ func (j *judge) strays(failures []predict.Finding) (found []predict.Finding) {
 	return found
 }
 
-// Unseen describes the steps of the baseline that a report lacks.
+// Unseen describes the entries of the baseline that a report lacks.
 func (b *Baseline) Unseen(r *predict.Report) (entries []string) {
 	seen := map[event.Step]bool{}
 	for _, e := range r.State.Edges {
@@ -246,6 +201,12 @@ func (b *Baseline) Unseen(r *predict.Report) (entries []string) {
 	for _, entry := range b.Steps {
 		if !seen[entry.Step] {
 			entries = append(entries, entry.String())
+		}
+	}
+	for _, old := range b.Accepted {
+		shows := func(f predict.Finding) bool { return slices.Contains(idsOf(&f), old.ID) }
+		if old.FromVersionOne && !slices.ContainsFunc(r.Findings, shows) {
+			entries = append(entries, old.ID+": "+old.Summary)
 		}
 	}
 	return entries

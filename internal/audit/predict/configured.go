@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"pglockorder/internal/advice"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/sqltext"
 )
@@ -57,7 +58,7 @@ func (c configuredOrder) writeFor(out *strings.Builder, s *store.State, tables [
 		return
 	}
 	own := c.listings[i]
-	own.Table = sqltext.Identifier(t.Schema) + "." + sqltext.Identifier(t.Name)
+	own.Table = advice.Identifier(t.Schema) + "." + advice.Identifier(t.Name)
 	writeListing(out, own, guess)
 }
 

@@ -149,7 +149,7 @@ func (d describer) describe(c cycle) Finding {
 	f.ID = cycleID(kindOf(c), f.Tables)
 	f.IDs = []string{f.ID}
 	f.Summary = summarise(c, f.Tables)
-	f.Fix = d.fix(c[changes], c.assumption())
+	f.Remedy = d.fix(c[changes], c.assumption())
 	return f
 }
 
@@ -202,12 +202,12 @@ func summarise(c cycle, tables []string) (summary string) {
 	return summary
 }
 
-func (d describer) fix(e *store.Edge, why assumption) string {
+func (d describer) fix(e *store.Edge, why assumption) event.Remedy {
 	wants := d.order.Sorted(claimAt(d.state, e.Wants, e.Way))
 	held := claimAt(d.state, e.Held, e.Way)
 	switch {
 	case why == fixtures:
-		return "Nothing has to change, unless fixtures are loaded into a database that has other traffic."
+		return event.Remedy{Fix: "Nothing has to change, unless fixtures are loaded into a database that has other traffic."}
 	case why == ownLoop:
 		return advice.ForLoop(wants)
 	case e.Direction == store.Snapshot:
@@ -230,7 +230,7 @@ func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	f.Tables = slices.Compact([]string{e.Held.Table, e.Wants.Table})
 	f.Databases = []string{e.Database}
 	f.Interleaving = []store.Column{d.column(cycle{e}, 0, true)}
-	f.Fix = d.fix(e, noAssumption)
+	f.Remedy = d.fix(e, noAssumption)
 	d.addEdges(&f, []*store.Edge{e}, true)
 	rule := policy.TableOrder
 	f.Summary = fmt.Sprintf("%s is locked after %s", e.Wants.Table, e.Held.Table)
@@ -257,7 +257,7 @@ func (f *Finding) Show(s *store.State, order *Order, of [][]*store.Edge, i int, 
 	for n := range c {
 		f.Interleaving = append(f.Interleaving, d.column(c, n, n == i))
 	}
-	f.Fix = d.fix(e, c.assumption())
+	f.Remedy = d.fix(e, c.assumption())
 }
 
 func (d describer) column(c cycle, i int, toChange bool) store.Column {

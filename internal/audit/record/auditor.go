@@ -10,6 +10,7 @@ import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
+	"pglockorder/internal/redact"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -119,7 +120,7 @@ func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 type Transaction struct {
 	Recorder   *Recorder
 	Held       policy.Held
-	View       event.View
+	View       redact.View
 	Rejectable bool // enforce would have rejected one of its statements
 	Ended      time.Duration
 }
@@ -174,7 +175,7 @@ func (s *Source) Finish(txn Transaction) {
 }
 
 // newSequence copies the steps and their SQL. Redacting that is left to the fold, since other connections wait for the mutex.
-func (s *Source) newSequence(rec *Recorder, held policy.Held, view event.View, now time.Duration) *sequence {
+func (s *Source) newSequence(rec *Recorder, held policy.Held, view redact.View, now time.Duration) *sequence {
 	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), dialect: view.Dialect, first: now}
 	q.migration, q.fixture = rec.migrates()
 	q.sql = map[lock.Ref][]byte{}

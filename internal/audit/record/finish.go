@@ -1,22 +1,18 @@
 package record
 
 import (
-	"pglockorder/internal/audit/store"
+	"hash/maphash"
+
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
 
-// finish runs what was deferred, and returns a hash of the sequence, or false if it has no edge.
+var seed = maphash.MakeSeed()
+
+// finish records the checks that were deferred to the commit. It adds the steps to a hash, and reports whether they give any edge.
 func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool) {
 	if rec.defers {
 		held.Transaction.Deferred(func(check, top lock.Lock) { rec.noteDeferred(held, check, top) })
-	}
-	mix := func(n uint64) { hash = (hash ^ n ^ hash>>29) * 0x9e3779b97f4a7c15 }
-	bit := func(set bool, place int) uint64 {
-		if set {
-			return 1 << place
-		}
-		return 0
 	}
 	for i := range rec.steps {
 		s := &rec.steps[i]
@@ -24,15 +20,8 @@ func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool
 			s.waitAfter(rec.held, false)
 			s.firstHand = true
 		}
-		crossed := s.crossed[1] != lock.Ref{}
-		mix(s.fingerprint + uint64(s.table.ID)<<16 + uint64(s.mode)<<8 + uint64(s.origin))
-		mix(s.after.hash() + s.always.hash()<<1 + s.upgrades.hash()<<2 + s.strengthens.hash()<<3)
-		mix(s.firstAfter.hash()<<3 + bit(s.firstHand, 0) + bit(s.bulk, 1) + bit(crossed, 2))
-		for column := 0; s.directed && column < store.KeyColumns; column++ {
-			mix(s.above[column].hash())
-			mix(s.below[column].hash())
-		}
-		edges = edges || s.directed || crossed || s.bulk || !s.after.isEmpty()
+		hash = (hash ^ hash>>29 ^ maphash.Comparable(seed, s.stepKey)) * 0x9e3779b97f4a7c15
+		edges = edges || s.directed || s.isCrossed || s.bulk || !s.after.isEmpty()
 	}
 	return hash, edges
 }

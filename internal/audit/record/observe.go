@@ -11,7 +11,6 @@ import (
 	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
 	"pglockorder/policy"
-	"pglockorder/policy/lock"
 )
 
 const (
@@ -49,9 +48,8 @@ func (a *Auditor) add(id string, c event.Client, o store.Observation) {
 
 // Violation notes a statement that broke a rule.
 func (a *Auditor) Violation(v *event.Violation) {
-	o := store.Observation{Kind: store.Kind(v.Rule.String()), Severity: store.Advice, Summary: v.Summary(), Fix: v.Fix, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
+	o := store.Observation{Kind: store.Kind(v.Rule.String()), Severity: store.Advice, Summary: v.Summary(), Remedy: v.Remedy, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
 	o.Steps = v.Steps
-	o.Novel = v.Held != nil && v.Held.Claim.Origin == lock.Insert
 	if v.Rejectable {
 		o.Severity = store.Error
 	}
@@ -79,7 +77,7 @@ func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 	if retried {
 		a.observe(victim.Client, store.Observation{
 			Kind: store.RetryStorm, Severity: store.Advice, Summary: "the same transaction keeps coming back as a deadlock's victim",
-			Fix: "Retry with backoff and jitter, a bounded number of times. To end the deadlock itself: " + d.Fix,
+			Remedy: event.Remedy{Fix: "Retry with backoff and jitter, a bounded number of times. To end the deadlock itself: " + d.Fix, FixSQL: d.FixSQL},
 		}, victim.Holds, victim.Wants)
 	}
 	return retried
@@ -90,7 +88,7 @@ func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
 	a.observe(c, store.Observation{
 		Kind: store.IdleHoldingLocks, Severity: store.Advice,
 		Summary: fmt.Sprintf("a transaction holds locks in %s while its client sends nothing for over %s", held.Table, limit),
-		Fix:     "Do slow work, such as network calls, before this statement or after COMMIT. Set idle_in_transaction_session_timeout as a backstop.",
+		Remedy:  event.Remedy{Fix: "Do slow work, such as network calls, before this statement or after COMMIT. Set idle_in_transaction_session_timeout as a backstop."},
 	}, held)
 }
 
@@ -98,7 +96,7 @@ func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
 func (a *Auditor) UnboundedDDL(c event.Client, asked event.Lock) {
 	a.observe(c, store.Observation{
 		Kind: store.DDLWithoutTimeout, Severity: store.Advice, Summary: "DDL ran with no lock_timeout, so traffic can queue behind it without limit",
-		Fix: "Set ddl.lock_timeout in pglockorder's config, or run SET lock_timeout = '2s' before the migration.",
+		Remedy: event.Remedy{Fix: "Set ddl.lock_timeout in pglockorder's config, or run SET lock_timeout = '2s' before the migration."},
 	}, asked)
 }
 
@@ -111,7 +109,7 @@ func (a *Auditor) Wrapper() {
 
 // noteDeadlock keeps a deadlock as a finding, without its keys. Those on the same tables are one.
 func (a *Auditor) noteDeadlock(d *event.Deadlock) {
-	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Fix: d.Fix, Novel: true}
+	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Remedy: d.Remedy}
 	move := func(l event.Lock) store.Move {
 		l.Key = nil
 		text := store.Shorten(l.Redacted)

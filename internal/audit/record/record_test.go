@@ -10,7 +10,6 @@ import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
-	"pglockorder/internal/need"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -37,13 +36,13 @@ func (c *client) transact(text []byte, requests ...*lock.Request) {
 	tx.Reset()
 }
 
-var noHint = need.Hint{Source: &need.Source{}}
+var noHint = lock.Hint{StatementFacts: &lock.StatementFacts{}}
 
 var byID = &lock.Key{ID: 1, Columns: []lock.KeyColumn{{Name: "id"}}, Unique: true}
 
 // request updates a row, or takes an advisory lock if the table is 0.
 func request(table uint32, row uint64) *lock.Request {
-	c := lock.Claim{Table: &lock.Table{ID: table, Name: fmt.Sprint("t", table), Key: byID}, Key: byID, Mode: lock.ForNoKeyUpdate, Origin: lock.Update, Single: true}
+	c := lock.Claim{Table: &lock.Table{ID: table, Name: fmt.Sprint("t", table), Key: byID}, Key: byID, Mode: lock.ForNoKeyUpdate, Origin: lock.Update, Reach: lock.Reach{Single: true}}
 	if table == 0 {
 		c.Mode, c.Origin = lock.AdvisoryExclusive, lock.Advisory
 	}

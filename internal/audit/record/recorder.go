@@ -2,7 +2,6 @@ package record
 
 import (
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/need"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -61,7 +60,7 @@ func (rec *Recorder) Rewind(m Mark) {
 // A Request is one of the statement that the ledger opened last.
 type Request struct {
 	*lock.Request
-	*need.Hint
+	*lock.Hint
 	Statement lock.Ref
 }
 
@@ -112,7 +111,7 @@ func (rec *Recorder) note(held policy.Held, r Request) int {
 	if earlier.coversTable && (r.Origin != lock.Insert || earlier.insert >= 0 || earlier.keepsWritersOut) {
 		return earlier.insertFor(r)
 	}
-	var rows need.Rows
+	var rows lock.NewRows
 	if earlier.exists && !mode.OnTable() {
 		rows.Assess(held.Transaction, held.Session, r.Request)
 		if rows.AllHeld || mayBeOwn(held.Transaction, r.Request, earlier) {
@@ -128,17 +127,17 @@ func (rec *Recorder) note(held policy.Held, r Request) int {
 		return -1
 	}
 	s := &rec.steps[at]
-	wait := need.WaitOf(&r.Claim)
-	s.deferred = wait == need.AtCommit
+	wait := r.Waits()
+	s.deferred = wait == lock.WaitsAtCommit
 	rec.defers = rec.defers || s.deferred
 	switch {
 	case s.deferred && r.Origin == lock.ForeignKey:
 		s.noteOwnOrder(held.Transaction, r.Request, at)
 		s.noteCallSites(r.Statement)
-	case wait == need.Now && earlier.coversTable:
+	case wait == lock.WaitsNow && earlier.coversTable:
 		s.gatedBy(rec.held)
 		s.bulk = s.bulk || r.Several
-	case wait == need.Now && !rows.MaybeFound:
+	case wait == lock.WaitsNow && !rows.MaybeFound:
 		rec.noteWait(held, r, at, &rows, earlier.exists)
 	}
 	if !s.deferred && r.Origin != lock.Recheck && (r.Via == nil || !r.Via.Undone) {
@@ -174,7 +173,7 @@ func (rec *Recorder) stepFor(tx *lock.Ledger, r Request, mode lock.Mode) int {
 	s.condition = s.condition.With(r.Condition)
 	if s.statement == (lock.Ref{}) {
 		s.statement = r.Statement
-		s.source = r.Source
+		s.source = r.StatementFacts
 	}
 	return at
 }
@@ -229,7 +228,7 @@ func (earlier earlierSteps) insertFor(r Request) int {
 }
 
 // noteWait records that a step can wait while the present steps are held, and how its rows lie to theirs.
-func (rec *Recorder) noteWait(held policy.Held, r Request, at int, rows *need.Rows, tableIsHeld bool) {
+func (rec *Recorder) noteWait(held policy.Held, r Request, at int, rows *lock.NewRows, tableIsHeld bool) {
 	s, tx, onRow := &rec.steps[at], held.Transaction, &rows.OnFirst
 	s.waitAfter(rec.held, rec.held.has(at))
 	s.firstHand = s.firstHand || !onRow.Exclusive || len(r.Rows) != 1
@@ -243,7 +242,7 @@ func (rec *Recorder) noteWait(held policy.Held, r Request, at int, rows *need.Ro
 	if !tableIsHeld && r.Single || r.Origin == lock.Recheck || r.Table.AnyOrder || held.Guarded(r.Table) {
 		return
 	}
-	s.bulk = s.bulk || r.Several || r.Sequence == lock.Unordered && rows.Count > 1 && !r.Single && need.TraitsOf(r.Origin).Target
+	s.bulk = s.bulk || r.Several || r.Sequence == lock.Unordered && rows.Count > 1 && !r.Single && r.Origin.Traits().Target
 	if !s.mode.OnTable() {
 		rec.noteDirections(held, r.Request, at, rows.First)
 		s.noteCallSites(r.Statement)
@@ -296,20 +295,20 @@ func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.Statement,
 		rec.overflown = true
 		return -1
 	}
-	rec.steps = append(rec.steps, step{
-		table:       c.Table,
-		key:         c.Key,
-		namedBy:     namedBy,
-		mode:        mode,
-		tableMode:   c.TableMode(),
-		origin:      c.Origin,
-		via:         c.Via,
-		noWait:      c.NoWait,
-		row:         row,
-		picks:       c.NoWait && !c.Exact && !c.Table.IsAdvisory() && row == store.Varied,
-		fingerprint: source.Fingerprint,
-		shape:       source.Shape,
-	})
+	rec.steps = append(rec.steps, step{})
+	s := &rec.steps[len(rec.steps)-1]
+	s.table = c.Table
+	s.key = c.Key
+	s.namedBy = namedBy
+	s.mode = mode
+	s.tableMode = c.TableMode()
+	s.origin = c.Origin
+	s.via = c.Via
+	s.noWait = c.NoWait
+	s.row = row
+	s.picks = c.NoWait && !c.Exact && !c.Table.IsAdvisory() && row == store.Varied
+	s.fingerprint = source.Fingerprint
+	s.shape = source.Shape
 	return len(rec.steps) - 1
 }
 

@@ -94,8 +94,9 @@ func (q *sequence) addTo(state *store.State) {
 	}
 }
 
-// versionOneSteps is how many steps of a transaction an audit of format version 1 followed.
-const versionOneSteps = 64
+// maxStepsWithWeakEdges is how many of a transaction's first steps get edges between two weak table locks.
+// Such an edge meets only a migration, and a long transaction has very many.
+const maxStepsWithWeakEdges = 64
 
 func (f *folding) addEdgesTo(j int) {
 	wants := &f.steps[j]
@@ -106,8 +107,7 @@ func (f *folding) addEdgesTo(j int) {
 	}
 	for i := range f.steps {
 		held := &f.steps[i]
-		// Two weak table locks meet only a migration, and in a long transaction there are very many such pairs.
-		if j >= versionOneSteps && held.isWeak() && wants.isWeak() && i != j {
+		if j >= maxStepsWithWeakEdges && held.isWeak() && wants.isWeak() && i != j {
 			continue
 		}
 		for _, way := range f.ways(i, j) {
@@ -154,7 +154,7 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.Traits) {
 	directed := way.Direction == store.Rising || way.Direction == store.Falling
 	alone := way.Direction == store.Crossed || way.Direction == store.Bulk || way.Direction == store.Snapshot
 	// Only a lock that the rules count makes a later table lock an upgrade.
-	weakUpgrade := way.Direction == store.Upgrade && !wants.upgrades.has(i) && held.origin > lock.Insert
+	weakUpgrade := way.Direction == store.Upgrade && !wants.upgrades.has(i) && !held.origin.Traits().Upgradable
 	note := func(trait store.Traits, has bool) {
 		if has {
 			traits |= trait
@@ -168,8 +168,6 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.Traits) {
 	note(store.OnlyLogged, held.via.InBody() || wants.via.InBody() || inBody && !between && !directed)
 	note(store.OnlyLogged, alone || weakUpgrade)
 	note(store.OnlyLogged, directed && (wants.byOrderBy || wants.key.Order == lock.Linguistic))
-	note(store.Novel, inBody || alone || max(i, j) >= versionOneSteps)
-	note(store.Novel, wants.origin == lock.Recheck || wants.deferred && i == j)
 	return traits
 }
 
@@ -179,7 +177,7 @@ func (q *sequence) ways(i, j int) (ways []store.Way) {
 	if i == j && wants.bulk {
 		ways = append(ways, store.Way{Direction: store.Bulk})
 	}
-	if i == j && wants.crossed[1] != (lock.Ref{}) {
+	if i == j && wants.isCrossed {
 		ways = append(ways, store.Way{Direction: store.Crossed})
 	}
 	if held.table.ID != wants.table.ID {
@@ -214,24 +212,13 @@ func (q *sequence) ways(i, j int) (ways []store.Way) {
 
 func (s *step) computed() bool { return s.key != nil && s.key.Order == lock.Computed }
 
-// discards reports whether the statement throws tables' rows away. Naming several at once is how suites and
-// loaders start afresh, not something that runs beside traffic.
+// discards reports whether the step is the client's own TRUNCATE or DROP TABLE, which is not something that runs beside traffic.
 func (s *step) discards() bool {
-	if s.origin != lock.DDL || s.via != nil {
-		return false
-	}
-	shape := strings.ToLower(s.shape[:min(len(s.shape), len("drop table"))])
-	return strings.HasPrefix(shape, "truncate") || shape == "drop table"
+	return s.origin == lock.DDL && s.via == nil && s.source != nil && s.source.DiscardsTables
 }
 
-// empties reports whether the statement is a DELETE with no condition. Several in one transaction make room for fixtures.
-func (s *step) empties() bool {
-	if s.source == nil || s.via != nil {
-		return false
-	}
-	table, isDelete := strings.CutPrefix(s.source.Gist, "delete from ")
-	return isDelete && !strings.Contains(table, " ")
-}
+// empties reports whether the step is the client's own DELETE of all of a table's rows.
+func (s *step) empties() bool { return s.via == nil && s.source != nil && s.source.EmptiesTable }
 
 // already is the strongest lock that was held on the wanted table itself, apart from step i's; or else on the wanted row.
 func (q *sequence) already(wants *step, i int) (mode lock.Mode) {

@@ -3,50 +3,62 @@ package record
 import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/keyvalue"
-	"pglockorder/internal/need"
-	"pglockorder/internal/site"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
 
 // A step is one statement's locking of one table in one mode, however often a transaction repeats it.
 type step struct {
+	stepKey
+	stepDetails
+}
+
+// A stepKey is all that decides which edges a step gives. Transactions whose steps have equal keys are only counted, and
+// analysed once. The key is hashed as a whole, so a field that is added here cannot be forgotten.
+type stepKey struct {
+	// The steps that were held when this one could wait: at least once, and every time.
+	after, always Steps
+	// firstAfter is like after, for the time before this step was held itself. A step that is in after and not in firstAfter
+	// was held only when this statement ran again, as in a loop.
+	firstAfter Steps
+	// The held steps of the same table whose row it went above or below, by the column that decided.
+	above, below directions
+	// The held steps whose row it took again more strongly: in a mode that conflicts with their shared one, and in any other.
+	upgrades, strengthens Steps
+
+	fingerprint uint64
 	table       *lock.Table
 	key         *lock.Key // under which its directions were seen
-	namedBy     uint32    // the ID of the key that its statement names rows by, or 0
+	via         *lock.BodySite
+	namedBy     uint32 // the ID of the key that its statement names rows by, or 0
 	mode        lock.Mode
 	tableMode   lock.Mode
 	origin      lock.Origin
-	deferred    bool
-	noWait      bool
-	waits       bool     // it has been able to
-	bulk        bool     // it has locked several rows in the planner's order
-	byOrderBy   bool     // its direction is that of an ORDER BY, on rows that were not named
-	heldBy      lock.Ref // the statement since which it is held
-	directed    bool     // above or below is not empty
-	picks       bool     // it takes whichever row is free, as a queue's worker does
-	firstHand   bool     // it has waited for a row that was not yet held exclusively
-	row         store.RowTag
-	condition   need.Condition
-	via         *site.Site
-	source      *need.Source // nil for a session's lock from an earlier transaction
-	fingerprint uint64
-	shape       string
-	statement   lock.Ref
-	inSession   int // its statement in the session's ledger, plus one
 
-	// The steps that were held when it could wait: at some time, and every time.
-	after, always Steps
-	// Those that were held when it could wait and was not yet held itself. The rest of after it has met as a loop.
-	firstAfter Steps
-	// Those of the same table whose row it went above or below, by the column that decided, or took again more strongly.
-	above, below directions
-	upgrades     Steps
-	strengthens  Steps // like upgrades, where the two modes do not conflict or the first was exclusive
-	// The repeats of the statement that first did so, which may come from other call sites.
+	deferred  bool
+	noWait    bool
+	waits     bool // it has been able to wait
+	bulk      bool // it has locked several rows in the planner's order
+	byOrderBy bool // its direction is that of an ORDER BY, on rows that were not named
+	directed  bool // above or below is not empty
+	picks     bool // it takes whichever row is free, as a queue's worker does
+	firstHand bool // it has waited for a row that was not yet held exclusively
+	isCrossed bool // it has taken two values that another transaction has taken in the other order
+}
+
+// stepDetails is what may differ between transactions that are counted as one: their rows, and the statements to show.
+type stepDetails struct {
+	row       store.RowTag
+	condition lock.Condition
+	source    *lock.StatementFacts // nil for a session's lock from an earlier transaction
+	shape     string
+	inSession int // its statement in the session's ledger, plus one
+
+	statement lock.Ref
+	heldBy    lock.Ref // the statement since which it is held
+	// The first repeats of the statement whose keys rose and fell, which may come from other call sites.
 	rose, fell lock.Ref
-	// The statements that took two values which another transaction has taken in the other order.
-	crossed [2]lock.Ref
+	crossed    [2]lock.Ref // the statements that took the two values, if isCrossed
 }
 
 // directions holds a set of steps for each column of a key.
@@ -83,7 +95,7 @@ func (s *step) noteOwnOrder(tx *lock.Ledger, r *lock.Request, at int) {
 	// Rows that are already held may be listed in any order.
 	var previous lock.Value
 	for _, row := range r.Rows {
-		if !need.IsNew(tx, r, row) {
+		if !lock.IsNew(tx, r, row) {
 			continue
 		}
 		if previous != nil {

@@ -1,14 +1,14 @@
 package record
 
 import (
-	"hash/maphash"
-	"strings"
+	"bytes"
+	"unique"
 )
 
-// Steps is a set of a recorder's steps. Only one with members past the first 64 allocates.
+// Steps is a set of a recorder's steps. Equal sets compare equal, and only one with members past the first 64 allocates.
 type Steps struct {
 	low  uint64
-	high string // the further bits, with no zero byte at the end
+	high unique.Handle[string] // the further bits, with no zero byte at the end; the zero handle if there are none
 }
 
 const lowBits = 64
@@ -19,7 +19,16 @@ func only(i int) Steps {
 		return Steps{low: 1 << i}
 	}
 	i -= lowBits
-	return Steps{high: string(append(make([]byte, i/8), 1<<(i%8)))}
+	return Steps{high: unique.Make(string(append(make([]byte, i/8), 1<<(i%8))))}
+}
+
+func (s Steps) hasHigh() bool { return s.high != unique.Handle[string]{} }
+
+func (s Steps) highBits() string {
+	if !s.hasHigh() {
+		return ""
+	}
+	return s.high.Value()
 }
 
 func (s Steps) has(i int) bool {
@@ -27,53 +36,49 @@ func (s Steps) has(i int) bool {
 		return s.low&(1<<i) != 0
 	}
 	i -= lowBits
-	return i/8 < len(s.high) && s.high[i/8]&(1<<(i%8)) != 0
+	high := s.highBits()
+	return i/8 < len(high) && high[i/8]&(1<<(i%8)) != 0
 }
 
-func (s Steps) isEmpty() bool { return s.low == 0 && s.high == "" }
+func (s Steps) isEmpty() bool { return s == Steps{} }
 
 // add makes s the union.
 func (s *Steps) add(other Steps) {
 	s.low |= other.low
-	if other.high != "" {
-		s.high = combine(s.high, other.high, func(a, b byte) byte { return a | b })
+	if other.hasHigh() {
+		s.combineHigh(other, func(a, b byte) byte { return a | b })
 	}
 }
 
 // keep makes s the intersection.
 func (s *Steps) keep(other Steps) {
 	s.low &= other.low
-	if s.high != "" {
-		s.high = combine(s.high, other.high, func(a, b byte) byte { return a & b })
+	if s.hasHigh() {
+		s.combineHigh(other, func(a, b byte) byte { return a & b })
 	}
 }
 
 // remove makes s the difference.
 func (s *Steps) remove(other Steps) {
 	s.low &^= other.low
-	if s.high != "" {
-		s.high = combine(s.high, other.high, func(a, b byte) byte { return a &^ b })
+	if s.hasHigh() && other.hasHigh() {
+		s.combineHigh(other, func(a, b byte) byte { return a &^ b })
 	}
 }
 
-func combine(a, b string, operation func(a, b byte) byte) string {
-	result := make([]byte, max(len(a), len(b)))
-	copy(result, a)
+func (s *Steps) combineHigh(other Steps, operation func(a, b byte) byte) {
+	own, others := s.highBits(), other.highBits()
+	result := make([]byte, max(len(own), len(others)))
+	copy(result, own)
 	for i := range result {
-		var other byte
-		if i < len(b) {
-			other = b[i]
+		var bits byte
+		if i < len(others) {
+			bits = others[i]
 		}
-		result[i] = operation(result[i], other)
+		result[i] = operation(result[i], bits)
 	}
-	return strings.TrimRight(string(result), "\x00")
-}
-
-var seed = maphash.MakeSeed()
-
-func (s Steps) hash() uint64 {
-	if s.high == "" {
-		return s.low
+	s.high = unique.Handle[string]{}
+	if trimmed := bytes.TrimRight(result, "\x00"); len(trimmed) > 0 {
+		s.high = unique.Make(string(trimmed))
 	}
-	return s.low ^ maphash.String(seed, s.high)
 }

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
@@ -23,7 +22,7 @@ type value struct {
 func (rec *Recorder) noteValues(r Request, at int) {
 	v := value{space: uint64(r.Table.ID) << 32, hash: r.Values, step: at, statement: r.Statement}
 	switch {
-	case need.WaitOf(&r.Claim) != need.Now || r.Table.AnyOrder:
+	case r.Waits() != lock.WaitsNow || r.Table.AnyOrder:
 	case r.Origin == lock.Insert && r.Named && r.Key.Unique:
 		v.space |= uint64(r.Key.ID)
 		for _, row := range r.Rows[:min(len(r.Rows), maxValues-len(rec.values))] {
@@ -57,6 +56,7 @@ func (t pairTable) cross(rec *Recorder, database uint64) {
 			slot, hash := t.slot(database, first, then)
 			slot.Store(hash)
 			if slot, hash := t.slot(database, then, first); slot.Load() == hash {
+				rec.steps[then.step].isCrossed = true
 				rec.steps[then.step].crossed = [2]lock.Ref{first.statement, then.statement}
 			}
 		}

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"pglockorder/internal/audit/migrate"
 	"pglockorder/internal/event"
 	"pglockorder/internal/sqltext"
 )
@@ -104,21 +105,23 @@ func (d *decoder) edge() error {
 	if err := d.value(&d.numbers); err != nil {
 		return err
 	}
+	upgraded, err := migrate.EdgeRow(d.head.Version, d.numbers, d.addShortForm)
 	var e Edge
-	d.row.version = d.head.Version
 	switch {
-	case !d.row.read(d.numbers, &e):
+	case err != nil || !d.row.read(upgraded, &e):
 		d.misfit = cmp.Or(d.misfit, errors.New("an edge makes no sense"))
 	case e.Column > strings.Count(e.Key, KeySeparator):
-		// Version 1 files can name a column of one key under another key of the same table. Which was meant is lost.
-	case d.head.Version == 1:
-		gist := sqltext.GistOf([]byte(d.head.Texts[e.Uses[0].Wants]), sqltext.Dialect{})
-		e.Statement = d.state.AddText(event.ClipGist(gist))
-		d.state.AddEdge(&e)
+		// It names a column that its key lacks, as the first release could write. Which was meant is lost.
 	default:
 		d.state.AddEdge(&e)
 	}
 	return nil
+}
+
+// addShortForm keeps the short form of one of the file's statements, and returns its id.
+func (d *decoder) addShortForm(statement uint64) uint64 {
+	gist := sqltext.GistOf([]byte(d.head.Texts[TextID(statement)]), sqltext.Dialect{})
+	return uint64(d.state.AddText(event.ClipGist(gist)))
 }
 
 // numbers is a row. Reading it without reflection halves the time that a large file takes.

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"pglockorder/internal/event"
-	"pglockorder/internal/need"
 	"pglockorder/policy/lock"
 )
 
@@ -29,7 +28,7 @@ type Edge struct {
 
 	// Pair tags the shapes of its two statements, whichever comes first. These three are 0 once they have varied.
 	Pair                          uint32
-	HeldCondition, WantsCondition need.Condition
+	HeldCondition, WantsCondition lock.Condition
 }
 
 // An EdgeKey is what tells edges apart, with the tables of their gates.
@@ -58,8 +57,7 @@ const (
 	// ToParent and ToChild mean that a foreign key joins the two tables.
 	ToParent
 	ToChild
-	// Novel means that an audit of format version 1 would not have seen it.
-	Novel
+	// The next bit is not free: old files have it set. See package migrate.
 )
 
 // Has reports whether an edge has any of some traits.

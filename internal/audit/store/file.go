@@ -116,7 +116,7 @@ func (f *File) Close() {
 
 // Write encodes the state. Texts and edges go one at a time, so that a large state needs little extra memory.
 func (s *State) Write(w io.Writer) error {
-	r := row{version: formatVersion, places: map[string]int{}, dictionary: []string{}}
+	r := row{places: map[string]int{}, dictionary: []string{}}
 	for _, e := range s.Edges {
 		r.write(e) // only for the dictionary, which comes first
 	}

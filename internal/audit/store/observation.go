@@ -63,7 +63,7 @@ type Observation struct {
 	Tables     []string `json:"tables"`
 	Statements []string `json:"statements"`
 	Tally
-	Fix string `json:"fix"`
+	event.Remedy
 	// Fingerprints are those of the statements at fault, if listing them under `ignore` ends the finding.
 	Fingerprints []event.Fingerprint `json:"fingerprints,omitempty"`
 	// Steps are what a baseline has to accept for the finding to pass.
@@ -71,8 +71,6 @@ type Observation struct {
 	Databases []string     `json:"databases,omitempty"`
 	// Interleaving has a column for each transaction of a deadlock.
 	Interleaving []Column `json:"interleaving,omitempty"`
-	// Novel is set if an audit of format version 1 would not have made it an error.
-	Novel bool `json:"novel,omitempty"`
 }
 
 // AddObservation counts an observation under its finding's id.
@@ -91,7 +89,6 @@ func (s *State) AddObservation(id string, o *Observation) {
 	if o.Severity == Error {
 		known.Severity = Error
 	}
-	known.Novel = known.Novel && o.Novel
 	known.Statements = Union(known.Statements, o.Statements, maxNamed)
 	known.Databases = Union(known.Databases, o.Databases, maxNamed)
 	known.Steps = Union(known.Steps, o.Steps, maxSteps)

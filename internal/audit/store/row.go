@@ -11,11 +11,10 @@ type row struct {
 	numbers    []int64
 	dictionary []string
 	places     map[string]int // of the words, when writing; nil when reading
-	version    int
 	broken     bool
 }
 
-// walk is the layout. Version 2 has added to the end of the row, and of each gate and use.
+// walk is the layout. A change to it needs a new format version, and a step in package migrate.
 func (r *row) walk(e *Edge) {
 	r.word(&e.Database)
 	for _, end := range [...]*End{&e.Held, &e.Wants} {
@@ -35,9 +34,7 @@ func (r *row) walk(e *Edge) {
 		number(r, &g.Row)
 		r.flag(&g.Owner)
 		r.flag(&g.Deliberate)
-		if r.version >= 2 {
-			r.flag(&g.Unsure)
-		}
+		r.flag(&g.Unsure)
 	})
 	number(r, &e.Count)
 	r.time(&e.First)
@@ -48,17 +45,13 @@ func (r *row) walk(e *Edge) {
 		r.id(&u.Wants)
 		r.id(&u.Fingerprint)
 		number(r, &u.Count)
-		if r.version >= 2 {
-			r.id(&u.Transaction)
-		}
+		r.id(&u.Transaction)
 	})
-	if r.version >= 2 {
-		r.id(&e.Statement)
-		number(r, &e.Traits)
-		number(r, &e.Pair)
-		number(r, &e.HeldCondition)
-		number(r, &e.WantsCondition)
-	}
+	r.id(&e.Statement)
+	number(r, &e.Traits)
+	number(r, &e.Pair)
+	number(r, &e.HeldCondition)
+	number(r, &e.WantsCondition)
 }
 
 // write makes the row of an edge, and adds its new words to the dictionary.

@@ -1,35 +1,33 @@
-package need
+package lock
 
-import "pglockorder/policy/lock"
-
-// Rows says which rows of a request are new to its transaction. A row is new unless it is held strongly enough already.
+// NewRows says which rows of a request are new to its transaction. A row is new unless it is held strongly enough already.
 // It is valid until the ledgers or the request change.
 //
 // With rows 2 and 5 held, a request that lists 5, 7, 3 has two new rows: First and Highest are 7, Lowest is 3,
 // and 3 Fell, After 7.
-type Rows struct {
+type NewRows struct {
 	// AllHeld is set if no row is new: each is held by its key, or an earlier search has locked them all.
 	AllHeld bool
 	// MaybeFound is set if an earlier search, whose keys were not seen, may have locked some. FoundBy is its origin.
 	MaybeFound bool
-	FoundBy    lock.Origin
+	FoundBy    Origin
 
 	// The new rows, if the request names its rows.
 	Count                  int
-	First, Lowest, Highest lock.Value
-	Fell, After            lock.Value
+	First, Lowest, Highest Value
+	Fell, After            Value
 	// OnFirst is what the transaction holds on First.
-	OnFirst lock.Holding
+	OnFirst Holding
 
 	// Upgraded is a new row on which Shared, a lock in the ledger SharedIn, conflicts with the request.
-	Upgraded lock.Value
-	Shared   lock.Lock
-	SharedIn *lock.Ledger
+	Upgraded Value
+	Shared   Lock
+	SharedIn *Ledger
 }
 
 // Assess compares a request for rows with the locks of its transaction, and the advisory locks of its session.
-func (rows *Rows) Assess(tx, session *lock.Ledger, r *lock.Request) {
-	*rows = Rows{}
+func (rows *NewRows) Assess(tx, session *Ledger, r *Request) {
+	*rows = NewRows{}
 	rows.AllHeld, rows.MaybeFound, rows.FoundBy = tx.Searched(r)
 	if rows.AllHeld {
 		return
@@ -40,7 +38,7 @@ func (rows *Rows) Assess(tx, session *lock.Ledger, r *lock.Request) {
 	rows.AllHeld = r.Named && rows.Count == 0
 }
 
-func (rows *Rows) assessRow(tx, session *lock.Ledger, r *lock.Request, row lock.Value) {
+func (rows *NewRows) assessRow(tx, session *Ledger, r *Request, row Value) {
 	holding := tx.Holding(r.Table, r.Key, row, r.Mode)
 	if holding.Enough {
 		return
@@ -71,7 +69,7 @@ func (rows *Rows) assessRow(tx, session *lock.Ledger, r *lock.Request, row lock.
 }
 
 // noteUpgrade keeps the first upgrade, unless a later one is of a lock that was more surely taken.
-func (rows *Rows) noteUpgrade(row lock.Value, h *lock.Holding, in *lock.Ledger) {
+func (rows *NewRows) noteUpgrade(row Value, h *Holding, in *Ledger) {
 	if !h.Shared.Exists() || h.Exclusive {
 		return
 	}
@@ -83,13 +81,13 @@ func (rows *Rows) noteUpgrade(row lock.Value, h *lock.Holding, in *lock.Ledger) 
 }
 
 // IsNew reports whether the transaction does not yet hold one row of a request, under that row's key.
-func IsNew(tx *lock.Ledger, r *lock.Request, row lock.Value) bool {
+func IsNew(tx *Ledger, r *Request, row Value) bool {
 	return !tx.Holding(r.Table, r.Key, row, r.Mode).Enough
 }
 
 // MayBeHeld reports whether a request's rows may be among those that the transaction made, or locked in a mode,
 // without their keys being seen.
-func MayBeHeld(tx *lock.Ledger, r *lock.Request, mode lock.Mode) bool {
+func MayBeHeld(tx *Ledger, r *Request, mode Mode) bool {
 	if r.Table.IsAdvisory() {
 		return false
 	}

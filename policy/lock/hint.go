@@ -1,17 +1,21 @@
-package need
+package lock
 
-// A Source is what the audit needs to know of a statement, besides its locks. All its executions share it.
-type Source struct {
+// StatementFacts is what the audit needs to know of a statement, besides its locks. All its executions share it.
+type StatementFacts struct {
 	Gist string // see sqltext.Statement.Gist
 	// TogglesTriggers is set for DDL that only enables or disables triggers, as fixture loaders do.
 	TogglesTriggers bool
 	// AwaitsSnapshots is set for an index that is built concurrently, which waits for every older statement to end.
 	AwaitsSnapshots bool
+	// DiscardsTables is set for TRUNCATE and DROP TABLE. Naming several at once is how suites and loaders start afresh.
+	DiscardsTables bool
+	// EmptiesTable is set for a DELETE with no condition. Several in one transaction make room for fixtures.
+	EmptiesTable bool
 }
 
 // A Hint is what the audit needs to know of a request, besides its claim and its rows.
 type Hint struct {
-	*Source
+	*StatementFacts
 	// Several is set if it may lock several rows in no set order, though no reply will say so.
 	Several bool
 	// Values is a hash of the equalities that pick its rows, where those are no key. It is 0 if there are none.

@@ -1,5 +1,4 @@
-// Package site says where a lock is taken when the client's own statement does not take it: in a function, a trigger or a policy.
-package site
+package lock
 
 import (
 	"fmt"
@@ -7,8 +6,9 @@ import (
 	"strings"
 )
 
-// A Site is a statement of a body, as one plan reaches it. It is shared and never changed.
-type Site struct {
+// A BodySite says where a lock is taken when the client's own statement does not take it: in a statement of a function,
+// a trigger or a policy, as one plan reaches it. It is shared and never changed.
+type BodySite struct {
 	Trigger  string `json:"trigger,omitempty"`
 	Policy   string `json:"policy,omitempty"`
 	Function string `json:"function,omitempty"`
@@ -30,10 +30,10 @@ type Branch struct {
 }
 
 // InBody reports whether a lock is not the statement's own. The site may be nil, as in all methods.
-func (s *Site) InBody() bool { return s != nil && !s.Strengthens }
+func (s *BodySite) InBody() bool { return s != nil && !s.Strengthens }
 
 // Excludes reports whether two sites of one plan are in different arms of one choice, so that only one is reached.
-func (s *Site) Excludes(other *Site) bool {
+func (s *BodySite) Excludes(other *BodySite) bool {
 	if s == nil || other == nil {
 		return false
 	}
@@ -54,14 +54,14 @@ func (s *Site) Excludes(other *Site) bool {
 const maxBranches = 32
 
 // AddBranches narrows down a site that is not shared yet.
-func (s *Site) AddBranches(more ...Branch) {
+func (s *BodySite) AddBranches(more ...Branch) {
 	all := slices.Concat(s.Branches, more)
 	slices.SortFunc(all, func(a, b Branch) int { return a.Choice - b.Choice })
 	s.Branches = all[max(0, len(all)-maxBranches):]
 }
 
 // String gives, for example, "trigger touch, function touch_parent, line 3".
-func (s *Site) String() string {
+func (s *BodySite) String() string {
 	if s == nil {
 		return ""
 	}

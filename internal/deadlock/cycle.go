@@ -3,20 +3,8 @@
 package deadlock
 
 import (
-	"sync"
-
 	"pglockorder/internal/event"
-	"pglockorder/internal/track"
 )
-
-// A Party is what other goroutines may know of a connection. Its owner holds the mutex while it changes anything.
-type Party struct {
-	sync.Mutex
-	Tracker track.Tracker
-	Host    string // the client's
-	// Parsing returns the SQL of a Parse or Bind that the server has not answered, or nil.
-	Parsing func() []byte
-}
 
 // A Cycle is a deadlock that is yet to be explained. It has a witness for each edge, the victim first.
 type Cycle struct {

@@ -1,0 +1,77 @@
+// Package migrate turns what an older release wrote into today's formats. No other package knows the old layouts.
+//
+// A state file holds each edge as a row of numbers:
+//
+//	14 numbers   its database, its two ends, its direction and so on
+//	a list       its gates: a count, then 5 numbers each in version 1 and 6 since
+//	3 numbers    how often it was seen, and when first and last
+//	a list       its applications, 1 number each
+//	a list       its uses: 7 numbers each in version 1 and 9 since. Each begins with the ids of two statements, 2 numbers each
+//	6 numbers    since version 2: the id of its statement's short form, its traits, and three tags
+package migrate
+
+import (
+	"errors"
+	"slices"
+)
+
+// errMalformed means that a row is too short for its own counts.
+var errMalformed = errors.New("an edge makes no sense")
+
+// EdgeRow upgrades a row of a state file. ShortForm returns the id of the short form of the statement with some id.
+func EdgeRow(version int, row []int64, shortForm func(statement uint64) uint64) ([]int64, error) {
+	if version == 1 {
+		return edgeRowFromVersionOne(row, shortForm)
+	}
+	// Version 2 had a trait for the edges that version 1 could not see. It would keep equal edges apart.
+	const traitsFromEnd, retiredTrait = 4, 1 << 5
+	if len(row) >= traitsFromEnd && row[len(row)-traitsFromEnd] > 0 {
+		row[len(row)-traitsFromEnd] &^= retiredTrait
+	}
+	return row, nil
+}
+
+func edgeRowFromVersionOne(old []int64, shortForm func(uint64) uint64) ([]int64, error) {
+	c := copier{from: old}
+	c.copy(14)
+	c.copyList(5, 1)
+	c.copy(3)
+	c.copyList(1, 0)
+	firstUse := len(c.to) + 1
+	c.copyList(7, 2)
+	if c.short || len(c.to) == firstUse {
+		return nil, errMalformed
+	}
+	wanting := c.to[firstUse+2:]
+	id := shortForm(uint64(wanting[0])<<32 | uint64(uint32(wanting[1])))
+	return slices.Concat(c.to, []int64{int64(id >> 32), int64(uint32(id)), 0, 0, 0, 0}, c.from), nil
+}
+
+// A copier moves numbers from an old row to a new one.
+type copier struct {
+	from, to []int64
+	short    bool // the old row has run out
+}
+
+func (c *copier) copy(count int) {
+	if c.short = c.short || len(c.from) < count; !c.short {
+		c.to = append(c.to, c.from[:count]...)
+		c.from = c.from[count:]
+	}
+}
+
+// copyList copies a count and so many items, and adds some zeros to each.
+func (c *copier) copyList(itemSize, zeros int) {
+	c.copy(1)
+	if c.short {
+		return
+	}
+	for left := c.to[len(c.to)-1]; left > 0 && !c.short; left-- {
+		c.copy(itemSize)
+		c.to = append(c.to, make([]int64, zeros)...)
+	}
+}
+
+// BaselineAcceptsErrorsByID reports whether the ids that a baseline lists are those of errors. Version 1 had no steps, and listed
+// errors so. Since then the list has had only advice, and an id that comes down from version 1 is marked as such.
+func BaselineAcceptsErrorsByID(version int) bool { return version == 1 }
