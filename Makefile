@@ -29,7 +29,7 @@ test: build
 	for driver in $(OTHER_DRIVERS); do \
 		PGLOCKORDER_DRIVER=$$driver $(RACE) -run 'ProtocolDifferential|MidMessage|CancelOf|Programs' ./proxy ./test || exit; \
 	done
-	go test -count=1 -run Allocat ./internal/session
+	go test -count=1 -run Allocat ./internal/connection/session
 
 test-quick:
 	go test -short ./...
@@ -52,7 +52,7 @@ fuzz:
 
 bench:
 	scripts/need pgbouncer
-	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/session ./test/audit
+	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/connection/session ./test/audit
 
 dist:
 	scripts/dist $(VERSION)

@@ -12,14 +12,14 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// Mode says how far the proxy intervenes.
-type Mode string
+// ProxyMode says how far the proxy intervenes.
+type ProxyMode string
 
 // The modes.
 const (
-	Shadow  Mode = "shadow"
-	Guard   Mode = "guard"
-	Enforce Mode = "enforce"
+	Shadow  ProxyMode = "shadow"
+	Guard   ProxyMode = "guard"
+	Enforce ProxyMode = "enforce"
 )
 
 // Values says how much of users' data logs and errors show.
@@ -32,14 +32,14 @@ const (
 	AllValues Values = "all"
 )
 
-// Driver says what moves the bytes.
-type Driver string
+// DriverName says what moves the bytes.
+type DriverName string
 
 // The drivers. On Linux, Epoll is event loops, and Auto adds io_uring where that is allowed. Elsewhere all are Portable.
 const (
-	Auto     Driver = "auto"
-	Epoll    Driver = "epoll"
-	Portable Driver = "portable"
+	Auto     DriverName = "auto"
+	Epoll    DriverName = "epoll"
+	Portable DriverName = "portable"
 )
 
 // AdminOff, as the admin address, turns the HTTP server off.
@@ -57,7 +57,7 @@ type Config struct {
 	State       string
 	Baseline    string        // a file of the steps that enforce spares
 	ForgetAfter time.Duration // for what the audit no longer sees; 0 for never
-	Driver      Driver
+	Driver      DriverName
 	Order       []OrderEntry
 	Values      Values
 	Annotate    bool
@@ -114,20 +114,20 @@ type Limits struct {
 	ShutdownTimeout time.Duration
 }
 
-// A Client identifies a connection to `overrides`.
-type Client struct {
+// A ClientNames identifies a connection to `overrides`.
+type ClientNames struct {
 	Database, Role, Application string
 }
 
 // Behaviour is what applies to one connection.
 type Behaviour struct {
-	Mode   Mode
+	Mode   ProxyMode
 	Policy policy.Policy
-	DDL    DDL
+	DDL    DDLLimits
 }
 
-// DDL holds the limits on DDL. Zero means none.
-type DDL struct {
+// DDLLimits holds the limits on DDL. Zero means none.
+type DDLLimits struct {
 	LockTimeout, StatementTimeout, RetryFor time.Duration
 	// IsDefault is set if nobody has chosen LockTimeout. It then only protects traffic from migrations, and fails nothing else.
 	IsDefault bool
@@ -135,26 +135,26 @@ type DDL struct {
 
 // A layer is the settings that an override can change; nil and empty mean not set.
 type layer struct {
-	mode                                    Mode
+	mode                                    ProxyMode
 	rules                                   map[policy.Rule]policy.Action
 	lockTimeout, statementTimeout, retryFor *time.Duration
 }
 
 type override struct {
-	match Client
+	match ClientNames
 	layer
 }
 
-func (o override) matches(c Client) bool {
+func (o override) matches(c ClientNames) bool {
 	is := func(want, got string) bool { return want == "" || want == got }
 	return is(o.match.Database, c.Database) && is(o.match.Role, c.Role) && is(o.match.Application, c.Application)
 }
 
 // Mode is the mode of connections that no override matches.
-func (c *Config) Mode() Mode { return c.base.mode }
+func (c *Config) Mode() ProxyMode { return c.base.mode }
 
 // For resolves the settings of one connection.
-func (c *Config) For(client Client) Behaviour {
+func (c *Config) For(client ClientNames) Behaviour {
 	var over override
 	for _, o := range c.overrides {
 		if o.matches(client) {
@@ -185,7 +185,7 @@ func (c *Config) For(client Client) Behaviour {
 		set(&b.DDL.RetryFor, l.retryFor)
 	}
 	if client.Application == pgRestore && over.match.Application != pgRestore {
-		b.DDL = DDL{}
+		b.DDL = DDLLimits{}
 	}
 	return b
 }

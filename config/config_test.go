@@ -113,15 +113,15 @@ func TestEverySpellingOfAFileReadsTheSame(t *testing.T) {
 				{Table: "users"}, {Table: "cart_items", Key: []lock.KeyColumn{{Name: "cart_id"}, {Name: "sku_id", Descending: true}}},
 				{Table: "order_items", GuardedBy: "orders"}, {Table: "counters", AnyOrder: true}, {Table: "pg_advisory"},
 			})
-			b := c.For(Client{})
-			expect(t, []any{b.Mode, b.Policy.Action(policy.RowOrder), b.DDL}, []any{Enforce, policy.Off, DDL{LockTimeout: 500 * time.Millisecond, RetryFor: 2 * time.Minute}})
+			b := c.For(ClientNames{})
+			expect(t, []any{b.Mode, b.Policy.Action(policy.RowOrder), b.DDL}, []any{Enforce, policy.Off, DDLLimits{LockTimeout: 500 * time.Millisecond, RetryFor: 2 * time.Minute}})
 		})
 	}
 }
 
 func TestFirstMatchingOverrideIsLaidOverTheBase(t *testing.T) {
 	c := mustLoad(t, full, Flags{})
-	for client, want := range map[Client]string{
+	for client, want := range map[ClientNames]string{
 		{Application: "Batch", Role: "etl"}: "shadow false warn off 500ms",
 		{Application: "batch", Role: "etl"}: "enforce true reject off 0s",
 		{Application: "Batch", Role: "web"}: "enforce true reject off 500ms",
@@ -130,7 +130,7 @@ func TestFirstMatchingOverrideIsLaidOverTheBase(t *testing.T) {
 		expect(t, fmt.Sprintf("%v %v %v %v %v", b.Mode, b.Policy.Enforce, b.Policy.Action(policy.TableOrder), b.Policy.Action(policy.RowOrder), b.DDL.LockTimeout), want)
 	}
 	c = mustLoad(t, "overrides: [{match: {database: shop}, mode: guard}]", Flags{})
-	expect(t, []DDL{c.For(Client{}).DDL, c.For(Client{Database: "shop"}).DDL}, []DDL{{}, {LockTimeout: 2 * time.Second, IsDefault: true}})
+	expect(t, []DDLLimits{c.For(ClientNames{}).DDL, c.For(ClientNames{Database: "shop"}).DDL}, []DDLLimits{{}, {LockTimeout: 2 * time.Second, IsDefault: true}})
 }
 
 func TestMistakesNameTheLineAndTheRemedy(t *testing.T) {
@@ -199,7 +199,7 @@ func TestBadDSNIsRefusedWithoutItsPassword(t *testing.T) {
 
 func TestFlagsBeatTheFileAndSaySo(t *testing.T) {
 	c := mustLoad(t, full, Flags{Mode: "guard", Admin: "off", DDLLockTimeout: "0"})
-	expect(t, []any{c.Mode(), c.Admin, c.For(Client{}).DDL.LockTimeout, c.Warnings},
+	expect(t, []any{c.Mode(), c.Admin, c.For(ClientNames{}).DDL.LockTimeout, c.Warnings},
 		[]any{Guard, AdminOff, time.Duration(0), []string{"the file says mode: enforce, but --mode beats it with guard"}})
 	expect(t, len(mustLoad(t, "", Flags{Mode: "guard"}).Warnings), 0)
 

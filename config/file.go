@@ -152,7 +152,7 @@ func (c *Config) addOverride(n node) error {
 	if err := f.read(n); err != nil {
 		return err
 	}
-	if o.match == (Client{}) {
+	if o.match == (ClientNames{}) {
 		return n.errorf("this entry matches nothing; add match: {application: NAME}, or database or role")
 	}
 	c.overrides = append(c.overrides, o)

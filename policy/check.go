@@ -21,9 +21,9 @@ type check struct {
 }
 
 // report files a violation. The held lock is in the given ledger, or in none if it is the request's own.
-func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledger) {
+func (c *check) report(rule Rule, row lock.RowKey, held lock.Lock, in *lock.Ledger) {
 	r := c.request
-	found := Violation{Rule: rule, Claim: &r.Claim, Row: row, Held: held}
+	found := Breach{Rule: rule, Claim: &r.Claim, Row: row, Held: held}
 	found.Strengthens = row != nil && c.Transaction.Holding(r.Table, r.Key, row, r.Mode).Exclusive
 	if in != nil {
 		found.Holder = in.Statement(held.Statement)
@@ -37,7 +37,7 @@ func (c *check) report(rule Rule, row lock.Value, held lock.Lock, in *lock.Ledge
 }
 
 // restsOnBody reports whether a violation would not be one but for a function or a trigger, which may not do what its text suggests.
-func (c *check) restsOnBody(found *Violation) bool {
+func (c *check) restsOnBody(found *Breach) bool {
 	r, held := c.request, found.Held
 	if r.Via.InBody() || held.Exists() && held.Via.InBody() {
 		return true
@@ -106,7 +106,7 @@ func (c *check) checkTableLock() bool {
 	return !r.Mode.OnTable() || !table.Enough
 }
 
-func (c *check) checkTableOrder(row lock.Value) {
+func (c *check) checkTableOrder(row lock.RowKey) {
 	for _, in := range [...]*lock.Ledger{c.Transaction, c.Session} {
 		if later := in.ListedAfter(c.request.Table, in.Statements()); later.Exists() {
 			if c.request.Mode.OnTable() || !c.Transaction.MayHoldByAnotherName(c.request) {
@@ -200,7 +200,7 @@ func (c *check) checkKeyOrder(rows *lock.NewRows) {
 func (p *Policy) CheckLearned(tx *lock.Ledger, learned, top lock.Lock, v *Verdict) {
 	// Two rows that were both named by another key were judged by that key.
 	if top.Exists() && learned.Value.Before(top.Value) && (!learned.Alias || !top.Alias) {
-		p.add(v, Violation{Rule: RowOrder, Claim: learned.Claim, Row: learned.Value, Held: top, Holder: tx.Statement(top.Statement)}, true)
+		p.add(v, Breach{Rule: RowOrder, Claim: learned.Claim, Row: learned.Value, Held: top, Holder: tx.Statement(top.Statement)}, true)
 	}
 }
 
@@ -211,8 +211,8 @@ func (p *Policy) CheckCount(c *lock.Claim, rows int64, v *Verdict) {
 	}
 	switch c.Sequence {
 	case lock.Unordered:
-		p.add(v, Violation{Rule: UnorderedBulk, Claim: c}, true)
+		p.add(v, Breach{Rule: UnorderedBulk, Claim: c}, true)
 	case lock.Reversed:
-		p.add(v, Violation{Rule: RowOrder, Claim: c}, true)
+		p.add(v, Breach{Rule: RowOrder, Claim: c}, true)
 	}
 }

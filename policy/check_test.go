@@ -25,7 +25,7 @@ var (
 func rows(t *lock.Table, origin lock.Origin, mode lock.Mode, ids ...byte) lock.Request {
 	r := lock.Request{Claim: lock.Claim{Table: t, Key: t.Key, Mode: mode, Origin: origin, Proof: lock.Granted, Reach: lock.Reach{Single: len(ids) == 1}}, Named: len(ids) > 0}
 	for _, id := range ids {
-		r.Rows = append(r.Rows, lock.Value{id})
+		r.Rows = append(r.Rows, lock.RowKey{id})
 	}
 	return r
 }
@@ -57,7 +57,7 @@ func judge(p policy.Policy, requests []lock.Request) string {
 	for i := range requests {
 		r := &requests[i]
 		ledger := held.Transaction
-		ref := ledger.Open(lock.Statement{Number: i + 1})
+		ref := ledger.Open(lock.LedgerStatement{Number: i + 1})
 		var verdict policy.Verdict
 		p.Check(held, r, &verdict)
 		found = nil
@@ -66,7 +66,7 @@ func judge(p policy.Policy, requests []lock.Request) string {
 		}
 		if r.Session {
 			ledger = held.Session
-			ref = ledger.Open(lock.Statement{Number: i + 1})
+			ref = ledger.Open(lock.LedgerStatement{Number: i + 1})
 		}
 		ledger.Add(r)
 		ledger.Settle(ref, lock.Outcome{Rows: int64(len(r.Rows))})
@@ -149,7 +149,7 @@ func TestActions(t *testing.T) {
 }
 
 func TestTheEarliestRuleNamesTheRejection(t *testing.T) {
-	v := policy.Verdict{Violations: []policy.Violation{
+	v := policy.Verdict{Violations: []policy.Breach{
 		{Rule: policy.RowOrder, Action: policy.Reject},
 		{Rule: policy.LockUpgrade, Action: policy.Log},
 		{Rule: policy.TableOrder, Action: policy.Reject},

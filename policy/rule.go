@@ -62,31 +62,31 @@ func (p *Policy) Set(r Rule, a Action) { p.actions[r] = a }
 // Action returns a rule's action.
 func (p *Policy) Action(r Rule) Action { return p.actions[r] }
 
-// A Violation is a request that breaks a rule. It is valid until its ledger or request changes.
-type Violation struct {
+// A Breach is a request that breaks a rule. It is valid until its ledger or request changes.
+type Breach struct {
 	Rule       Rule
 	Action     Action
 	Rejectable bool // enforce would reject it
 
 	Claim *lock.Claim
-	Row   lock.Value // nil if it is not known
+	Row   lock.RowKey // nil if it is not known
 	// Strengthens is set if the row is held already, but only FOR NO KEY UPDATE.
 	Strengthens bool
 
 	// Held is the lock that makes the request wrong, and Holder the statement that took it.
 	// Holder is nil when the statement is out of order by itself.
 	Held   lock.Lock
-	Holder *lock.Statement
+	Holder *lock.LedgerStatement
 }
 
 // A Verdict collects the violations of one statement, at most one per rule.
 type Verdict struct {
-	Violations []Violation
+	Violations []Breach
 }
 
 // Rejection returns the violation for which the statement must be refused, or nil.
-func (v *Verdict) Rejection() *Violation {
-	var first *Violation
+func (v *Verdict) Rejection() *Breach {
+	var first *Breach
 	for i := range v.Violations {
 		if found := &v.Violations[i]; found.Action == Reject && (first == nil || found.Rule < first.Rule) {
 			first = found
@@ -96,7 +96,7 @@ func (v *Verdict) Rejection() *Violation {
 }
 
 // add files a violation. With logOnly, the evidence is too weak or too late to reject on.
-func (p *Policy) add(v *Verdict, found Violation, logOnly bool) {
+func (p *Policy) add(v *Verdict, found Breach, logOnly bool) {
 	found.Action = p.actions[found.Rule]
 	if found.Action == Off {
 		return

@@ -12,13 +12,13 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
-	"pglockorder/internal/contain"
-	"pglockorder/internal/message"
-	"pglockorder/internal/osuser"
-	"pglockorder/internal/relay"
-	"pglockorder/internal/session"
+	"pglockorder/internal/connection/osuser"
+	"pglockorder/internal/connection/relay"
+	"pglockorder/internal/connection/session"
+	"pglockorder/internal/limit/panics"
 	"pglockorder/internal/telemetry"
 	"pglockorder/wire"
+	"pglockorder/wire/message"
 )
 
 // spareArrivals is how many connections past the limit may be starting up, so that cancel requests still get through.
@@ -50,7 +50,7 @@ func (s *Server) accept() {
 		hasFiles := spare.refill()
 		s.open.Go(func() {
 			handedOver := false
-			s.container.Contain(contain.Login, func() { handedOver = s.greet(conn, hasFiles) })
+			s.container.Contain(panics.Login, func() { handedOver = s.greet(conn, hasFiles) })
 			if !handedOver {
 				_ = conn.Close() // the client learns of the end either way
 			}
@@ -173,7 +173,7 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 		err = ctx.Err()
 	}
 	address := client.Socket.RemoteAddr().String()
-	var refusal wire.Refusal
+	var refusal wire.StartupError
 	var network *net.OpError
 	switch {
 	case err == nil:
@@ -190,7 +190,7 @@ func (s *Server) readStartup(ctx context.Context, client *relay.Leg, e *epoch) *
 	return nil
 }
 
-func (s *Server) refuse(client relay.Leg, reason telemetry.Refusal, why *pgproto3.ErrorResponse) {
+func (s *Server) refuse(client relay.Leg, reason telemetry.RefusalReason, why *pgproto3.ErrorResponse) {
 	s.reporter.Refused(reason, client.Socket.RemoteAddr().String(), why.Message)
 	sendLast(client, why)
 }

@@ -12,9 +12,9 @@ import (
 	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/contain"
-	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
+	"pglockorder/internal/limit/panics"
+	"pglockorder/internal/waits/explain"
 )
 
 // learnedOrder is the audit's order, as the hints of deadlocks use it.
@@ -25,12 +25,12 @@ type learnedOrder struct {
 }
 
 // currentOrder waits a moment for the order to be worked out again, if it is old. That takes at most a hundredth of the time.
-func (s *Server) currentOrder() deadlock.Order {
-	const patience, share = 20 * time.Millisecond, 100
+func (s *Server) currentOrder() explain.TableOrder {
+	const maxWait, share = 20 * time.Millisecond, 100
 	l := &s.learned
 	if event.Now() >= time.Duration(l.freshUntil.Load()) && l.working.CompareAndSwap(false, true) {
 		done := make(chan struct{})
-		go s.container.Contain(contain.Audit, func() {
+		go s.container.Contain(panics.Audit, func() {
 			defer close(done)
 			defer l.working.Store(false)
 			began := event.Now()
@@ -39,7 +39,7 @@ func (s *Server) currentOrder() deadlock.Order {
 		})
 		select {
 		case <-done:
-		case <-time.After(patience):
+		case <-time.After(maxWait):
 		}
 	}
 	return cmp.Or(l.order.Load(), &predict.Order{})
@@ -61,7 +61,7 @@ func listings(cfg *config.Config) (order []store.Listing) {
 	for _, entry := range cfg.Order {
 		listing := store.Listing{Table: entry.Table, AnyOrder: entry.AnyOrder, GuardedBy: entry.GuardedBy}
 		for _, c := range entry.Key {
-			listing.Key = append(listing.Key, event.Column{Name: c.Name, Descending: c.Descending})
+			listing.Key = append(listing.Key, event.SortColumn{Name: c.Name, Descending: c.Descending})
 		}
 		order = append(order, listing)
 	}
@@ -79,7 +79,7 @@ var errPanicked = errors.New("a bug stopped the work; see the log")
 
 func (s *Server) save() error {
 	err := errPanicked
-	s.container.Contain(contain.Saving, func() {
+	s.container.Contain(panics.Saving, func() {
 		s.forgetOld()
 		err = s.saveIfChanged()
 	})

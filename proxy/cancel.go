@@ -9,7 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"pglockorder/internal/contain"
+	"pglockorder/internal/limit/panics"
 	"pglockorder/wire"
 )
 
@@ -31,7 +31,7 @@ func (s *Server) relayCancel(ctx context.Context, request *wire.Startup) {
 	var asking sync.WaitGroup
 	for _, ways := range groups {
 		asking.Go(func() {
-			s.container.Contain(contain.Login, func() { s.upstream.cancel(ctx, dsn, ways, request.Packet) })
+			s.container.Contain(panics.Login, func() { s.upstream.cancel(ctx, dsn, ways, request.Packet) })
 		})
 	}
 	asking.Wait()

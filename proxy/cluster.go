@@ -12,8 +12,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"pglockorder/config"
-	"pglockorder/internal/cluster"
-	"pglockorder/internal/own"
+	"pglockorder/internal/guard"
+	"pglockorder/internal/pool"
 )
 
 const (
@@ -26,10 +26,10 @@ const (
 
 // A watched is a server, known by the address that was connected to, since a name can move to another.
 type watched struct {
-	*cluster.Cluster
+	*guard.Cluster
 	server *Server
 	host   host
-	pool   *own.Pool
+	pool   *pool.Pool
 	stop   context.CancelFunc
 
 	clients int // guarded by the server's mutex, as is used
@@ -44,8 +44,8 @@ type watched struct {
 // newWatched returns the server at a host that has been connected to; for the zero host, whichever the DSN leads to.
 func (s *Server) newWatched(h host) *watched {
 	w := &watched{server: s, host: h}
-	w.pool = own.NewPool(w.config, w.password, 1)
-	setup := cluster.Setup{
+	w.pool = pool.NewPool(w.config, w.password, 1)
+	setup := guard.Setup{
 		Config:    func() *config.Config { return s.epoch.Load().Config },
 		Reporter:  s.reporter,
 		Container: s.container,
@@ -53,7 +53,7 @@ func (s *Server) newWatched(h host) *watched {
 		Catalog:   s.catalogOf,
 		Order:     s.currentOrder,
 	}
-	w.Cluster = cluster.New(setup, h.connected, w.use)
+	w.Cluster = guard.New(setup, h.connected, w.use)
 	return w
 }
 
@@ -84,11 +84,11 @@ func (w *watched) ownDatabase() string {
 	dsn := w.config()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return cmp.Or(w.database, own.DefaultDatabase(dsn))
+	return cmp.Or(w.database, pool.DefaultDatabase(dsn))
 }
 
 // use lends the monitor's connection. Locks can be seen from any database, so a client's will do if the DSN's has been dropped.
-func (w *watched) use(ctx context.Context, work func(context.Context, *own.Conn) error) error {
+func (w *watched) use(ctx context.Context, work func(context.Context, *pool.Conn) error) error {
 	const noSuchDatabase = "3D000"
 	useIn := func(name string) error {
 		return w.pool.Use(ctx, name, func() bool { return !w.server.catalogs.IsCrowded(name) }, work)
@@ -114,7 +114,7 @@ func (w *watched) use(ctx context.Context, work func(context.Context, *own.Conn)
 }
 
 // join lists a connection with its server, whose monitor starts with the first.
-func (s *Server) join(h host, m *cluster.Member) *watched {
+func (s *Server) join(h host, m *guard.Member) *watched {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w := s.clusters[h.connected]
@@ -136,7 +136,7 @@ func (s *Server) join(h host, m *cluster.Member) *watched {
 	return w
 }
 
-func (s *Server) part(w *watched, m *cluster.Member) {
+func (s *Server) part(w *watched, m *guard.Member) {
 	w.Leave(m)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -3,14 +3,14 @@ package proxy
 import (
 	"context"
 
-	"pglockorder/internal/catalog"
-	"pglockorder/internal/cluster"
-	"pglockorder/internal/contain"
-	"pglockorder/internal/deadlock"
+	"pglockorder/internal/connection/session"
 	"pglockorder/internal/event"
-	"pglockorder/internal/monitor"
-	"pglockorder/internal/own"
-	"pglockorder/internal/session"
+	"pglockorder/internal/guard"
+	"pglockorder/internal/limit/panics"
+	"pglockorder/internal/pool"
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/internal/waits/explain"
+	"pglockorder/internal/waits/monitor"
 	"pglockorder/wire"
 )
 
@@ -27,7 +27,7 @@ type connection struct {
 	key      []byte
 	database *database
 	cluster  *watched
-	member   *cluster.Member
+	member   *guard.Member
 }
 
 func (c *connection) Started(s *session.Session) {
@@ -37,13 +37,13 @@ func (c *connection) Started(s *session.Session) {
 	c.server.connections[c] = true
 }
 
-func (c *connection) Database(client event.Client) session.Database {
+func (c *connection) Database(client event.Client) session.SchemaSource {
 	c.database = c.server.acquire(client.Database)
-	if c.database.tally != nil {
-		c.database.tally.Logins.Add(1)
+	if c.database.counters != nil {
+		c.database.counters.Logins.Add(1)
 	}
 	// Nearly every search_path begins with the role's own schema.
-	c.database.Find(catalog.Key{Kind: catalog.Schema, Name: client.Role})
+	c.database.Find(catalog.EntryKey{Kind: catalog.Schema, Name: client.Role})
 	return c.database
 }
 
@@ -53,7 +53,7 @@ func (c *connection) Admitted(s *session.Session, client event.Client, key []byt
 	c.endLogin()
 	c.pid = client.PID
 	c.key = key
-	c.member = &cluster.Member{Session: s, Client: client, SendCancel: c.sendCancel}
+	c.member = &guard.Member{Session: s, Client: client, SendCancel: c.sendCancel}
 	c.cluster = c.server.join(c.host, c.member)
 	c.server.mu.Lock()
 	defer c.server.mu.Unlock()
@@ -66,22 +66,22 @@ func (c *connection) Left(*session.Session) {
 		c.server.part(c.cluster, c.member)
 	}
 	if c.database != nil {
-		c.server.container.Contain(contain.Closing, func() { c.server.releaseDatabase(c.database) })
+		c.server.container.Contain(panics.Closing, func() { c.server.releaseDatabase(c.database) })
 	}
 	c.server.leave(c)
 }
 
-func (c *connection) Explain(cycle *deadlock.Cycle, look *monitor.Look) (*event.Deadlock, []deadlock.Bulk) {
-	found, bulks := c.cluster.Explain(c.member, cycle, look)
+func (c *connection) Explain(cycle *explain.ObservedCycle, poll *monitor.Poll) (*event.Deadlock, []explain.Bulk) {
+	found, bulks := c.cluster.Explain(c.member, cycle, poll)
 	c.server.recordDeadlock(found)
 	return found, bulks
 }
 
-func (c *connection) Blockers(look *monitor.Look) []event.Blocker {
-	return c.cluster.Blockers(look, c.pid)
+func (c *connection) Blockers(poll *monitor.Poll) []event.Blocker {
+	return c.cluster.Blockers(poll, c.pid)
 }
 
-func (c *connection) UseDatabase(ctx context.Context, work func(context.Context, *own.Conn) error) error {
+func (c *connection) UseDatabase(ctx context.Context, work func(context.Context, *pool.Conn) error) error {
 	return c.database.Use(ctx, work)
 }
 

@@ -9,10 +9,10 @@ import (
 
 	"go.uber.org/zap"
 
-	"pglockorder/internal/catalog"
-	"pglockorder/internal/own"
-	"pglockorder/internal/session"
-	"pglockorder/internal/statement"
+	"pglockorder/internal/connection/session"
+	"pglockorder/internal/pool"
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/internal/sql/planner"
 )
 
 const (
@@ -28,25 +28,25 @@ const (
 // A database is one database's catalog with the order applied.
 type database struct {
 	*catalog.Database
-	schema  atomic.Pointer[statement.Schema]
-	history statement.History
-	tally   *session.Tally
+	schema   atomic.Pointer[planner.Schema]
+	history  planner.KnownTypes
+	counters *session.Counters
 
 	clients int // guarded by the server's mutex, as is used
 	used    time.Time
 
 	mu       sync.Mutex
-	checked  *statement.Schema // the one whose order was last checked, on this basis
-	basis    *statement.Basis
+	checked  *planner.Schema // the one whose order was last checked, on this basis
+	basis    *planner.Basis
 	problems []string
 }
 
-func (d *database) Schema() *statement.Schema { return d.schema.Load() }
+func (d *database) Schema() *planner.Schema { return d.schema.Load() }
 
-func (d *database) Tally() *session.Tally { return d.tally }
+func (d *database) Counters() *session.Counters { return d.counters }
 
 func (d *database) applyOrder(e *epoch) {
-	d.schema.Store(statement.NewSchema(d.Catalog, e.Order, e.edition, &d.history))
+	d.schema.Store(planner.NewSchema(d.Catalog, e.Order, e.edition, &d.history))
 }
 
 func (s *Server) acquire(name string) *database {
@@ -55,7 +55,7 @@ func (s *Server) acquire(name string) *database {
 	defer s.mu.Unlock()
 	d := s.databases[name]
 	if d == nil || d.Database != read {
-		d = &database{Database: read, tally: s.tallyOf(name)}
+		d = &database{Database: read, counters: s.countersOf(name)}
 		d.applyOrder(s.epoch.Load())
 		s.databases[name] = d
 	}
@@ -63,22 +63,22 @@ func (s *Server) acquire(name string) *database {
 	return d
 }
 
-// maxTallies bounds the databases that check compares with the server's counters.
-const maxTallies = 100_000
+// maxCounted bounds the databases that check compares with the server's counters.
+const maxCounted = 100_000
 
-// tallyOf returns nil outside check. The caller holds the mutex.
-func (s *Server) tallyOf(name string) *session.Tally {
-	if s.tallies[name] == nil && s.epoch.Load().Checking && len(s.tallies) < maxTallies {
-		s.tallies[name] = new(session.Tally)
+// countersOf returns nil outside check. The caller holds the mutex.
+func (s *Server) countersOf(name string) *session.Counters {
+	if s.counters[name] == nil && s.epoch.Load().Checking && len(s.counters) < maxCounted {
+		s.counters[name] = new(session.Counters)
 	}
-	return s.tallies[name]
+	return s.counters[name]
 }
 
-// Tallies gives, by database, what has come through a proxy that serves check.
-func (s *Server) Tallies() map[string]*session.Tally {
+// Counters gives, by database, what has come through a proxy that serves check.
+func (s *Server) Counters() map[string]*session.Counters {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return maps.Clone(s.tallies)
+	return maps.Clone(s.counters)
 }
 
 // catalogOf returns nil for a database that has no clients.
@@ -154,23 +154,23 @@ func (s *Server) reorder(e *epoch) {
 
 // checkOwnDatabase shows a wrong DSN or order at once, rather than at the first client.
 func (s *Server) checkOwnDatabase() {
-	d := s.acquire(own.DefaultDatabase(s.epoch.Load().Upstream))
+	d := s.acquire(pool.DefaultDatabase(s.epoch.Load().Upstream))
 	defer s.releaseDatabase(d)
-	d.Find(catalog.Key{Kind: catalog.Schema, Name: s.epoch.Load().Upstream.User})
-	d.AwaitReadAhead(session.FullPatience)
-	s.checkOrder(d, session.FullPatience)
+	d.Find(catalog.EntryKey{Kind: catalog.Schema, Name: s.epoch.Load().Upstream.User})
+	d.AwaitReadAhead(session.LongCatalogWait)
+	s.checkOrder(d, session.LongCatalogWait)
 }
 
 // checkOrder logs the entries of the order that have ceased to fit a database. What the catalog has not read within
 // patience is left to a later call.
-func (s *Server) checkOrder(d *database, patience time.Duration) {
+func (s *Server) checkOrder(d *database, maxWait time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	schema := d.Schema()
 	if d.checked == schema && d.basis.Holds() {
 		return
 	}
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(maxWait)
 	problems, basis := schema.CheckOrder()
 	for len(basis.Unread) > 0 {
 		if !time.Now().Before(deadline) || !d.Await(basis.Unread, time.Until(deadline)) {

@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 
 	"pglockorder/config"
-	"pglockorder/internal/contain"
-	"pglockorder/internal/relay"
-	"pglockorder/internal/session"
-	"pglockorder/internal/track"
+	"pglockorder/internal/connection/relay"
+	"pglockorder/internal/connection/session"
+	"pglockorder/internal/connection/track"
+	"pglockorder/internal/limit/panics"
 )
 
 // wrap puts something between the driver and every later session.
@@ -33,7 +33,7 @@ func (w wrapper) Relay(client, server relay.Leg, m relay.Machine) {
 // Chop makes every later connection see its input, from both sides, in pieces of random sizes.
 func (s *Server) Chop(seed uint64) {
 	s.wrap(func(m *session.Session) relay.Machine {
-		return chopped{m, rand.New(rand.NewPCG(seed, uint64(len(m.Dossier().Application))))}
+		return chopped{m, rand.New(rand.NewPCG(seed, uint64(len(m.Snapshot().Application))))}
 	})
 }
 
@@ -94,17 +94,17 @@ func privateField[T any](of *session.Session, name string) *T {
 }
 
 // StartSabotaged is Start for a server in which one kind of work panics for as long as a flag is set.
-func StartSabotaged(cfg *config.Config, logTo io.Writer, work contain.Work, on *atomic.Bool) (*Server, error) {
-	return start(cfg, logTo, func(c contain.Container) contain.Container { return saboteur{c, work, on} })
+func StartSabotaged(cfg *config.Config, logTo io.Writer, work panics.Work, on *atomic.Bool) (*Server, error) {
+	return start(cfg, logTo, func(c panics.Container) panics.Container { return saboteur{c, work, on} })
 }
 
 type saboteur struct {
-	contain.Container
-	work contain.Work
+	panics.Container
+	work panics.Work
 	on   *atomic.Bool
 }
 
-func (s saboteur) Contain(work contain.Work, do func()) bool {
+func (s saboteur) Contain(work panics.Work, do func()) bool {
 	if work == s.work && s.on.Load() {
 		do = func() { panic("sabotage") }
 	}

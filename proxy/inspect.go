@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"pglockorder/config"
-	"pglockorder/internal/deadlock"
 	"pglockorder/internal/event"
-	"pglockorder/internal/history"
+	"pglockorder/internal/telemetry/history"
+	"pglockorder/internal/waits/explain"
 )
 
 // An inspector is the server as the admin pages see it.
@@ -23,9 +23,9 @@ func (i inspector) Past() history.Past { return i.server.reporter.History.Past()
 
 func (i inspector) Ready() bool { return !i.server.shared.Draining.Load() }
 
-func (i inspector) Dossier(pid uint32) *deadlock.Dossier {
+func (i inspector) Snapshot(pid uint32) *explain.Snapshot {
 	for _, c := range i.server.allClusters() {
-		if d := c.Dossier(pid); d != nil {
+		if d := c.Snapshot(pid); d != nil {
 			return d
 		}
 	}
@@ -40,17 +40,17 @@ func (i inspector) Deadlocks() []*event.Deadlock {
 	return newest
 }
 
-func (i inspector) Transactions(ctx context.Context) (all []*event.Transaction, err error) {
+func (i inspector) Transactions(ctx context.Context) (all []*event.OpenTransaction, err error) {
 	for _, c := range i.server.shownClusters() {
 		some, failure := c.Transactions(ctx)
 		all = append(all, some...)
 		err = errors.Join(err, failure)
 	}
-	slices.SortFunc(all, func(a, b *event.Transaction) int { return cmp.Compare(b.TransactionAge, a.TransactionAge) })
+	slices.SortFunc(all, func(a, b *event.OpenTransaction) int { return cmp.Compare(b.TransactionAge, a.TransactionAge) })
 	return all, err
 }
 
-func (i inspector) Roots(ctx context.Context) (all []event.Root, err error) {
+func (i inspector) Roots(ctx context.Context) (all []event.RootBlocker, err error) {
 	for _, c := range i.server.shownClusters() {
 		some, failure := c.Roots(ctx)
 		all = append(all, some...)

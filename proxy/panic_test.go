@@ -10,7 +10,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/contain"
+	"pglockorder/internal/limit/panics"
 	"pglockorder/internal/testbed"
 	"pglockorder/proxy"
 )
@@ -44,7 +44,7 @@ func TestPanicInAnalysisCostsOnlyInsight(t *testing.T) {
 
 func TestPanicElsewhereCostsOnlyThatWork(t *testing.T) {
 	t.Parallel()
-	for _, work := range contain.All {
+	for _, work := range panics.All {
 		t.Run(string(work), func(t *testing.T) {
 			t.Parallel()
 			db := testbed.NewDatabase(t, shop)

@@ -18,19 +18,19 @@ import (
 	"go.uber.org/zap"
 
 	"pglockorder/config"
-	"pglockorder/internal/admin"
 	"pglockorder/internal/audit/record"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/catalog"
-	"pglockorder/internal/contain"
+	"pglockorder/internal/connection/osuser"
+	"pglockorder/internal/connection/relay"
+	"pglockorder/internal/connection/session"
 	"pglockorder/internal/event"
-	"pglockorder/internal/monitor"
-	"pglockorder/internal/osuser"
-	"pglockorder/internal/own"
-	"pglockorder/internal/relay"
-	"pglockorder/internal/session"
-	"pglockorder/internal/statement"
+	"pglockorder/internal/limit/panics"
+	"pglockorder/internal/pool"
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/internal/sql/planner"
 	"pglockorder/internal/telemetry"
+	"pglockorder/internal/ui/admin"
+	"pglockorder/internal/waits/monitor"
 )
 
 const (
@@ -45,15 +45,15 @@ type Server struct {
 	log         *telemetry.Log
 	reporter    *telemetry.Reporter
 	auditor     *record.Auditor
-	container   contain.Container
+	container   panics.Container
 	catalogs    *catalog.Registry
 	anyCluster  *watched // whichever server the DSN leads to, for when there are no clients
-	catalogPool *own.Pool
+	catalogPool *pool.Pool
 	upstream    upstream
 	driver      relay.Driver
 	listener    net.Listener
 	callers     osuser.Identifier
-	admin       *admin.Server
+	admin       *admin.HTTPServer
 	peers       *admin.Peers
 
 	ctx      context.Context // ends at the last step of Shutdown
@@ -74,8 +74,8 @@ type Server struct {
 	connections map[*connection]bool
 	byPID       map[uint32]*connection
 	databases   map[string]*database
-	tallies     map[string]*session.Tally // these outlast the databases
-	clusters    map[string]*watched       // by address
+	counters    map[string]*session.Counters // these outlast the databases
+	clusters    map[string]*watched          // by address
 	deadlocks   []*event.Deadlock
 }
 
@@ -87,11 +87,11 @@ type epoch struct {
 
 // Start begins to serve, and writes the log to logTo. The caller must call Shutdown.
 func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
-	return start(cfg, logTo, func(c contain.Container) contain.Container { return c })
+	return start(cfg, logTo, func(c panics.Container) panics.Container { return c })
 }
 
 // start lets tests put something around the container of panics.
-func start(cfg *config.Config, logTo io.Writer, around func(contain.Container) contain.Container) (*Server, error) {
+func start(cfg *config.Config, logTo io.Writer, around func(panics.Container) panics.Container) (*Server, error) {
 	accepted, err := acceptedSteps(cfg)
 	if err != nil {
 		return nil, err
@@ -109,27 +109,27 @@ func start(cfg *config.Config, logTo io.Writer, around func(contain.Container) c
 	}
 	s.checkOwnDatabase()
 	s.open.Go(s.accept)
-	s.every(tidyEvery, func() { s.container.Contain(contain.Tidying, s.tidy) })
+	s.every(tidyEvery, func() { s.container.Contain(panics.Tidying, s.tidy) })
 	s.every(saveEvery, func() { _ = s.save() }) // it logs a failure
 	s.warnAbout(cfg)
 	s.log.Info("listening", zap.String("listen", s.Addr()), zap.String("admin", s.AdminAddr()), zap.String("mode", string(cfg.Mode())))
 	return s, nil
 }
 
-func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around func(contain.Container) contain.Container) *Server {
+func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around func(panics.Container) panics.Container) *Server {
 	s := &Server{
 		log:         telemetry.NewLog(logTo),
 		connections: map[*connection]bool{},
 		clusters:    map[string]*watched{},
 		byPID:       map[uint32]*connection{},
 		databases:   map[string]*database{},
-		tallies:     map[string]*session.Tally{},
+		counters:    map[string]*session.Counters{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.closing, s.drain = context.WithCancel(s.ctx)
 	s.epoch.Store(&epoch{cfg, 1})
 	s.shared.Config.Store(cfg)
-	s.shared.Plans = statement.NewCache()
+	s.shared.Plans = planner.NewCache()
 	s.upstream.cancels = make(chan struct{}, maxCancels)
 	s.upstream.probing = make(chan struct{}, 1)
 	s.reporter = telemetry.NewReporter(s.log, telemetry.Sources{
@@ -143,7 +143,7 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 	s.container = around(s.reporter)
 	s.peers = admin.NewPeers(s.container, s.log.Logger)
 	dsn := func() *pgconn.Config { return s.epoch.Load().Upstream }
-	s.catalogPool = own.NewPool(dsn, func() string { return s.epoch.Load().Password() }, catalogConnections)
+	s.catalogPool = pool.NewPool(dsn, func() string { return s.epoch.Load().Password() }, catalogConnections)
 	s.catalogs = catalog.NewRegistry(s.catalogPool, s.container, s.catalogRead)
 	s.anyCluster = s.newWatched(host{})
 	s.auditor = record.New(state, s.container, func() { s.reporter.AuditDrops.Inc() })
@@ -326,8 +326,8 @@ func (s *Server) tidy() {
 // serverDeadlocks runs on a goroutine of the metrics' own.
 func (s *Server) serverDeadlocks(ctx context.Context) (counts map[string]int64, err error) {
 	err = errPanicked
-	s.container.Contain(contain.Admin, func() {
-		err = s.shownClusters()[0].use(ctx, func(ctx context.Context, conn *own.Conn) (err error) {
+	s.container.Contain(panics.Admin, func() {
+		err = s.shownClusters()[0].use(ctx, func(ctx context.Context, conn *pool.Conn) (err error) {
 			counts, err = monitor.Deadlocks(ctx, conn)
 			return err
 		})

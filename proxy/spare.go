@@ -7,7 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
-	"pglockorder/internal/message"
+	"pglockorder/wire/message"
 )
 
 // spareFileCount is how many clients at once can be told that files have run out.

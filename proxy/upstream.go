@@ -14,10 +14,10 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"pglockorder/internal/message"
-	"pglockorder/internal/own"
-	"pglockorder/internal/relay"
+	"pglockorder/internal/connection/relay"
+	"pglockorder/internal/pool"
 	"pglockorder/wire"
+	"pglockorder/wire/message"
 )
 
 const (
@@ -156,7 +156,7 @@ func (b *backend) readGreeting(conn net.Conn) error {
 	}
 	b.greeting = append(b.greeting, reply...)
 	if err == nil && reply[0] == wire.ErrorResponse {
-		b.refusal = message.CodeOf(wire.ParseReport(reply[wire.HeaderSize:]))
+		b.refusal = message.CodeOf(wire.ParseErrorFields(reply[wire.HeaderSize:]))
 	}
 	return err
 }
@@ -244,7 +244,7 @@ func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, sinc
 // isOwnRefusal reports whether a server is up, and minds the user or the database of the proxy's own connection.
 func isOwnRefusal(err error) bool {
 	refusal, ok := errors.AsType[*pgconn.PgError](err)
-	return errors.Is(err, own.ErrRefused) || ok && message.Code(refusal.Code) != message.CannotConnectNow
+	return errors.Is(err, pool.ErrRefused) || ok && message.Code(refusal.Code) != message.CannotConnectNow
 }
 
 // probe asks the likely host first, so that after a failover nobody waits for the dead one.
@@ -260,7 +260,7 @@ func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely stri
 		mu.Unlock()
 		return new(net.Dialer).DialContext(ctx, network, address)
 	}
-	conn, err := own.Connect(ctx, dsn, "")
+	conn, err := pool.Connect(ctx, dsn, "")
 	if err != nil {
 		return "", err
 	}

@@ -75,8 +75,8 @@ func TestBodiesHoldWhatIsCalledSureAndOrderedOnesPass(t *testing.T) {
 	}
 }
 
-func locksOf(t *testing.T, p *testbed.Proxy, c *testbed.Conn) []event.Lock {
-	var open struct{ Transactions []event.Transaction }
+func locksOf(t *testing.T, p *testbed.Proxy, c *testbed.Conn) []event.ShownLock {
+	var open struct{ Transactions []event.OpenTransaction }
 	_, body := p.Get("/api/transactions")
 	testbed.Must(t, json.Unmarshal([]byte(body), &open))
 	for _, tx := range open.Transactions {

@@ -14,7 +14,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 	"pglockorder/proxy"
 )
 

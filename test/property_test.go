@@ -239,7 +239,7 @@ func TestRowsThatTheLedgerHoldsAreLocked(t *testing.T) {
 }
 
 // probeFor asks for the weakest lock that conflicts with one, and gives a row if that is to be had.
-func probeFor(held event.Lock) string {
+func probeFor(held event.ShownLock) string {
 	weakest := map[lock.Mode]lock.Mode{
 		lock.ForKeyShare: lock.ForUpdate, lock.ForShare: lock.ForNoKeyUpdate, lock.ForNoKeyUpdate: lock.ForShare, lock.ForUpdate: lock.ForKeyShare,
 	}

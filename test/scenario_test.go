@@ -243,7 +243,7 @@ func says(client int, sql string) move {
 // and its client's later moves queue behind it.
 func interleave(t testing.TB, db *testbed.Database, through testbed.Endpoint, moves []move) []*pgconn.PgError {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), testbed.Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), testbed.Timeout)
 	failures := make([]*pgconn.PgError, len(moves))
 	conns, latest := map[int]*testbed.Conn{}, map[int]chan struct{}{}
 	defer func() {

@@ -44,14 +44,14 @@ const (
 	CopyInResponse       = 'G'
 )
 
-// Status is the transaction status in ReadyForQuery.
-type Status byte
+// TxStatus is the transaction status in ReadyForQuery.
+type TxStatus byte
 
 // The statuses.
 const (
-	Idle          Status = 'I'
-	InTransaction Status = 'T'
-	Failed        Status = 'E'
+	Idle          TxStatus = 'I'
+	InTransaction TxStatus = 'T'
+	Failed        TxStatus = 'E'
 )
 
 // Append appends a message whose body is the parts, joined.
@@ -138,17 +138,17 @@ func (c *Cursor) OIDs(out []uint32) []uint32 {
 	return out
 }
 
-// Formats is a Bind message's list of format codes.
-type Formats []byte
+// FormatCodes is a Bind message's list of format codes.
+type FormatCodes []byte
 
 // Formats reads a counted list of format codes.
-func (c *Cursor) Formats() Formats { return c.Bytes(2 * c.Uint16()) }
+func (c *Cursor) Formats() FormatCodes { return c.Bytes(2 * c.Uint16()) }
 
 // Len is the number of codes. One code applies to all values.
-func (f Formats) Len() int { return len(f) / 2 }
+func (f FormatCodes) Len() int { return len(f) / 2 }
 
 // Binary reports whether value i is in binary form.
-func (f Formats) Binary(i int) bool {
+func (f FormatCodes) Binary(i int) bool {
 	if f.Len() == 1 {
 		i = 0
 	}

@@ -5,8 +5,8 @@ import "slices"
 // Statement is the kind of the requests that stand for the statements of a Query, ahead of the Query's own.
 const Statement = 's'
 
-// A Request is a message that awaits its reply, with what its sender wants to remember of it.
-type Request[T any] struct {
+// An Outstanding is a message that awaits its reply, with what its sender wants to remember of it.
+type Outstanding[T any] struct {
 	Kind   byte
 	Hidden bool // the proxy sent it, so the client must not see its replies
 	Note   T
@@ -14,7 +14,7 @@ type Request[T any] struct {
 
 // A Queue holds the requests that the server has not finished with, oldest first.
 type Queue[T any] struct {
-	items    []Request[T]
+	items    []Outstanding[T]
 	head     int
 	skipping bool
 	copying  bool
@@ -26,7 +26,7 @@ type Queue[T any] struct {
 func (q *Queue[T]) Len() int { return len(q.items) - q.head }
 
 // Newest yields the requests, from the one that was sent last to the head.
-func (q *Queue[T]) Newest(yield func(*Request[T]) bool) {
+func (q *Queue[T]) Newest(yield func(*Outstanding[T]) bool) {
 	for i := len(q.items) - 1; i >= q.head && yield(&q.items[i]); i-- {
 	}
 }
@@ -41,7 +41,7 @@ func (q *Queue[T]) Copying() bool { return q.copying }
 func (q *Queue[T]) Unsynced() bool { return q.open }
 
 // Head returns the request that the server is working on, or nil. It is valid until the queue changes.
-func (q *Queue[T]) Head() *Request[T] {
+func (q *Queue[T]) Head() *Outstanding[T] {
 	if q.head == len(q.items) {
 		return nil
 	}
@@ -49,7 +49,7 @@ func (q *Queue[T]) Head() *Request[T] {
 }
 
 // Push records a request. It returns nil for a Sync during COPY, which gets no reply.
-func (q *Queue[T]) Push(kind byte, hidden bool) *Request[T] {
+func (q *Queue[T]) Push(kind byte, hidden bool) *Outstanding[T] {
 	if kind == Sync && q.copying {
 		return nil
 	}
@@ -73,7 +73,7 @@ func (q *Queue[T]) Push(kind byte, hidden bool) *Request[T] {
 func (q *Queue[T]) EndCopy() {
 	if !q.copying && q.Len() > 0 {
 		// It is ahead of the CopyInResponse, and marks where Syncs count again.
-		q.items = append(q.items, Request[T]{Kind: CopyDone})
+		q.items = append(q.items, Outstanding[T]{Kind: CopyDone})
 	}
 	q.copying = false
 }
@@ -81,19 +81,19 @@ func (q *Queue[T]) EndCopy() {
 // StartCopy records a CopyInResponse: the server ignores Syncs from the present request to the end of the data.
 func (q *Queue[T]) StartCopy() {
 	waiting := q.items[q.head:]
-	end := slices.IndexFunc(waiting, func(r Request[T]) bool { return r.Kind == CopyDone })
+	end := slices.IndexFunc(waiting, func(r Outstanding[T]) bool { return r.Kind == CopyDone })
 	q.copying = end < 0
 	if q.copying {
 		end = len(waiting) - 1
 	}
-	kept := slices.DeleteFunc(waiting[:end+1], func(r Request[T]) bool { return r.Kind == Sync || r.Kind == CopyDone })
+	kept := slices.DeleteFunc(waiting[:end+1], func(r Outstanding[T]) bool { return r.Kind == Sync || r.Kind == CopyDone })
 	q.items = slices.Delete(q.items, q.head+len(kept), q.head+end+1)
 }
 
 // Pop removes the head.
 func (q *Queue[T]) Pop() {
 	for q.head < len(q.items) {
-		q.items[q.head] = Request[T]{}
+		q.items[q.head] = Outstanding[T]{}
 		q.head++
 		if q.head == len(q.items) || q.items[q.head].Kind != CopyDone {
 			break
@@ -110,7 +110,7 @@ func (q *Queue[T]) Pop() {
 }
 
 // Completed returns the head if this reply, other than an error or ReadyForQuery, is its last.
-func (q *Queue[T]) Completed(reply byte) *Request[T] {
+func (q *Queue[T]) Completed(reply byte) *Outstanding[T] {
 	head := q.Head()
 	if head == nil {
 		return nil
@@ -141,7 +141,7 @@ func isExtended(kind byte) bool {
 
 // Fail records an error. It removes the failed request and those that the server skips because of it,
 // after giving them to drop, newest first.
-func (q *Queue[T]) Fail(drop func(*Request[T])) {
+func (q *Queue[T]) Fail(drop func(*Outstanding[T])) {
 	q.answered = true
 	q.copying = false
 	if q.Len() == 0 {
@@ -149,7 +149,7 @@ func (q *Queue[T]) Fail(drop func(*Request[T])) {
 	}
 	waiting := q.items[q.head:]
 	extended := isExtended(waiting[0].Kind)
-	end := slices.IndexFunc(waiting, func(r Request[T]) bool {
+	end := slices.IndexFunc(waiting, func(r Outstanding[T]) bool {
 		return r.Kind == Sync || !extended && (r.Kind == Query || r.Kind == FunctionCall)
 	})
 	if end < 0 {
@@ -166,7 +166,7 @@ func (q *Queue[T]) Fail(drop func(*Request[T])) {
 
 // Ready records a ReadyForQuery and returns the request that it completes, for the caller to Pop.
 // It returns nil for the answer to a Sync that a failed COPY was expected to swallow.
-func (q *Queue[T]) Ready(drop func(*Request[T])) *Request[T] {
+func (q *Queue[T]) Ready(drop func(*Outstanding[T])) *Outstanding[T] {
 	answered := q.answered
 	q.answered = false
 	for head := q.Head(); answered && head != nil && head.Kind == Statement; head = q.Head() {

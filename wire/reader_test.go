@@ -41,8 +41,8 @@ func FuzzReader(f *testing.F) {
 func FuzzReport(f *testing.F) {
 	f.Add([]byte("SERROR\x00C40P01\x00?unknown\x00\x00"))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		once := ParseReport(body).Append(nil, ErrorResponse)
-		if twice := ParseReport(once[HeaderSize:]).Append(nil, ErrorResponse); !bytes.Equal(once, twice) {
+		once := ParseErrorFields(body).Append(nil, ErrorResponse)
+		if twice := ParseErrorFields(once[HeaderSize:]).Append(nil, ErrorResponse); !bytes.Equal(once, twice) {
 			t.Fatalf("%q became %q", once, twice)
 		}
 		if wellFormed := bytes.HasSuffix(body, []byte("x\x00\x00")) && !bytes.Contains(body[:len(body)-1], []byte("\x00\x00")) && body[0] != 0; wellFormed && !bytes.Equal(once[HeaderSize:], body) {

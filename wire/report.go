@@ -24,8 +24,8 @@ const (
 	Routine       Field = 'R'
 )
 
-// A Report is an error or a notice. Unlike pgproto3's, it keeps unknown fields and the order of all.
-type Report struct {
+// An ErrorFields is an error or a notice. Unlike pgproto3's, it keeps unknown fields and the order of all.
+type ErrorFields struct {
 	fields []reportField
 }
 
@@ -34,21 +34,21 @@ type reportField struct {
 	value string
 }
 
-// ParseReport reads the body of an ErrorResponse or a NoticeResponse.
-func ParseReport(body []byte) *Report {
-	r := &Report{}
+// ParseErrorFields reads the body of an ErrorResponse or a NoticeResponse.
+func ParseErrorFields(body []byte) *ErrorFields {
+	r := &ErrorFields{}
 	for c := Read(body); len(c.Rest()) > 1; {
 		r.fields = append(r.fields, reportField{Field(c.Bytes(1)[0]), string(c.Text())})
 	}
 	return r
 }
 
-func (r *Report) find(name Field) int {
+func (r *ErrorFields) find(name Field) int {
 	return slices.IndexFunc(r.fields, func(f reportField) bool { return f.name == name })
 }
 
 // Get returns a field, or "".
-func (r *Report) Get(name Field) string {
+func (r *ErrorFields) Get(name Field) string {
 	if i := r.find(name); i >= 0 {
 		return r.fields[i].value
 	}
@@ -56,7 +56,7 @@ func (r *Report) Get(name Field) string {
 }
 
 // Set gives a field a value, or removes it if that is empty. A zero byte would end the field, so it is dropped.
-func (r *Report) Set(name Field, value string) *Report {
+func (r *ErrorFields) Set(name Field, value string) *ErrorFields {
 	value = strings.ReplaceAll(value, "\x00", "")
 	switch i := r.find(name); {
 	case i >= 0 && value == "":
@@ -70,7 +70,7 @@ func (r *Report) Set(name Field, value string) *Report {
 }
 
 // Extend adds text to a field, after a separator if the field has some already.
-func (r *Report) Extend(name Field, separator, text string) *Report {
+func (r *ErrorFields) Extend(name Field, separator, text string) *ErrorFields {
 	if old := r.Get(name); old != "" && text != "" {
 		text = old + separator + text
 	} else if text == "" {
@@ -80,13 +80,13 @@ func (r *Report) Extend(name Field, separator, text string) *Report {
 }
 
 // Fatal reports whether the server closes the connection after this error.
-func (r *Report) Fatal() bool {
+func (r *ErrorFields) Fatal() bool {
 	severity := r.Get(Severity)
 	return severity == "FATAL" || severity == "PANIC"
 }
 
 // Append appends the report as a message of the given type.
-func (r *Report) Append(out []byte, kind byte) []byte {
+func (r *ErrorFields) Append(out []byte, kind byte) []byte {
 	var body []byte
 	for _, f := range r.fields {
 		body = append(append(append(body, byte(f.name)), f.value...), 0)

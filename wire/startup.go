@@ -21,19 +21,19 @@ const (
 	alpn         = "postgresql"
 )
 
-// A Socket is a connection that can put back bytes that were read too early.
-type Socket interface {
+// A PushbackConn is a connection that can put back bytes that were read too early.
+type PushbackConn interface {
 	net.Conn
 	Unread(data []byte)
 }
 
-// A Refusal is a mistake in a client's start-up, to be sent to it as a FATAL error.
-type Refusal string
+// A StartupError is a mistake in a client's start-up, to be sent to it as a FATAL error.
+type StartupError string
 
-func (r Refusal) Error() string { return string(r) }
+func (r StartupError) Error() string { return string(r) }
 
 func violation(format string, args ...any) error {
-	return Refusal(fmt.Sprintf(format, args...))
+	return StartupError(fmt.Sprintf(format, args...))
 }
 
 // A Startup is a client's first packet, once encryption is settled.
@@ -63,7 +63,7 @@ func packet(code uint32, body []byte) []byte {
 
 // Accept reads a client's start-up. With a certificate it offers TLS, by SSLRequest or directly.
 // The Startup is never nil, so that a Refusal can be sent over its TLS.
-func Accept(ctx context.Context, socket Socket, certificate *tls.Certificate) (*Startup, error) {
+func Accept(ctx context.Context, socket PushbackConn, certificate *tls.Certificate) (*Startup, error) {
 	s := &Startup{}
 	asked := map[uint32]bool{}
 	for {

@@ -64,7 +64,7 @@ func TestAcceptSettlesEncryptionAndRefusesNonsense(t *testing.T) {
 		startup, err := wire.Accept(t.Context(), client, nil)
 		right := err == nil && bytes.Equal(startup.Packet, hello) && maps.Equal(startup.Parameters, map[string]string{"user": "ann", "options": ""})
 		if c.refusal != "" {
-			right = errors.As(err, new(wire.Refusal)) && strings.Contains(err.Error(), c.refusal)
+			right = errors.As(err, new(wire.StartupError)) && strings.Contains(err.Error(), c.refusal)
 		}
 		if !right || string(client.answers) != c.answers {
 			t.Errorf("%s: answered %q, and gave %+v, %v", name, client.answers, startup, err)

@@ -10,12 +10,12 @@ import (
 	"github.com/alecthomas/kong"
 
 	"pglockorder/config"
-	"pglockorder/internal/check"
+	"pglockorder/internal/cli/check"
 )
 
 type checkCommand struct {
 	config.Flags
-	check.Gate
+	check.Criteria
 	SARIF                    string   `name:"sarif" placeholder:"FILE" help:"Also write the findings as SARIF."`
 	JUnit                    string   `name:"junit" placeholder:"FILE" help:"Also write them as JUnit XML."`
 	Log                      bool     `help:"Show the proxy's log among the suite's output."`
@@ -56,7 +56,7 @@ func (c *checkCommand) Run(ctx context.Context, commandLine *kong.Context) error
 		cfg.SavepointDepth = max(cfg.SavepointDepth, 1)
 	}
 	cfg.ForgetAfter = 0
-	suite := check.Suite{Gate: c.Gate, Config: cfg, Target: target, Command: c.Command, State: c.State, SARIF: c.SARIF, JUnit: c.JUnit, Log: io.Discard}
+	suite := check.Suite{Criteria: c.Criteria, Config: cfg, Target: target, Command: c.Command, State: c.State, SARIF: c.SARIF, JUnit: c.JUnit, Log: io.Discard}
 	if c.Log {
 		suite.Log = os.Stderr
 	}

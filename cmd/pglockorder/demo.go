@@ -4,7 +4,7 @@ import (
 	"context"
 	"os"
 
-	"pglockorder/internal/demo"
+	"pglockorder/internal/cli/demo"
 )
 
 type demoCommand struct {

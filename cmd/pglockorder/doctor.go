@@ -4,7 +4,7 @@ import (
 	"context"
 	"os"
 
-	"pglockorder/internal/doctor"
+	"pglockorder/internal/cli/doctor"
 )
 
 type doctorCommand struct{ serveFlags }

@@ -14,12 +14,12 @@ import (
 	"time"
 
 	"pglockorder/config"
-	"pglockorder/internal/admin"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/check"
-	"pglockorder/internal/page"
-	"pglockorder/internal/report"
+	"pglockorder/internal/cli/check"
+	"pglockorder/internal/ui/admin"
+	"pglockorder/internal/ui/page"
+	"pglockorder/internal/ui/report"
 )
 
 // sources are the audits that report and suggest merge.
@@ -99,7 +99,7 @@ func (s *sources) names() (names []string) {
 type reportCommand struct {
 	Format  string `enum:"text,json,html,sarif,junit" default:"text" help:"text, json, html, sarif or junit."`
 	Finding string `placeholder:"ID" help:"Give only this finding, with its transactions whole."`
-	check.Gate
+	check.Criteria
 	sources
 }
 

@@ -45,8 +45,8 @@ type Violation struct {
 	Rule       policy.Rule
 	Action     policy.Action
 	Rejectable bool
-	Requested  Lock
-	Held       *Lock // nil if the statement is at fault by itself and no row shows it
+	Requested  ShownLock
+	Held       *ShownLock // nil if the statement is at fault by itself and no row shows it
 	Remedy
 	// Steps is set if enforce would reject it but for a baseline, which has accepted it if it is not Rejectable.
 	Steps []Step
@@ -70,20 +70,20 @@ func (v *Violation) Summary() string {
 	return fmt.Sprintf("rows of %s are locked out of key order", table)
 }
 
-// Source says who found a deadlock.
-type Source string
+// Detector says who found a deadlock.
+type Detector string
 
 // The sources.
 const (
-	Postgres Source = "postgres"
-	Proxy    Source = "proxy"
+	Postgres Detector = "postgres"
+	Proxy    Detector = "proxy"
 )
 
 // A Deadlock is a cycle, its victim first. Each party wants what the next one holds.
 type Deadlock struct {
 	ID     ID        `json:"id"`
 	At     time.Time `json:"at"`
-	Source Source    `json:"source"`
+	Source Detector  `json:"source"`
 	Victim uint32    `json:"victim"`
 	Cycle  []Party   `json:"cycle"`
 	Remedy
@@ -92,15 +92,15 @@ type Deadlock struct {
 // A Party is one transaction of a deadlock.
 type Party struct {
 	Client
-	Holds Lock `json:"holds"`
-	Wants Lock `json:"wants"`
+	Holds ShownLock `json:"holds"`
+	Wants ShownLock `json:"wants"`
 	// Certain is false if Holds or Wants is a guess. Suspects are then the other statements that may have taken the lock.
-	Certain    bool   `json:"certain"`
-	Suspects   []Lock `json:"suspects,omitempty"`
-	WantsGuess bool   `json:"wants_guess,omitempty"`
-	Bypassed   bool   `json:"bypassed,omitempty"` // it did not come through the proxy
-	Change     bool   `json:"change,omitempty"`   // the fix is for this one
-	OutOfOrder bool   `json:"out_of_order,omitempty"`
+	Certain    bool        `json:"certain"`
+	Suspects   []ShownLock `json:"suspects,omitempty"`
+	WantsGuess bool        `json:"wants_guess,omitempty"`
+	Bypassed   bool        `json:"bypassed,omitempty"` // it did not come through the proxy
+	Change     bool        `json:"change,omitempty"`   // the fix is for this one
+	OutOfOrder bool        `json:"out_of_order,omitempty"`
 }
 
 // An ID is given in an error, and names the whole of the event in the log and on the admin page.
@@ -114,26 +114,26 @@ type LockTimeout struct {
 	ID ID
 	At time.Time
 	Client
-	Statement Statement
+	Statement ShownStatement
 	Attempt   int // of DDL
 	Blockers  []Blocker
 }
 
 // NewLockTimeout describes one that has just happened.
-func NewLockTimeout(waiter Client, statement Statement, blockers []Blocker) *LockTimeout {
+func NewLockTimeout(waiter Client, statement ShownStatement, blockers []Blocker) *LockTimeout {
 	return &LockTimeout{ID: NewID(), At: time.Now(), Client: waiter, Statement: statement, Attempt: 1, Blockers: blockers}
 }
 
-// A Transaction is a session that holds locks, waits for one, or both.
-type Transaction struct {
+// An OpenTransaction is a session that holds locks, waits for one, or both.
+type OpenTransaction struct {
 	Client
-	State          string    `json:"state,omitempty"`
-	TransactionAge float64   `json:"transaction_age"` // in seconds
-	Proxied        bool      `json:"proxied"`
-	LockCount      int       `json:"lock_count"`
-	Locks          []Lock    `json:"locks"` // the latest few
-	Running        Statement `json:"running"`
-	BlockedBy      []Blocker `json:"blocked_by"`
+	State          string         `json:"state,omitempty"`
+	TransactionAge float64        `json:"transaction_age"` // in seconds
+	Proxied        bool           `json:"proxied"`
+	LockCount      int            `json:"lock_count"`
+	Locks          []ShownLock    `json:"locks"` // the latest few
+	Running        ShownStatement `json:"running"`
+	BlockedBy      []Blocker      `json:"blocked_by"`
 }
 
 var start = time.Now()

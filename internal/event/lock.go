@@ -23,13 +23,13 @@ func (f *Fingerprint) UnmarshalText(text []byte) error {
 	return err
 }
 
-// A Claim says what kind of lock is meant, without any value.
-type Claim struct {
-	Schema string      `json:"schema,omitempty"`
-	Name   string      `json:"name"`
-	Key    []Column    `json:"key,omitempty"`
-	Mode   lock.Mode   `json:"mode"`
-	Origin lock.Origin `json:"origin"`
+// A LockKind says what kind of lock is meant, without any value.
+type LockKind struct {
+	Schema string       `json:"schema,omitempty"`
+	Name   string       `json:"name"`
+	Key    []SortColumn `json:"key,omitempty"`
+	Mode   lock.Mode    `json:"mode"`
+	Origin lock.Origin  `json:"origin"`
 	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
 	Bytewise []string       `json:"bytewise,omitempty"`
 	Via      *lock.BodySite `json:"via,omitempty"`
@@ -37,15 +37,15 @@ type Claim struct {
 	Inferred, Whole bool `json:"-"`
 }
 
-// A Column is a column of a key.
-type Column struct {
+// A SortColumn is a column of a key.
+type SortColumn struct {
 	Name       string `json:"name"`
 	Descending bool   `json:"descending,omitempty"`
 }
 
 // ClaimOf describes a claim. One that names no rows gets its table's key, which is the one to sort by.
-func ClaimOf(c *lock.Claim) Claim {
-	claim := Claim{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin, Via: c.Via}
+func ClaimOf(c *lock.Claim) LockKind {
+	claim := LockKind{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin, Via: c.Via}
 	key := c.Key
 	if key == nil {
 		key = c.Table.Key
@@ -53,39 +53,39 @@ func ClaimOf(c *lock.Claim) Claim {
 	if key != nil {
 		claim.Bytewise = key.Bytewise
 		for _, column := range key.Columns {
-			claim.Key = append(claim.Key, Column(column))
+			claim.Key = append(claim.Key, SortColumn(column))
 		}
 	}
 	return claim
 }
 
 // Table gives the table's name, with its schema unless that is public.
-func (c Claim) Table() string { return (&lock.Table{Schema: c.Schema, Name: c.Name}).String() }
+func (c LockKind) Table() string { return (&lock.Table{Schema: c.Schema, Name: c.Name}).String() }
 
-// A Statement is SQL as it may be shown.
-type Statement struct {
+// A ShownStatement is SQL as it may be shown.
+type ShownStatement struct {
 	Text        string      `json:"statement,omitempty"`
 	Fingerprint Fingerprint `json:"fingerprint,omitempty"`
 	Number      int         `json:"number,omitempty"` // in its transaction
 	Age         float64     `json:"age,omitempty"`    // seconds since it was sent
-	Gist        string      `json:"gist,omitempty"`   // of a deadlock's statements
+	ShortForm   string      `json:"gist,omitempty"`   // of a deadlock's statements
 	Redacted    string      `json:"-"`                // Text without literals, whatever `values` says
 }
 
-// A Lock is a lock held or asked for, with its statement. Table is empty if only the statement is known.
-type Lock struct {
+// A ShownLock is a lock held or asked for, with its statement. Table is empty if only the statement is known.
+type ShownLock struct {
 	Table string            `json:"table,omitempty"`
 	Key   map[string]string `json:"key,omitempty"`
 	Mode  lock.Mode         `json:"mode,omitempty"`
 	Via   *lock.BodySite    `json:"via,omitempty"`
 	// Pending is set, in the list of a transaction's locks, for one that it has asked for and may not have got.
 	Pending bool `json:"pending,omitempty"`
-	Statement
-	Claim Claim `json:"-"`
+	ShownStatement
+	Claim LockKind `json:"-"`
 }
 
 // Subject names what is locked, as seats(id=10).
-func (l Lock) Subject() string {
+func (l ShownLock) Subject() string {
 	switch {
 	case l.Table == "" && l.Via != nil:
 		return "a lock" // whose table is withheld

@@ -3,14 +3,14 @@ package event
 // A Blocker is a session, or a prepared transaction, that another waits for.
 type Blocker struct {
 	Client
-	GID            string  `json:"gid,omitempty"`    // of a prepared transaction
-	State          string  `json:"state"`            // empty if the server does not say, as the age then is 0
-	TransactionAge float64 `json:"transaction_age"`  // in seconds
-	Idle           float64 `json:"idle,omitempty"`   // seconds since its last statement ended
-	Holds          *Lock   `json:"holds,omitempty"`  // if it came through the proxy
-	Certain        bool    `json:"certain"`          // Holds is no guess
-	Query          string  `json:"query,omitempty"`  // its latest statement, if it did not come through the proxy
-	Queued         bool    `json:"queued,omitempty"` // it waits too
+	GID            string     `json:"gid,omitempty"`    // of a prepared transaction
+	State          string     `json:"state"`            // empty if the server does not say, as the age then is 0
+	TransactionAge float64    `json:"transaction_age"`  // in seconds
+	Idle           float64    `json:"idle,omitempty"`   // seconds since its last statement ended
+	Holds          *ShownLock `json:"holds,omitempty"`  // if it came through the proxy
+	Certain        bool       `json:"certain"`          // Holds is no guess
+	Query          string     `json:"query,omitempty"`  // its latest statement, if it did not come through the proxy
+	Queued         bool       `json:"queued,omitempty"` // it waits too
 	// SameClient is set if it is idle, and has the waiter's client host and application.
 	SameClient bool `json:"same_client,omitempty"`
 	// Ahead is set if it does not hold the row yet, and is only first in the queue for it.
@@ -29,8 +29,8 @@ func (b Blocker) Title() string {
 	return b.Client.Title()
 }
 
-// A Root is a blocker that waits for nobody.
-type Root struct {
+// A RootBlocker is a blocker that waits for nobody.
+type RootBlocker struct {
 	Blocker
 	Waiting int      `json:"waiting"`           // behind it, directly or not
 	Waiters []Waiter `json:"waiters,omitempty"` // the nearest of those
@@ -39,6 +39,6 @@ type Root struct {
 // A Waiter is a session that waits for a lock.
 type Waiter struct {
 	Client
-	Wants  Lock    `json:"wants"`
-	Waited float64 `json:"waited"` // in seconds
+	Wants  ShownLock `json:"wants"`
+	Waited float64   `json:"waited"` // in seconds
 }

@@ -8,25 +8,25 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"pglockorder/internal/budget"
-	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
+	"pglockorder/internal/limit/budget"
+	"pglockorder/internal/limit/panics"
 )
 
 const prefix = "pglockorder_"
 
-// A Refusal is a reason for which the proxy turns a connection away.
-type Refusal string
+// A RefusalReason is a reason for which the proxy turns a connection away.
+type RefusalReason string
 
 // The refusals.
 const (
-	TooMany      Refusal = "limit"
-	BadStartup   Refusal = "startup"
-	LoginTimeout Refusal = "login_timeout"
-	Unreachable  Refusal = "upstream"
-	Trust        Refusal = "trust"
-	Plaintext    Refusal = "tls_required"
-	OutOfFiles   Refusal = "files"
+	TooMany      RefusalReason = "limit"
+	BadStartup   RefusalReason = "startup"
+	LoginTimeout RefusalReason = "login_timeout"
+	Unreachable  RefusalReason = "upstream"
+	Trust        RefusalReason = "trust"
+	Plaintext    RefusalReason = "tls_required"
+	OutOfFiles   RefusalReason = "files"
 )
 
 // Sources supplies the metrics that are kept elsewhere.
@@ -43,7 +43,7 @@ type Sources struct {
 type Metrics struct {
 	Registry *prometheus.Registry
 
-	Panics, VictimRetries, DDLRetries, CatalogFailures, ReloadFailures, SaveFailures, AuditDrops, Looks prometheus.Counter
+	Panics, VictimRetries, DDLRetries, CatalogFailures, ReloadFailures, SaveFailures, AuditDrops, Polls prometheus.Counter
 
 	violations, deadlocks, refusals, panics *prometheus.CounterVec
 	ddlTimeouts, lockWaits                  prometheus.Counter
@@ -67,7 +67,7 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 	m.panics = auto.NewCounterVec(named("panics_total", "Pieces of work that a bug cut short, other than analysis."), []string{"work"})
 	m.ddlTimeouts = auto.NewCounter(named("ddl_lock_timeouts_total", "Attempts at DDL that gave up waiting for a lock."))
 	m.lockWaits = auto.NewCounter(named("lock_waits_total", "Statements that waited for a lock for over a second."))
-	m.Looks = auto.NewCounter(named("monitor_looks_total", "Times that the lock monitor asked who waits for whom."))
+	m.Polls = auto.NewCounter(named("monitor_looks_total", "Times that the lock monitor asked who waits for whom."))
 	m.DDLRetries = auto.NewCounter(named("ddl_retries_total", "Attempts at DDL after the first."))
 	m.VictimRetries = auto.NewCounter(named("deadlock_victim_retries_total", "Victims whose transaction had been a victim shortly before."))
 	m.Panics = auto.NewCounter(named("analysis_panics_total", "Connections whose analysis was turned off by a bug."))
@@ -91,13 +91,13 @@ func newMetrics(sources Sources, log *Log) *Metrics {
 		func() float64 { return oneIf(sources.MonitorsAreUp()) })
 
 	// Series that exist from the start let increase() see their first event.
-	for _, source := range []event.Source{event.Postgres, event.Proxy} {
+	for _, source := range []event.Detector{event.Postgres, event.Proxy} {
 		m.deadlocks.WithLabelValues(string(source))
 	}
-	for _, reason := range []Refusal{TooMany, BadStartup, LoginTimeout, Unreachable, Trust, Plaintext, OutOfFiles} {
+	for _, reason := range []RefusalReason{TooMany, BadStartup, LoginTimeout, Unreachable, Trust, Plaintext, OutOfFiles} {
 		m.refusals.WithLabelValues(string(reason))
 	}
-	for _, work := range contain.All {
+	for _, work := range panics.All {
 		m.panics.WithLabelValues(string(work))
 	}
 	return m

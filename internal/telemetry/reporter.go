@@ -9,9 +9,9 @@ import (
 
 	"go.uber.org/zap"
 
-	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
-	"pglockorder/internal/history"
+	"pglockorder/internal/limit/panics"
+	"pglockorder/internal/telemetry/history"
 	"pglockorder/policy"
 )
 
@@ -39,8 +39,8 @@ type kind struct {
 	rule            policy.Rule
 	action          policy.Action
 	requested, held event.Fingerprint
-	refusal         Refusal
-	panicked        contain.Work
+	refusal         RefusalReason
+	panicked        panics.Work
 }
 
 type repeat struct {
@@ -129,21 +129,21 @@ func timeoutFields(t *event.LockTimeout) []zap.Field {
 }
 
 // LockWait counts and logs a long wait.
-func (r *Reporter) LockWait(w event.Waiter, root event.Root) {
+func (r *Reporter) LockWait(w event.Waiter, root event.RootBlocker) {
 	r.lockWaits.Inc()
 	r.History.LongWait(w, root)
 	r.Log.Warn("lock wait", Who(w.Client, zap.Reflect("wants", w.Wants), zap.Float64("waited", w.Waited), zap.Reflect("root", root))...)
 }
 
 // UnboundedDDL logs DDL that runs with no lock_timeout, unless the same was logged lately.
-func (r *Reporter) UnboundedDDL(c event.Client, s event.Statement) {
+func (r *Reporter) UnboundedDDL(c event.Client, s event.ShownStatement) {
 	if skipped, ok := r.admit(kind{requested: s.Fingerprint}); ok {
 		r.Log.Warn("ddl without timeout", Who(c, zap.String("statement", s.Text), zap.Int("skipped", skipped))...)
 	}
 }
 
 // Refused counts a connection that was turned away, and logs it unless its reason was logged lately.
-func (r *Reporter) Refused(reason Refusal, client, message string) {
+func (r *Reporter) Refused(reason RefusalReason, client, message string) {
 	r.refusals.WithLabelValues(string(reason)).Inc()
 	if skipped, ok := r.admit(kind{refusal: reason}); ok {
 		r.Log.Warn("connection refused", zap.String("reason", string(reason)), zap.String("client", client),
@@ -152,7 +152,7 @@ func (r *Reporter) Refused(reason Refusal, client, message string) {
 }
 
 // Contain implements contain.Container. It logs a panic unless one in the same kind of work was logged lately.
-func (r *Reporter) Contain(work contain.Work, do func()) (finished bool) {
+func (r *Reporter) Contain(work panics.Work, do func()) (finished bool) {
 	defer func() {
 		if finished {
 			return

@@ -46,7 +46,7 @@ func Dial(t testing.TB, dsn string) (*Conn, error) {
 		defer c.mu.Unlock()
 		c.notices = append(c.notices, notice)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	c.PgConn, err = pgconn.ConnectConfig(ctx, config)
 	if err != nil {
@@ -79,7 +79,7 @@ func (c *Conn) Notices() []*pgconn.Notice {
 
 // Send runs SQL, and returns the rows of its last statement and any kind of error.
 func (c *Conn) Send(sql string, args ...string) ([][][]byte, error) {
-	ctx, cancel := context.WithTimeout(c.ctx, Patience)
+	ctx, cancel := context.WithTimeout(c.ctx, Timeout)
 	defer cancel()
 	if len(args) == 0 {
 		results, err := c.Exec(ctx, sql).ReadAll()

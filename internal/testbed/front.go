@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // Front runs a relay for the length of the test. Its config is made for a free port, and is its last argument.

@@ -174,13 +174,13 @@ type Event struct {
 	ID                                   event.ID
 	Msg, Listen, Admin, Error, Problem   string
 	Rule, Action, Fix, Source, Statement string
-	Requested, Held                      event.Lock
+	Requested, Held                      event.ShownLock
 	Victim                               uint32
 	Cycle                                []event.Party
 	Attempt                              int
-	Wants                                event.Lock
+	Wants                                event.ShownLock
 	Waited                               float64
-	Root                                 event.Root
+	Root                                 event.RootBlocker
 	Blockers                             []event.Blocker
 }
 
@@ -211,7 +211,7 @@ func (p *Proxy) Get(path string) (int, string) {
 	if p.Token != "" {
 		request.Header.Set("Authorization", "Bearer "+p.Token)
 	}
-	response, err := (&http.Client{Timeout: Patience}).Do(request)
+	response, err := (&http.Client{Timeout: Timeout}).Do(request)
 	Must(p.t, err)
 	defer response.Body.Close()
 	body, err := io.ReadAll(response.Body)

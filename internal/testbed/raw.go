@@ -28,7 +28,7 @@ func (e Endpoint) Raw(t testing.TB, parameters ...string) *Raw {
 	hijacked, err := c.Hijack()
 	Must(t, err)
 	t.Cleanup(func() { _ = hijacked.Conn.Close() }) // the test may have closed it
-	Must(t, hijacked.Conn.SetDeadline(time.Now().Add(Patience)))
+	Must(t, hijacked.Conn.SetDeadline(time.Now().Add(Timeout)))
 	return &Raw{Conn: hijacked.Conn, PID: hijacked.PID, Key: hijacked.SecretKey, t: t, replies: hijacked.Frontend}
 }
 

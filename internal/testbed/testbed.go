@@ -14,11 +14,11 @@ import (
 	"testing"
 	"time"
 
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
-// Patience is how long a test waits for something that should happen.
-const Patience = time.Minute
+// Timeout is how long a test waits for something that should happen.
+const Timeout = time.Minute
 
 var shared struct {
 	once   sync.Once
@@ -83,7 +83,7 @@ func Must(t testing.TB, err error) {
 // Eventually waits for a condition.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !holds(); time.Sleep(2 * time.Millisecond) {
+	for deadline := time.Now().Add(Timeout); !holds(); time.Sleep(2 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}

@@ -2,7 +2,7 @@ package lock
 
 // StatementFacts is what the audit needs to know of a statement, besides its locks. All its executions share it.
 type StatementFacts struct {
-	Gist string // see sqltext.Statement.Gist
+	ShortForm string // see lexer.Statement.ShortForm
 	// TogglesTriggers is set for DDL that only enables or disables triggers, as fixture loaders do.
 	TogglesTriggers bool
 	// AwaitsSnapshots is set for an index that is built concurrently, which waits for every older statement to end.

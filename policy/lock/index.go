@@ -15,7 +15,7 @@ const maxPendingDuplicates = 8
 
 var seed = maphash.MakeSeed()
 
-func hashOf(t *Table, k *Key, row Value) uint32 {
+func hashOf(t *Table, k *Key, row RowKey) uint32 {
 	h := t.ID * 0x9e3779b1
 	if row == nil {
 		return h >> 8
@@ -131,14 +131,14 @@ func (l *Ledger) earlierTwin(i int32) int32 {
 }
 
 // first returns the newest entry on a row, or on the table itself if row is nil.
-func (l *Ledger) first(t *Table, k *Key, row Value) int32 {
+func (l *Ledger) first(t *Table, k *Key, row RowKey) int32 {
 	if len(l.entries) == 0 {
 		return none
 	}
 	return l.same(*l.bucket(hashOf(t, k, row))-1, t, k, row)
 }
 
-func (l *Ledger) same(i int32, t *Table, k *Key, row Value) int32 {
+func (l *Ledger) same(i int32, t *Table, k *Key, row RowKey) int32 {
 	for ; i != none; i = l.entries[i].next {
 		e := &l.entries[i]
 		c := &l.claims[e.claim]

@@ -4,7 +4,7 @@ import "testing"
 
 // TestRepeatsKeepTheIndexShort sends the same lock many times before any reply, as a pipeline does.
 func TestRepeatsKeepTheIndexShort(t *testing.T) {
-	table, key, row := &Table{ID: 1}, &Key{ID: 1, Unique: true}, Value("row")
+	table, key, row := &Table{ID: 1}, &Key{ID: 1, Unique: true}, RowKey("row")
 	const repeats = 1000
 	for name, c := range map[string]struct {
 		claim  Claim
@@ -32,8 +32,8 @@ func TestRepeatsKeepTheIndexShort(t *testing.T) {
 			}
 			var refs []Ref
 			for range repeats {
-				refs = append(refs, l.Open(Statement{}))
-				l.Add(&Request{Claim: c.claim, Named: true, Rows: []Value{row}})
+				refs = append(refs, l.Open(LedgerStatement{}))
+				l.Add(&Request{Claim: c.claim, Named: true, Rows: []RowKey{row}})
 				checkIndex()
 			}
 			for i, ref := range refs {

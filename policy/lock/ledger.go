@@ -15,8 +15,8 @@ const (
 
 const none = -1
 
-// A Statement is what a ledger remembers of the SQL that took a lock.
-type Statement struct {
+// A LedgerStatement is what a ledger remembers of the SQL that took a lock.
+type LedgerStatement struct {
 	Number      int           // position in its transaction, from 1
 	At, Done    time.Duration // when it was sent and answered, on the caller's clock
 	Fingerprint uint64
@@ -40,7 +40,7 @@ type Ref struct {
 }
 
 type statementRecord struct {
-	Statement
+	LedgerStatement
 	serial                 uint32
 	firstClaim, firstEntry int32
 	textStart              int32
@@ -64,7 +64,7 @@ type entry struct {
 	next       int32 // in its hash bucket
 	hash       uint32
 	start, end uint32
-	state      State
+	state      HoldState
 	learned    bool
 	listed     bool   // in the index
 	extra      uint16 // of a session lock: how many more times it is held
@@ -108,7 +108,7 @@ func (l *Ledger) At(i int) Lock {
 func (l *Ledger) Statements() int { return len(l.statements) }
 
 // Statement returns statement i, valid until the ledger changes.
-func (l *Ledger) Statement(i int) *Statement { return &l.statements[i].Statement }
+func (l *Ledger) Statement(i int) *LedgerStatement { return &l.statements[i].LedgerStatement }
 
 // Find returns the index of a statement, unless the ledger was rewound past it.
 func (l *Ledger) Find(ref Ref) (int, bool) {
@@ -117,7 +117,7 @@ func (l *Ledger) Find(ref Ref) (int, bool) {
 }
 
 // Open starts the record of a statement, copying its text. Add gives it its locks.
-func (l *Ledger) Open(s Statement) Ref {
+func (l *Ledger) Open(s LedgerStatement) Ref {
 	if n := len(l.statements); n > 0 {
 		// A finished statement that took nothing is of no further interest.
 		last := &l.statements[n-1]
@@ -178,7 +178,7 @@ func (l *Ledger) Add(r *Request) {
 }
 
 // repeats reports whether an entry for r on row would say nothing new.
-func (l *Ledger) repeats(r *Request, row Value) bool {
+func (l *Ledger) repeats(r *Request, row RowKey) bool {
 	for i := l.first(r.Table, r.Key, row); i != none; i = l.same(l.entries[i].next, r.Table, r.Key, row) {
 		e := &l.entries[i]
 		c := &l.claims[e.claim]
@@ -194,7 +194,7 @@ func (l *Ledger) repeats(r *Request, row Value) bool {
 	return false
 }
 
-func (l *Ledger) push(claim int32, row Value, state State) bool {
+func (l *Ledger) push(claim int32, row RowKey, state HoldState) bool {
 	if len(l.entries) >= MaxLocks || len(l.values)+len(row) > maxKeyBytes || len(l.groups) >= maxGroups {
 		l.full = true
 		return false

@@ -14,13 +14,13 @@ type NewRows struct {
 
 	// The new rows, if the request names its rows.
 	Count                  int
-	First, Lowest, Highest Value
-	Fell, After            Value
+	First, Lowest, Highest RowKey
+	Fell, After            RowKey
 	// OnFirst is what the transaction holds on First.
 	OnFirst Holding
 
 	// Upgraded is a new row on which Shared, a lock in the ledger SharedIn, conflicts with the request.
-	Upgraded Value
+	Upgraded RowKey
 	Shared   Lock
 	SharedIn *Ledger
 }
@@ -38,7 +38,7 @@ func (rows *NewRows) Assess(tx, session *Ledger, r *Request) {
 	rows.AllHeld = r.Named && rows.Count == 0
 }
 
-func (rows *NewRows) assessRow(tx, session *Ledger, r *Request, row Value) {
+func (rows *NewRows) assessRow(tx, session *Ledger, r *Request, row RowKey) {
 	holding := tx.Holding(r.Table, r.Key, row, r.Mode)
 	if holding.Enough {
 		return
@@ -69,7 +69,7 @@ func (rows *NewRows) assessRow(tx, session *Ledger, r *Request, row Value) {
 }
 
 // noteUpgrade keeps the first upgrade, unless a later one is of a lock that was more surely taken.
-func (rows *NewRows) noteUpgrade(row Value, h *Holding, in *Ledger) {
+func (rows *NewRows) noteUpgrade(row RowKey, h *Holding, in *Ledger) {
 	if !h.Shared.Exists() || h.Exclusive {
 		return
 	}
@@ -81,7 +81,7 @@ func (rows *NewRows) noteUpgrade(row Value, h *Holding, in *Ledger) {
 }
 
 // IsNew reports whether the transaction does not yet hold one row of a request, under that row's key.
-func IsNew(tx *Ledger, r *Request, row Value) bool {
+func IsNew(tx *Ledger, r *Request, row RowKey) bool {
 	return !tx.Holding(r.Table, r.Key, row, r.Mode).Enough
 }
 

@@ -16,7 +16,7 @@ type Holding struct {
 }
 
 // Holding says what is held on a row, or on the table itself if row is nil, with a view to taking mode.
-func (l *Ledger) Holding(t *Table, k *Key, row Value, mode Mode) (h Holding) {
+func (l *Ledger) Holding(t *Table, k *Key, row RowKey, mode Mode) (h Holding) {
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
 		e := &l.entries[i]
 		c := &l.claims[e.claim]
@@ -42,7 +42,7 @@ func (l *Ledger) Holding(t *Table, k *Key, row Value, mode Mode) (h Holding) {
 }
 
 // Created reports whether a row was surely inserted by this transaction.
-func (l *Ledger) Created(t *Table, k *Key, row Value) bool {
+func (l *Ledger) Created(t *Table, k *Key, row RowKey) bool {
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
 		e := &l.entries[i]
 		if by := &l.claims[e.claim]; by.Origin == Insert && e.state.Counts() && (!by.Doubtful || e.learned) {

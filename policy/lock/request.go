@@ -67,8 +67,8 @@ type Doubts struct {
 // A Request is a claim with one execution's values.
 type Request struct {
 	Claim
-	Named  bool    // Rows lists every row that may be locked
-	Rows   []Value // in locking order if that is known, else in key order
+	Named  bool     // Rows lists every row that may be locked
+	Rows   []RowKey // in locking order if that is known, else in key order
 	Filter Filter
 }
 
@@ -94,29 +94,29 @@ func (c *Claim) TableMode() Mode {
 	return RowExclusive
 }
 
-// State says how far a lock is known to be held.
-type State uint8
+// HoldState says how far a lock is known to be held.
+type HoldState uint8
 
 // The states.
 const (
-	Pending  State = iota // its statement is sent and not yet answered
-	Held                  // confirmed by the server
-	Likely                // its statement succeeded, without confirming this row
-	Absent                // asked for in order, but the row does not exist
-	Missed                // its statement matched nothing; the server may still hold it
-	Waiting               // a deferred check that has not run yet
-	Resolved              // unnamed rows, since named by the result
-	Released              // given up before the transaction's end
+	Pending  HoldState = iota // its statement is sent and not yet answered
+	Held                      // confirmed by the server
+	Likely                    // its statement succeeded, without confirming this row
+	Absent                    // asked for in order, but the row does not exist
+	Missed                    // its statement matched nothing; the server may still hold it
+	Waiting                   // a deferred check that has not run yet
+	Resolved                  // unnamed rows, since named by the result
+	Released                  // given up before the transaction's end
 )
 
 // Counts reports whether the rules treat a lock in this state as held.
-func (s State) Counts() bool { return s <= Likely }
+func (s HoldState) Counts() bool { return s <= Likely }
 
 // A Lock is one entry of a ledger. It is valid until the ledger changes.
 type Lock struct {
 	*Claim
-	Value     Value // nil if the row is not known
-	State     State
+	Value     RowKey // nil if the row is not known
+	State     HoldState
 	Statement int  // index for Ledger.Statement
 	Learned   bool // named by a result row
 	Alias     bool // learned, for a row that its statement named by another key

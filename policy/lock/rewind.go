@@ -39,7 +39,7 @@ func (l *Ledger) Rewind(m Mark) {
 type lateRow struct {
 	claim int32
 	alias *claimRecord // its claim, if that too was made after the mark
-	value Value
+	value RowKey
 }
 
 func (l *Ledger) learnedSince(m Mark, statements int) (late []lateRow) {

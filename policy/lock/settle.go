@@ -34,7 +34,7 @@ func (l *Ledger) claimOf(ref Ref, part uint16) int32 {
 
 // Learn records that a result row names a row locked by one claim of a statement.
 // It returns that lock if the transaction did not hold the row before.
-func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row Value) Lock {
+func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row RowKey) Lock {
 	at := l.claimOf(ref, part)
 	if at == none || l.full {
 		return Lock{}
@@ -73,7 +73,7 @@ func (l *Ledger) aliasOf(c *claimRecord, k *Key) int32 {
 	return int32(len(l.claims) - 1)
 }
 
-func (l *Ledger) pushLearned(claim int32, row Value) Lock {
+func (l *Ledger) pushLearned(claim int32, row RowKey) Lock {
 	if !l.push(claim, row, Held) {
 		return Lock{}
 	}
@@ -82,7 +82,7 @@ func (l *Ledger) pushLearned(claim int32, row Value) Lock {
 }
 
 // heldBefore reports whether a row was held strongly enough, or created, by another statement than c's.
-func (l *Ledger) heldBefore(c *claimRecord, k *Key, row Value) bool {
+func (l *Ledger) heldBefore(c *claimRecord, k *Key, row RowKey) bool {
 	for i := l.first(c.Table, k, row); i != none; i = l.same(l.entries[i].next, c.Table, k, row) {
 		e := &l.entries[i]
 		if other := &l.claims[e.claim]; e.state.Counts() && other.Mode.Covers(c.Mode) &&
@@ -115,7 +115,7 @@ func (l *Ledger) Settle(ref Ref, o Outcome) {
 	}
 }
 
-func (l *Ledger) conclude(c *claimRecord, state State) {
+func (l *Ledger) conclude(c *claimRecord, state HoldState) {
 	for i := c.first; i < c.end; i++ {
 		if l.entries[i].state == Pending {
 			l.entries[i].state = state
@@ -125,7 +125,7 @@ func (l *Ledger) conclude(c *claimRecord, state State) {
 }
 
 // stateAfter is the state of the claim's locks that no result row has confirmed.
-func (c *claimRecord) stateAfter(o Outcome) State {
+func (c *claimRecord) stateAfter(o Outcome) HoldState {
 	switch {
 	case c.Proof == Queried:
 		return Missed
@@ -169,7 +169,7 @@ func (l *Ledger) Abandon(ref Ref, at time.Duration) {
 }
 
 // Release gives up one session advisory lock, as pg_advisory_unlock does, and reports whether it was held.
-func (l *Ledger) Release(t *Table, k *Key, row Value, mode Mode) bool {
+func (l *Ledger) Release(t *Table, k *Key, row RowKey, mode Mode) bool {
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
 		if e := &l.entries[i]; e.state.Counts() && l.claims[e.claim].Mode == mode && l.claims[e.claim].Session {
 			if e.extra > 0 {

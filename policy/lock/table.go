@@ -90,8 +90,8 @@ func (k *Key) id() uint32 {
 	return k.ID
 }
 
-// A Value is one row's key, encoded so that bytewise order is lock order.
-type Value []byte
+// A RowKey is one row's key, encoded so that bytewise order is lock order.
+type RowKey []byte
 
 // An Equality is one `column = value` or `column IN (values)` condition, in hashed form.
 type Equality struct {
@@ -121,4 +121,4 @@ func (f Filter) excludes(other Filter) bool {
 }
 
 // Before reports whether v is locked before other.
-func (v Value) Before(other Value) bool { return bytes.Compare(v, other) < 0 }
+func (v RowKey) Before(other RowKey) bool { return bytes.Compare(v, other) < 0 }

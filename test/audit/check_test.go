@@ -11,7 +11,7 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // checkArgs checks a suite that is one psql script.

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 func TestDoctor(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // checkWith runs check with some variables, on a suite that is a line of shell.

@@ -57,11 +57,11 @@ var (
 	inOrder = script("a1; b1", "b1; c1", "a1; c1")
 )
 
-func ofKind(r predict.Report, kind store.Kind) []predict.Finding {
+func ofKind(r predict.Report, kind store.FindingKind) []predict.Finding {
 	return slices.DeleteFunc(slices.Clone(r.Findings), func(f predict.Finding) bool { return f.Kind != kind })
 }
 
-func only(t *testing.T, r predict.Report, kind store.Kind) predict.Finding {
+func only(t *testing.T, r predict.Report, kind store.FindingKind) predict.Finding {
 	t.Helper()
 	found := ofKind(r, kind)
 	if len(found) != 1 {

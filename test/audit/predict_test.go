@@ -8,8 +8,8 @@ import (
 
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/report"
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/ui/report"
 )
 
 const (
@@ -51,7 +51,7 @@ func learn(t *testing.T, db *testbed.Database, transactions []string) predict.Re
 }
 
 // replay plays an interleaving directly on the server, where it must deadlock.
-func replay(t *testing.T, db *testbed.Database, transactions []string, columns []store.Column) {
+func replay(t *testing.T, db *testbed.Database, transactions []string, columns []store.Participant) {
 	type party struct {
 		*testbed.Conn
 		rest string

@@ -12,7 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 const twoRows = `\set a random(1, 8)
@@ -144,7 +144,7 @@ func BenchmarkMonitor(b *testing.B) {
 	proxies := []*testbed.Proxy{db.Serve(b, "mode: guard\nupstream: "+db.DSN()+"&user=blind"), db.Serve(b, "mode: guard")}
 	fmt.Println("| Load | Throughput with the monitor / without | Looks per s | Monitor's backend, % of a core |\n|---|--:|--:|--:|")
 	measure := func(name string, clients int) {
-		looks := func() float64 { return proxies[1].Metric("pglockorder_monitor_looks_total") }
+		polls := func() float64 { return proxies[1].Metric("pglockorder_monitor_looks_total") }
 		backend := func() route {
 			pid, _ := strconv.Atoi(db.Admin.Value("SELECT max(pid) FROM pg_stat_activity WHERE application_name = 'pglockorder' AND usename = 'postgres' AND query LIKE '%pg_stat_database%'"))
 			return route{pid: pid}
@@ -152,12 +152,12 @@ func BenchmarkMonitor(b *testing.B) {
 		table := alternate(len(proxies), func(i int) sample {
 			db.Admin.Must("VACUUM FULL pgbench_tellers, pgbench_branches")
 			proxies[i].Connect(b).Must("SELECT 1") // it keeps the monitor's connection open
-			began, before := time.Now(), looks()
+			began, before := time.Now(), polls()
 			monitor := backend()
 			used := monitor.cpu(b)
 			s := pgbenchWorkload("tpcb-like", "prepared", clients, false).measure(b, route{Endpoint: proxies[i].Endpoint})
 			s.cpu = 100 * float64(monitor.cpu(b)-used) / float64(time.Since(began))
-			s.p99 = (looks() - before) / time.Since(began).Seconds()
+			s.p99 = (polls() - before) / time.Since(began).Seconds()
 			return s
 		})
 		fmt.Printf("| %s | %.3f | %.0f | %.1f |\n", name, median(table, func(r []sample) float64 { return r[1].perSecond / r[0].perSecond }),

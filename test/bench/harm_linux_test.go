@@ -16,7 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // A batch is many statements of one transaction, which a client sends without waiting for replies.

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 const enforcePgbench = "mode: enforce\norder: [pgbench_accounts, pgbench_tellers, pgbench_branches]\n"

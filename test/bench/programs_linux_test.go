@@ -12,9 +12,9 @@ import (
 
 	pg "github.com/pganalyze/pg_query_go/v5"
 
-	"pglockorder/internal/plpgsql"
+	"pglockorder/internal/sql/plpgsql"
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // fromNpm installs a package, and returns the folder of modules.
@@ -90,7 +90,7 @@ func BenchmarkBodies(b *testing.B) {
 type tally struct{ computed int }
 
 // walk fails unless PostgreSQL's parser takes all the SQL that the reader has found.
-func (t *tally) walk(statements []plpgsql.Statement) (err error) {
+func (t *tally) walk(statements []plpgsql.BodyStatement) (err error) {
 	parse := func(sql string) {
 		if _, failure := pg.Parse(sql); failure != nil {
 			err = fmt.Errorf("%w: %s", failure, sql)

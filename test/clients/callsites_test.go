@@ -11,8 +11,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"pglockorder/internal/report"
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/ui/report"
 )
 
 // snippet returns the manual's code in some language.

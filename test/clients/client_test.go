@@ -53,7 +53,7 @@ func program(command func(*testing.T) []string) connector {
 		t.Cleanup(func() { _ = wait() }) // the end of the test has killed it
 		lines := bufio.NewReader(out)
 		return func(o order) (r reply, err error) {
-			defer time.AfterFunc(testbed.Patience, func() { _ = process.Process.Kill() }).Stop()
+			defer time.AfterFunc(testbed.Timeout, func() { _ = process.Process.Kill() }).Stop()
 			_ = json.NewEncoder(in).Encode(o) // if it has exited, reading says so
 			line, err := lines.ReadBytes('\n')
 			if err != nil {

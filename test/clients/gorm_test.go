@@ -51,7 +51,7 @@ func connectGorm(t *testing.T, _ testbed.Endpoint, url string) client {
 	t.Cleanup(func() { _ = pool.Close() })
 	pool.SetMaxOpenConns(1)
 	return func(o order) (reply, error) {
-		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testbed.Timeout)
 		defer cancel()
 		db := db.Session(&gorm.Session{Context: ctx, PrepareStmt: o.Way == "prepared"})
 		r, err := pgxReply(gormOrder(db, o))

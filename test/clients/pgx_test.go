@@ -52,7 +52,7 @@ func connectPgx(t *testing.T, _ testbed.Endpoint, url string) client {
 	}
 	t.Cleanup(func() { _ = conn.Close(context.Background()) })
 	return func(o order) (reply, error) {
-		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testbed.Timeout)
 		defer cancel()
 		r, err := pgxReply(pgxOrder(ctx, conn, o))
 		return r, errors.Join(err, conn.QueryRow(ctx, "SELECT pg_backend_pid()").Scan(&r.PID))

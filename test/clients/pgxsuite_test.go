@@ -14,7 +14,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // These tests look up a foreign host name, or dial a port or a socket that is not the suite's own.

@@ -22,7 +22,7 @@ func connectPq(t *testing.T, _ testbed.Endpoint, url string) client {
 		return refused(err)
 	}
 	return func(o order) (r reply, err error) {
-		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		ctx, cancel := context.WithTimeout(t.Context(), testbed.Timeout)
 		defer cancel()
 		err = pqOrder(ctx, db, book, o)
 		if e, ok := errors.AsType[*pq.Error](err); ok {

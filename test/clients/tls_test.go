@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // With TLS on both legs and two certificates, SCRAM's channel binding cannot work. This tests each driver's way round it.

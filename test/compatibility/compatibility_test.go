@@ -16,10 +16,10 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
-	"pglockorder/internal/offline"
-	"pglockorder/internal/sqltext"
-	"pglockorder/internal/statement"
+	"pglockorder/internal/sql/lexer"
+	"pglockorder/internal/sql/planner"
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/testbed/offline"
 )
 
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
@@ -114,7 +114,7 @@ func TestStateWithAnUnsoundEdgeOpens(t *testing.T) {
 }
 
 func TestFingerprintsStay(t *testing.T) {
-	plans := statement.NewCache()
+	plans := planner.NewCache()
 	defer plans.Close()
 	want := strings.Fields(read(t, "31804f8/fingerprints.txt"))
 	statements := slices.Collect(strings.Lines(read(t, "31804f8/statements.sql")))
@@ -122,9 +122,9 @@ func TestFingerprintsStay(t *testing.T) {
 		t.Fatalf("%d statements for %d fingerprints", len(statements), len(want))
 	}
 	for i, sql := range statements {
-		var st sqltext.Statement
-		st.Scan([]byte(sql), 0, sqltext.Dialect{})
-		plan := plans.Make(&st, offline.Schema(nil), statement.NewPath("", "", nil))
+		var st lexer.Statement
+		st.Scan([]byte(sql), 0, lexer.Dialect{})
+		plan := plans.Make(&st, offline.Schema(nil), planner.NewPath("", "", nil))
 		if got := event.Fingerprint(plan.Fingerprint).String(); got != want[i] {
 			t.Errorf("%s: got %s, want %s", sql, got, want[i])
 		}

@@ -23,8 +23,8 @@ func TestTablesInSystemSchemas(t *testing.T) {
 
 // catalogQueries counts the proxy's own queries, but for the monitor's, of which a slow machine has many.
 func catalogQueries(p *testbed.Proxy, gate *testbed.Gate) int {
-	looks := int(p.Metric("pglockorder_monitor_looks_total"))
-	return int(gate.Writes.Load()) - looks
+	polls := int(p.Metric("pglockorder_monitor_looks_total"))
+	return int(gate.Writes.Load()) - polls
 }
 
 func TestTemporaryTablesCauseNoRead(t *testing.T) {

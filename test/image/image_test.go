@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }

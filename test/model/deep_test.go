@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"pglockorder/internal/sqltext"
+	"pglockorder/internal/sql/lexer"
 	"pglockorder/internal/testbed"
 )
 
@@ -50,9 +50,9 @@ func repeat(template string, times int) string {
 	return sql.String()
 }
 
-func flawOf(sql string) sqltext.Flaw {
-	var st sqltext.Statement
-	st.Scan([]byte(sql), 0, sqltext.Dialect{})
+func flawOf(sql string) lexer.Flaw {
+	var st lexer.Statement
+	st.Scan([]byte(sql), 0, lexer.Dialect{})
 	return st.Flaw
 }
 
@@ -65,13 +65,13 @@ func TestNoConstructCrashesTheProxy(t *testing.T) {
 	const unanalysed = `pglockorder_statements_total{analysis="none"}`
 	for i, template := range slices.Concat(deep, wide) {
 		size := len(repeat(template, 2)) - len(repeat(template, 1))
-		far, admitted, want := 3*sqltext.MaxShape/size/2, sqltext.MaxShape/size/32, sqltext.TooLarge
+		far, admitted, want := 3*lexer.MaxShape/size/2, lexer.MaxShape/size/32, lexer.TooLarge
 		if i < len(deep) {
-			far, want = 70_000/size, sqltext.TooDeep
-			admitted = sort.Search(min(far, sqltext.MaxDepth), func(n int) bool { return flawOf(repeat(template, n+1)) != "" })
+			far, want = 70_000/size, lexer.TooDeep
+			admitted = sort.Search(min(far, lexer.MaxDepth), func(n int) bool { return flawOf(repeat(template, n+1)) != "" })
 		}
 		before := proxy.Metric(unanalysed)
-		for times, flaw := range map[int]sqltext.Flaw{admitted: "", far: want} {
+		for times, flaw := range map[int]lexer.Flaw{admitted: "", far: want} {
 			sql := repeat(template, times)
 			if _, err := c.Send("); " + sql); flawOf(sql) != flaw || !strings.Contains(fmt.Sprint(err), "42601") {
 				t.Fatalf("%.80s, %d times: flaw %q, error %v", template, times, flawOf(sql), err)

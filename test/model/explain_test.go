@@ -59,7 +59,7 @@ func (s script) play(t *testing.T, db *testbed.Database, proxy *testbed.Proxy, c
 func sketch(cycle []event.Party) string {
 	var parties []string
 	for _, p := range cycle {
-		name := func(l event.Lock) string {
+		name := func(l event.ShownLock) string {
 			keys := slices.Sorted(maps.Values(l.Key))
 			return fmt.Sprintf("%d:%s", l.Number, strings.Join(append([]string{l.Table}, keys...), "#"))
 		}

@@ -12,7 +12,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/sql/keys"
 	"pglockorder/internal/testbed"
 	"pglockorder/policy/lock"
 )
@@ -65,8 +65,8 @@ func TestKeysSortAsOnTheServer(t *testing.T) {
 	testbed.Must(t, flag.Set("rapid.seed", "1"))
 	testbed.Must(t, flag.Set("rapid.nofailfile", "true"))
 	db := testbed.NewDatabase(t, "CREATE TYPE mood AS ENUM ('sad', 'ok', 'happy'); SET TimeZone = 'Asia/Kolkata'")
-	_, types := keyvalue.Builtins()
-	types["mood"] = keyvalue.Type{Kind: keyvalue.Enum, Labels: map[string]int64{"sad": 0, "ok": 1, "happy": 2}}
+	_, types := keys.Builtins()
+	types["mood"] = keys.Type{Kind: keys.Enum, Labels: map[string]int64{"sad": 0, "ok": 1, "happy": 2}}
 	texts := rapid.StringMatching(`[ aAb9é€😀\\"',{}]{0,4}`)
 	const zoned, local = "2006-01-02T15:04:05.999999Z07:00", "2006-01-02 15:04:05.000"
 	values := map[string]*rapid.Generator[string]{
@@ -87,7 +87,7 @@ func TestKeysSortAsOnTheServer(t *testing.T) {
 	}
 	for name, element := range values {
 		typ := types[name]
-		collation := map[bool]string{true: ` COLLATE "C"`}[typ.Kind == keyvalue.Text]
+		collation := map[bool]string{true: ` COLLATE "C"`}[typ.Kind == keys.Text]
 		t.Run(name, func(t *testing.T) { checkOrder(t, db.Admin, name+collation, typ, element) })
 		typ.Array = true
 		arrays := rapid.Map(rapid.SliceOfN(element, 0, 3), func(items []string) string {
@@ -101,7 +101,7 @@ func TestKeysSortAsOnTheServer(t *testing.T) {
 	}
 }
 
-func checkOrder(t *testing.T, c *testbed.Conn, sqlType string, typ keyvalue.Type, values *rapid.Generator[string]) {
+func checkOrder(t *testing.T, c *testbed.Conn, sqlType string, typ keys.Type, values *rapid.Generator[string]) {
 	const batch = 5
 	var rows []string
 	for i := range batch {
@@ -110,7 +110,7 @@ func checkOrder(t *testing.T, c *testbed.Conn, sqlType string, typ keyvalue.Type
 	sql := "SELECT i, dense_rank() OVER (ORDER BY v), v, v FROM (VALUES " + strings.Join(rows, ", ") + ") t(i, v) ORDER BY i"
 	ctx := t.Context()
 	rapid.Check(t, func(t *rapid.T) {
-		var sent, keys [batch][]byte
+		var sent, read [batch][]byte
 		var ranks [batch]int
 		for i := range sent {
 			sent[i] = append([]byte{}, values.Draw(t, "value")...)
@@ -122,17 +122,17 @@ func checkOrder(t *testing.T, c *testbed.Conn, sqlType string, typ keyvalue.Type
 		for i, row := range result.Rows {
 			ranks[i], _ = strconv.Atoi(string(row[1]))
 			for form, data := range [][]byte{sent[i], row[2], row[3]} {
-				key, ok := keyvalue.Settings{}.Append(nil, typ, keyvalue.Datum{Data: data, Binary: form == 2, As: typ.Kind})
-				if !ok || form > 0 && !bytes.Equal(key, keys[i]) {
-					t.Fatalf("%q, as %q, reads as %q (%v), not %q", sent[i], data, keyvalue.Format(key), ok, keyvalue.Format(keys[i]))
+				key, ok := keys.TextSettings{}.Append(nil, typ, keys.Datum{Data: data, Binary: form == 2, As: typ.Kind})
+				if !ok || form > 0 && !bytes.Equal(key, read[i]) {
+					t.Fatalf("%q, as %q, reads as %q (%v), not %q", sent[i], data, keys.Format(key), ok, keys.Format(read[i]))
 				}
-				keys[i] = key
+				read[i] = key
 			}
 			for j := range i {
-				a, b := bytes.Clone(keys[i]), bytes.Clone(keys[j])
-				keyvalue.Invert(a)
-				keyvalue.Invert(b)
-				if want := cmp.Compare(ranks[i], ranks[j]); bytes.Compare(keys[i], keys[j]) != want || bytes.Compare(b, a) != want {
+				a, b := bytes.Clone(read[i]), bytes.Clone(read[j])
+				keys.Invert(a)
+				keys.Invert(b)
+				if want := cmp.Compare(ranks[i], ranks[j]); bytes.Compare(read[i], read[j]) != want || bytes.Compare(b, a) != want {
 					t.Fatalf("the server compares %q with %q as %d", sent[i], sent[j], want)
 				}
 			}

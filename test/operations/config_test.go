@@ -78,7 +78,7 @@ func TestManualsExampleLoads(t *testing.T) {
 	}
 	cfg, err := config.Load(config.Flags{Config: file})
 	testbed.Must(t, err)
-	if cfg.For(config.Client{Application: "checkout"}).Mode != config.Enforce || cfg.State != filepath.Join(filepath.Dir(file), "audit.json") {
+	if cfg.For(config.ClientNames{Application: "checkout"}).Mode != config.Enforce || cfg.State != filepath.Join(filepath.Dir(file), "audit.json") {
 		t.Errorf("the example was read as %+v", cfg)
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 func TestUnreachableServerIsAFatalErrorThatSaysSo(t *testing.T) {

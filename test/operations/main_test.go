@@ -77,7 +77,7 @@ func socket(t *testing.T, address string) net.Conn {
 	conn, err := net.Dial("tcp", address)
 	testbed.Must(t, err)
 	t.Cleanup(func() { conn.Close() })
-	testbed.Must(t, conn.SetDeadline(time.Now().Add(testbed.Patience)))
+	testbed.Must(t, conn.SetDeadline(time.Now().Add(testbed.Timeout)))
 	return conn
 }
 

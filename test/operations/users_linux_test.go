@@ -13,7 +13,7 @@ import (
 	"testing"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // The server and the proxy run as nobody, whom the server knows by peer authentication. The stranger is another OS user.

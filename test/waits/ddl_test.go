@@ -87,7 +87,7 @@ func TestNothingIsCancelledThatWouldFreeNobody(t *testing.T) {
 	function := waiting(db, p.Connect(t), "SELECT exclusively()")
 	write := waiting(db, writer, bump("t", 1))
 	awaitWaited(db, writer, "200ms")
-	awaitLooks(t, p)
+	awaitPolls(t, p)
 	holder.Must("COMMIT")
 	function.Must()
 	write.Must()

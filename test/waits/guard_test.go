@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 	"pglockorder/wire"
 )
 
@@ -76,7 +76,7 @@ func TestGuardSparesARowThatWasNotThere(t *testing.T) {
 	b.Must("INSERT INTO t VALUES (20)")
 	b.Must("BEGIN; " + bump("t", 20))
 	behind := waiting(db, b, bump("t", 1))
-	awaitLooks(t, p)
+	awaitPolls(t, p)
 	db.Admin.Must("SELECT pg_advisory_unlock(1)")
 	paused.Must()
 	a.Must("COMMIT")

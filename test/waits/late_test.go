@@ -22,7 +22,7 @@ const receipts = tables + "CREATE TABLE receipts (n int, parent int REFERENCES t
 
 // pipeline sends batches of statements at once, each followed by a Sync. Wait returns the error of each batch.
 func pipeline(t *testing.T, c *testbed.Conn, batches ...[]string) (wait func() []*pgconn.PgError) {
-	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Timeout)
 	p := c.StartPipeline(ctx)
 	for _, batch := range batches {
 		for _, sql := range batch {

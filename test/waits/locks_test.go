@@ -10,19 +10,19 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"pglockorder/internal/monitor"
-	"pglockorder/internal/own"
+	"pglockorder/internal/pool"
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/waits/monitor"
 )
 
-// look reads pg_locks as a role with no privilege.
-func look(t *testing.T, db *testbed.Database) func() *monitor.Look {
+// poll reads pg_locks as a role with no privilege.
+func poll(t *testing.T, db *testbed.Database) func() *monitor.Poll {
 	dsn, err := pgconn.ParseConfig(strings.TrimSpace(strings.TrimPrefix(watcher(db), "upstream:")))
 	testbed.Must(t, err)
-	conn, err := own.Connect(t.Context(), dsn, "")
+	conn, err := pool.Connect(t.Context(), dsn, "")
 	testbed.Must(t, err)
 	t.Cleanup(conn.Close)
-	return func() (l *monitor.Look) {
+	return func() (l *monitor.Poll) {
 		testbed.Eventually(t, "every wait has its start", func() bool {
 			l, err = monitor.Read(t.Context(), conn)
 			testbed.Must(t, err)
@@ -32,7 +32,7 @@ func look(t *testing.T, db *testbed.Database) func() *monitor.Look {
 	}
 }
 
-func cyclesOf(l *monitor.Look, c *testbed.Conn) (cycles []monitor.Cycle) {
+func cyclesOf(l *monitor.Poll, c *testbed.Conn) (cycles []monitor.Cycle) {
 	return slices.DeleteFunc(slices.Collect(l.Cycles(func(*monitor.Wait) bool { return false })), func(cycle monitor.Cycle) bool {
 		return !slices.Contains(cycle, l.Waits[c.PID()])
 	})
@@ -41,7 +41,7 @@ func cyclesOf(l *monitor.Look, c *testbed.Conn) (cycles []monitor.Cycle) {
 func TestEdgesAgreeWithBlockingPIDs(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, tables)
-	read := look(t, db)
+	read := poll(t, db)
 	reader, migration, late := db.Connect(t), db.Connect(t), db.Connect(t)
 	reader.Must("BEGIN; TABLE t") // by the fast path, until the migration comes
 	waiting(db, migration, "ALTER TABLE t ADD w int")
@@ -66,7 +66,7 @@ func TestEdgesAgreeWithBlockingPIDs(t *testing.T) {
 func TestACycleThroughAQueueIsNone(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, tables)
-	read := look(t, db)
+	read := poll(t, db)
 	a, b, migration := db.Connect(t, patient), db.Connect(t, patient), db.Connect(t, patient)
 	a.Must("BEGIN; TABLE t")
 	b.Must("BEGIN; " + bump("u", 1))
@@ -81,7 +81,7 @@ func TestACycleThroughAQueueIsNone(t *testing.T) {
 func TestWhoeverHoldsOnlyATupleLockIsNoVictim(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, tables)
-	read := look(t, db)
+	read := poll(t, db)
 	a, b, bystander := db.Connect(t, patient), db.Connect(t, patient), db.Connect(t, patient)
 	a.Must("BEGIN; " + bump("t", 1))
 	b.Must("BEGIN; " + bump("u", 1))

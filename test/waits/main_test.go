@@ -37,15 +37,15 @@ func watcher(db *testbed.Database) string {
 	return fmt.Sprintf("upstream: postgres://%s:%[1]s@%s/%s?sslmode=disable\n", role, db.Addr, db.Name)
 }
 
-// awaitLooks returns once the monitor has looked a few more times.
-func awaitLooks(t *testing.T, p *testbed.Proxy) {
+// awaitPolls returns once the monitor has looked a few more times.
+func awaitPolls(t *testing.T, p *testbed.Proxy) {
 	const metric = "pglockorder_monitor_looks_total"
 	before := p.Metric(metric)
 	testbed.Eventually(t, "the monitor looks", func() bool { return p.Metric(metric) > before+3 })
 }
 
-func roots(t *testing.T, p *testbed.Proxy) []event.Root {
-	var answer struct{ Roots []event.Root }
+func roots(t *testing.T, p *testbed.Proxy) []event.RootBlocker {
+	var answer struct{ Roots []event.RootBlocker }
 	_, body := p.Get("/api/waits")
 	testbed.Must(t, json.Unmarshal([]byte(body), &answer))
 	return answer.Roots

@@ -15,7 +15,7 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/event"
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 func TestALongWaitNamesItsRoot(t *testing.T) {
@@ -42,11 +42,11 @@ func TestALongWaitNamesItsRoot(t *testing.T) {
 	if !maps.Equal(wants, map[string]string{"UPDATE t SET v = v + $1 WHERE id = $2": "tmap[id:1] FOR NO KEY UPDATE", "SELECT v FROM t WHERE id = $1": "tmap[] ACCESS SHARE"}) {
 		t.Errorf("the waits are for %v", wants)
 	}
-	found := slices.DeleteFunc(roots(t, p), func(r event.Root) bool { return r.Database != db.Name })
+	found := slices.DeleteFunc(roots(t, p), func(r event.RootBlocker) bool { return r.Database != db.Name })
 	if len(found) != 1 || found[0].Application != "report" || found[0].Waiting != 3 || found[0].Holds.Key["id"] != "1" || !found[0].Certain || found[0].TransactionAge < 1 {
 		t.Errorf("the roots are %+v", found)
 	}
-	awaitLooks(t, p)
+	awaitPolls(t, p)
 	if counted := p.Metric("pglockorder_lock_waits_total"); counted != 2 {
 		t.Errorf("%v waits were counted", counted)
 	}
@@ -98,7 +98,7 @@ func TestHiddenDDLThatQueuesTrafficTimesOut(t *testing.T) {
 		p.Connect(t, "application_name=writer").Must("BEGIN; " + bump("t", 1))
 		migration := waiting(db, p.Connect(t), sql)
 		for range 3 {
-			awaitLooks(t, p)
+			awaitPolls(t, p)
 		}
 		if migration.Done() {
 			t.Fatalf("%s ended though nobody was behind it: %v", sql, migration.Wait())
@@ -120,7 +120,7 @@ func TestAPreparedTransactionIsNamed(t *testing.T) {
 		testbed.Contains(t, p.Connect(t).Fails("55P03", sql).Detail, "Prepared transaction '"+db.Name+"'")
 	}
 	waiting(db, p.Connect(t), bump("t", 1))
-	if !slices.ContainsFunc(roots(t, p), func(r event.Root) bool { return r.GID == db.Name && r.Waiting == 1 }) {
+	if !slices.ContainsFunc(roots(t, p), func(r event.RootBlocker) bool { return r.GID == db.Name && r.Waiting == 1 }) {
 		t.Errorf("the roots are %+v", roots(t, p))
 	}
 }
@@ -188,7 +188,7 @@ func TestAResetFreesTheLocksOfAClientWithAFullPipeline(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, tables)
 	db.Connect(t).Must("BEGIN; " + bump("t", 1))
-	for _, driver := range []config.Driver{config.Auto, config.Epoll, config.Portable} {
+	for _, driver := range []config.DriverName{config.Auto, config.Epoll, config.Portable} {
 		c := db.Proxy(t, "", func(cfg *config.Config) { cfg.Driver = driver }).Raw(t, "client_connection_check_interval=20")
 		c.Send(&pgproto3.Query{String: "BEGIN; " + bump("u", 1)})
 		c.Until("ReadyForQuery")

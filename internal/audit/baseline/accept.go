@@ -39,21 +39,21 @@ func accepting(r *predict.Report, level predict.Evidence, order *predict.Order) 
 	for _, f := range r.Findings {
 		if f.Severity == store.Advice && f.FailsAt(level) {
 			for _, id := range idsOf(&f) {
-				b.Accepted = append(b.Accepted, Accepted{ID: id, Kind: f.Kind, Summary: f.Summary})
+				b.Accepted = append(b.Accepted, AcceptedFinding{ID: id, Kind: f.Kind, Summary: f.Summary})
 			}
 		}
 	}
 	gates := commonGates(r.State)
 	for step := range listed {
-		b.Steps = append(b.Steps, Entry{step, gates[step]})
+		b.Steps = append(b.Steps, AcceptedStep{step, gates[step]})
 	}
 	b.sort()
 	return b
 }
 
 func (b *Baseline) sort() {
-	slices.SortFunc(b.Accepted, func(a, b Accepted) int { return cmp.Compare(a.ID, b.ID) })
-	slices.SortFunc(b.Steps, func(a, b Entry) int { return cmp.Compare(a.String(), b.String()) })
+	slices.SortFunc(b.Accepted, func(a, b AcceptedFinding) int { return cmp.Compare(a.ID, b.ID) })
+	slices.SortFunc(b.Steps, func(a, b AcceptedStep) int { return cmp.Compare(a.String(), b.String()) })
 }
 
 // With returns a baseline that accepts all that b does, and all of a report too. The report may be of only a part of the suite,
@@ -70,10 +70,10 @@ func (b *Baseline) With(r *predict.Report, level predict.Evidence) *Baseline {
 	}
 	both.Steps = nil
 	for step, gate := range gates {
-		both.Steps = append(both.Steps, Entry{step, gate})
+		both.Steps = append(both.Steps, AcceptedStep{step, gate})
 	}
 	for _, old := range b.Accepted {
-		both.Accepted = append(slices.DeleteFunc(both.Accepted, func(a Accepted) bool { return a.ID == old.ID }), old)
+		both.Accepted = append(slices.DeleteFunc(both.Accepted, func(a AcceptedFinding) bool { return a.ID == old.ID }), old)
 	}
 	both.Families = slices.Clone(b.Families)
 	for _, family := range r.Families {
@@ -119,7 +119,7 @@ func (b *Baseline) Without(other *Baseline) (entries []string) {
 		}
 	}
 	for _, old := range b.Accepted {
-		if !slices.ContainsFunc(other.Accepted, func(a Accepted) bool { return a.ID == old.ID }) {
+		if !slices.ContainsFunc(other.Accepted, func(a AcceptedFinding) bool { return a.ID == old.ID }) {
 			entries = append(entries, old.ID+": "+old.Summary)
 		}
 	}

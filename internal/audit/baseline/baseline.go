@@ -31,21 +31,21 @@ type Baseline struct {
 	Order    *predict.Order `json:"order,omitempty"`
 	Families [][]string     `json:"families,omitempty"`
 	// Accepted lists findings by id: the advice that --fail-on possible minds, and any errors from a baseline of version 1.
-	Accepted []Accepted `json:"accepted,omitempty"`
-	Steps    []Entry    `json:"steps,omitempty"`
+	Accepted []AcceptedFinding `json:"accepted,omitempty"`
+	Steps    []AcceptedStep    `json:"steps,omitempty"`
 }
 
-// An Accepted is a finding. Only its id is compared; the rest is for whoever reviews the file.
-type Accepted struct {
-	ID      string     `json:"id"`
-	Kind    store.Kind `json:"kind"`
-	Summary string     `json:"summary"`
+// An AcceptedFinding is a finding. Only its id is compared; the rest is for whoever reviews the file.
+type AcceptedFinding struct {
+	ID      string            `json:"id"`
+	Kind    store.FindingKind `json:"kind"`
+	Summary string            `json:"summary"`
 	// FromVersionOne marks an error that a baseline of version 1 accepted. It stays until the baseline is pruned.
 	FromVersionOne bool `json:"from_version_1,omitempty"`
 }
 
-// An Entry is a step. If it has a gate, it is accepted only while a lock in that table is held.
-type Entry struct {
+// An AcceptedStep is a step. If it has a gate, it is accepted only while a lock in that table is held.
+type AcceptedStep struct {
 	event.Step
 	Gate string `json:"gate,omitempty"`
 }
@@ -105,7 +105,7 @@ func LoadToEnforce(path string) (*Baseline, error) {
 }
 
 // Line spells an entry as the file has it.
-func Line(entry Entry) string { return strings.TrimSpace(string(encode(entry, ""))) }
+func Line(entry AcceptedStep) string { return strings.TrimSpace(string(encode(entry, ""))) }
 
 func encode[T any](value T, indent string) []byte {
 	var text bytes.Buffer

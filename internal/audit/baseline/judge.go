@@ -10,8 +10,8 @@ import (
 	"pglockorder/internal/event"
 )
 
-// A Verdict is what a baseline makes of a report.
-type Verdict struct {
+// A Comparison is what a baseline makes of a report.
+type Comparison struct {
 	Failures []predict.Finding
 	Accepted int      // findings that would have failed
 	Unseen   []string // entries of the baseline that this run did not show
@@ -21,7 +21,7 @@ const acceptedNote = "The baseline accepts it."
 
 // Judge says which findings fail at some level. It notes on each of the report's what the baseline has done to it,
 // and adds one for each new step against the order. The baseline may be nil.
-func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Verdict) {
+func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Comparison) {
 	accepts := func(*predict.Finding) bool { return false }
 	var j *judge
 	if b != nil {
@@ -102,7 +102,7 @@ func (j *judge) isNew(e *store.Edge) bool {
 
 func (j *judge) accepts(f *predict.Finding) bool {
 	listsID := func(id string) bool {
-		return slices.ContainsFunc(j.baseline.Accepted, func(a Accepted) bool { return a.ID == id })
+		return slices.ContainsFunc(j.baseline.Accepted, func(a AcceptedFinding) bool { return a.ID == id })
 	}
 	if f.Severity == store.Advice {
 		return !slices.ContainsFunc(idsOf(f), func(id string) bool { return !listsID(id) })
@@ -126,7 +126,7 @@ func (j *judge) accepts(f *predict.Finding) bool {
 // acceptedInVersionOne reports whether all of a finding's ids have come down from a baseline of version 1.
 func (j *judge) acceptedInVersionOne(f *predict.Finding) bool {
 	isNew := func(id string) bool {
-		return !slices.ContainsFunc(j.baseline.Accepted, func(a Accepted) bool { return a.ID == id && a.FromVersionOne })
+		return !slices.ContainsFunc(j.baseline.Accepted, func(a AcceptedFinding) bool { return a.ID == id && a.FromVersionOne })
 	}
 	return !slices.ContainsFunc(idsOf(f), isNew)
 }

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 
-	"pglockorder/internal/advice"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/sqltext"
+	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/lexer"
 )
 
 // configuredOrder puts the config's entries into a suggestion. Traffic cannot show them again:
@@ -20,10 +20,10 @@ type configuredOrder struct {
 func isExempt(l store.Listing) bool { return l.AnyOrder || l.GuardedBy != "" }
 
 // find returns the entry that stands for a table, or -1.
-func (c configuredOrder) find(t store.Table) int {
+func (c configuredOrder) find(t store.TableInfo) int {
 	for _, name := range [][]string{{t.Schema, t.Name}, {t.Name}} {
 		means := func(l store.Listing) bool {
-			return l.Table == strings.Join(name, ".") || slices.Equal(sqltext.Names(l.Table, '.'), name)
+			return l.Table == strings.Join(name, ".") || slices.Equal(lexer.Names(l.Table, '.'), name)
 		}
 		if at := slices.IndexFunc(c.listings, means); at >= 0 {
 			return at
@@ -58,7 +58,7 @@ func (c configuredOrder) writeFor(out *strings.Builder, s *store.State, tables [
 		return
 	}
 	own := c.listings[i]
-	own.Table = advice.Identifier(t.Schema) + "." + advice.Identifier(t.Name)
+	own.Table = fix.Identifier(t.Schema) + "." + fix.Identifier(t.Name)
 	writeListing(out, own, guess)
 }
 

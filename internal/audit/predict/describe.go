@@ -7,10 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"pglockorder/internal/advice"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
+	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/callsite"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -209,17 +209,17 @@ func (d describer) fix(e *store.Edge, why assumption) event.Remedy {
 	case why == fixtures:
 		return event.Remedy{Fix: "Nothing has to change, unless fixtures are loaded into a database that has other traffic."}
 	case why == ownLoop:
-		return advice.ForLoop(wants)
+		return fix.ForLoop(wants)
 	case e.Direction == store.Snapshot:
-		return advice.ForSnapshot
+		return fix.ForSnapshot
 	case e.Direction == store.Bulk:
-		return advice.ForRule(policy.UnorderedBulk, wants, event.Claim{})
+		return fix.ForRule(policy.UnorderedBulk, wants, event.LockKind{})
 	case e.Direction == store.Crossed:
-		return advice.ForValues(wants)
+		return fix.ForValues(wants)
 	case e.Direction == "" && !e.Migration && e.Uses[0].Held == e.Uses[0].Wants && wants.Origin == lock.Select:
-		return advice.ForOneStatement(wants, held)
+		return fix.ForOneStatement(wants, held)
 	}
-	return advice.ForCrossing(wants, held, onOneRow(e.Direction))
+	return fix.ForCrossing(wants, held, onOneRow(e.Direction))
 }
 
 // OfStep words one edge that is against an order, for when no cycle through it has been seen.
@@ -229,7 +229,7 @@ func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	f.Severity = store.Error
 	f.Tables = slices.Compact([]string{e.Held.Table, e.Wants.Table})
 	f.Databases = []string{e.Database}
-	f.Interleaving = []store.Column{d.column(cycle{e}, 0, true)}
+	f.Interleaving = []store.Participant{d.column(cycle{e}, 0, true)}
 	f.Remedy = d.fix(e, noAssumption)
 	d.addEdges(&f, []*store.Edge{e}, true)
 	rule := policy.TableOrder
@@ -241,7 +241,7 @@ func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 		rule = policy.RowOrder
 		f.Summary = fmt.Sprintf("rows of %s are locked out of key order", e.Wants.Table)
 	}
-	f.Kind = store.Kind(rule.String())
+	f.Kind = store.FindingKind(rule.String())
 	return f
 }
 
@@ -260,13 +260,13 @@ func (f *Finding) Show(s *store.State, order *Order, of [][]*store.Edge, i int, 
 	f.Remedy = d.fix(e, c.assumption())
 }
 
-func (d describer) column(c cycle, i int, toChange bool) store.Column {
+func (d describer) column(c cycle, i int, toChange bool) store.Participant {
 	e, use := c[i], c[i].Uses[0]
 	rows := rowNames[e.Direction]
 	if swapped := e.Direction == store.Across || isAlone(e); swapped && i == 0 && len(c) > 1 {
 		rows = rowNames[store.Falling]
 	}
-	return store.Column{
+	return store.Participant{
 		Name:         callsite.Of(d.state.Text(use.Wants)).Name,
 		Applications: slices.Clone(e.Applications),
 		Takes:        moveAt(d.state, e.Held, use.Held, rows[0]),
@@ -276,19 +276,19 @@ func (d describer) column(c cycle, i int, toChange bool) store.Column {
 	}
 }
 
-func claimAt(s *store.State, end store.End, way store.Way) event.Claim {
+func claimAt(s *store.State, end store.End, way store.Way) event.LockKind {
 	t := s.Tables[end.Table]
-	c := event.Claim{Schema: t.Schema, Name: cmp.Or(t.Name, end.Table), Key: t.Key, Mode: end.Mode, Origin: end.Origin}
+	c := event.LockKind{Schema: t.Schema, Name: cmp.Or(t.Name, end.Table), Key: t.Key, Mode: end.Mode, Origin: end.Origin}
 	if way.Key != "" && way.Key != columnNames(t.Key) {
 		c.Key = nil
 		for name := range strings.SplitSeq(way.Key, store.KeySeparator) {
-			c.Key = append(c.Key, event.Column{Name: name})
+			c.Key = append(c.Key, event.SortColumn{Name: name})
 		}
 	}
 	return c
 }
 
-func columnNames(key []event.Column) string {
+func columnNames(key []event.SortColumn) string {
 	names := make([]string, len(key))
 	for i, c := range key {
 		names[i] = c.Name

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/sqltext"
+	"pglockorder/internal/sql/lexer"
 )
 
 // Families returns the schemas that count as one, as when each tenant or each test has its own: those that
@@ -126,16 +126,16 @@ func joinFamilies(s *store.State, families [][]string) *store.State {
 			o.Summary = strings.ReplaceAll(o.Summary, table, o.Tables[i])
 		}
 		if !slices.Equal(o.Tables, s.Observations[id].Tables) {
-			id = store.Hash(slices.Concat([]string{string(o.Kind), o.Summary}, o.Tables, gistsOf(o.Statements))...).String()
+			id = store.Hash(slices.Concat([]string{string(o.Kind), o.Summary}, o.Tables, shortFormsOf(o.Statements))...).String()
 		}
 		joined.AddObservation(id, &o)
 	}
 	return joined
 }
 
-func gistsOf(statements []string) (gists []string) {
+func shortFormsOf(statements []string) (shortForms []string) {
 	for _, text := range statements[:min(len(statements), 1)] {
-		gists = append(gists, sqltext.GistOf([]byte(text), sqltext.Dialect{}))
+		shortForms = append(shortForms, lexer.ShortFormOf([]byte(text), lexer.Dialect{}))
 	}
-	return gists
+	return shortForms
 }

@@ -119,7 +119,7 @@ func (r *Report) addObservation(id string, o *store.Observation) {
 			return
 		}
 	}
-	if o.Kind == store.Kind(policy.RowOrder.String()) && len(o.Tables) == 1 && r.State.Tables[o.Tables[0]].Rank == 0 {
+	if o.Kind == store.FindingKind(policy.RowOrder.String()) && len(o.Tables) == 1 && r.State.Tables[o.Tables[0]].Rank == 0 {
 		if key, falls := r.Order.Falling[o.Tables[0]]; falls {
 			f.Fix = fmt.Sprintf("Nearly all transactions lock %s in this direction, so keep to it: list it in order with key: [%s].", o.Tables[0], key)
 			f.FixSQL = ""

@@ -161,7 +161,7 @@ func (o *Order) IsAgainst(e *store.Edge) bool {
 }
 
 // Sorted returns a claim whose key is sorted as the order has it.
-func (o *Order) Sorted(c event.Claim) event.Claim {
+func (o *Order) Sorted(c event.LockKind) event.LockKind {
 	key, falls := o.Falling[c.Table()]
 	if !falls {
 		key = o.Falling[c.Name]
@@ -178,14 +178,14 @@ func (o *Order) Sorted(c event.Claim) event.Claim {
 
 // ComesFirst reports whether one table will come before another, once a deadlock between them has been counted.
 // It changes nothing, so an order can be shared for it.
-func (o *Order) ComesFirst(a, b event.Claim, isParent, isChild bool) bool {
-	name := func(c event.Claim) string {
+func (o *Order) ComesFirst(a, b event.LockKind, isParent, isChild bool) bool {
+	name := func(c event.LockKind) string {
 		if slices.Contains(o.Tables, c.Table()) {
 			return c.Table()
 		}
 		return c.Name // it may be of a family
 	}
-	count := func(from, to event.Claim) int64 {
+	count := func(from, to event.LockKind) int64 {
 		if at, seen := slices.BinarySearchFunc(o.arrows, Arrow{From: name(from), To: name(to)}, compareArrows); seen {
 			return o.arrows[at].Count
 		}

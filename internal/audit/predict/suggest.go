@@ -8,9 +8,9 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"pglockorder/internal/advice"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
+	"pglockorder/internal/event/fix"
 )
 
 // maxChanges bounds the pairs of statements that a suggestion lists for one table.
@@ -105,7 +105,7 @@ func suggestEntry(order *Order, name string, edges []*store.Edge) entry {
 func (k FallingKey) String() string {
 	columns := strings.Split(k.Key, store.KeySeparator)
 	for i, name := range columns {
-		name = advice.Identifier(name)
+		name = fix.Identifier(name)
 		if slices.Contains(k.Columns, min(i, store.KeyColumns-1)) {
 			name += " desc"
 		}

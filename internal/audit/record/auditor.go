@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
-	"pglockorder/internal/redact"
+	"pglockorder/internal/limit/panics"
+	"pglockorder/internal/sql/redact"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -22,7 +22,7 @@ const batchSteps = 8192
 // An Auditor gathers what connections see. They only count it in a batch, which is analysed off their path.
 type Auditor struct {
 	statements [event.None + 1]atomic.Uint64
-	container  contain.Container
+	container  panics.Container
 	onDrop     func()
 	pairs      pairTable
 	batchRoom  int // steps
@@ -65,7 +65,7 @@ func (b *batch) variant(hash, keys uint64, room int) uint64 {
 type traffic struct{ transactions, rejectable atomic.Int64 }
 
 // New returns an auditor that goes on from a state. It calls onDrop when it has no room for something.
-func New(state *store.State, container contain.Container, onDrop func()) *Auditor {
+func New(state *store.State, container panics.Container, onDrop func()) *Auditor {
 	state.Narrow()
 	return &Auditor{pairs: make(pairTable, 1<<16), batchRoom: 2 * batchSteps, state: state, container: container, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
 }
@@ -77,8 +77,8 @@ func (a *Auditor) Widen() {
 	a.batchRoom = 100 * batchSteps
 }
 
-// A Source is a connection's link to the auditor.
-type Source struct {
+// A Feed is a connection's link to the auditor.
+type Feed struct {
 	auditor               *Auditor
 	database, application string
 	traffic               *traffic
@@ -86,7 +86,7 @@ type Source struct {
 }
 
 // Source returns the link for a connection.
-func (a *Auditor) Source(c event.Client) Source {
+func (a *Auditor) Source(c event.Client) Feed {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	name := c.Application
@@ -96,7 +96,7 @@ func (a *Auditor) Source(c event.Client) Source {
 	if a.sources[name] == nil {
 		a.sources[name] = &traffic{}
 	}
-	return Source{a, c.Database, name, a.sources[name], uint64(store.Hash(c.Database, name)), uint64(store.Hash(c.Database))}
+	return Feed{a, c.Database, name, a.sources[name], uint64(store.Hash(c.Database, name)), uint64(store.Hash(c.Database))}
 }
 
 // Statement counts a statement.
@@ -116,8 +116,8 @@ func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 	a.batch.AddGap(event.Fingerprint(fingerprint), store.Gap{Statement: store.Shorten(shape), Reason: reason, Count: 1})
 }
 
-// A Transaction is one that has ended.
-type Transaction struct {
+// An EndedTransaction is one that has ended.
+type EndedTransaction struct {
 	Recorder   *Recorder
 	Held       policy.Held
 	View       redact.View
@@ -126,7 +126,7 @@ type Transaction struct {
 }
 
 // Finish counts a transaction and the order in which it took its locks.
-func (s *Source) Finish(txn Transaction) {
+func (s *Feed) Finish(txn EndedTransaction) {
 	s.traffic.transactions.Add(1)
 	if txn.Rejectable {
 		s.traffic.rejectable.Add(1)
@@ -175,7 +175,7 @@ func (s *Source) Finish(txn Transaction) {
 }
 
 // newSequence copies the steps and their SQL. Redacting that is left to the fold, since other connections wait for the mutex.
-func (s *Source) newSequence(rec *Recorder, held policy.Held, view redact.View, now time.Duration) *sequence {
+func (s *Feed) newSequence(rec *Recorder, held policy.Held, view redact.View, now time.Duration) *sequence {
 	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), dialect: view.Dialect, first: now}
 	q.migration, q.fixture = rec.migrates()
 	q.sql = map[lock.Ref][]byte{}
@@ -197,7 +197,7 @@ func (s *Source) newSequence(rec *Recorder, held policy.Held, view redact.View, 
 func (a *Auditor) With(use func(state *store.State, edition uint64)) {
 	a.stateMu.Lock()
 	defer a.stateMu.Unlock()
-	a.container.Contain(contain.Audit, a.fold)
+	a.container.Contain(panics.Audit, a.fold)
 	use(a.state, a.edition)
 }
 

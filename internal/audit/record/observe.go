@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/callsite"
 	"pglockorder/policy"
 )
 
@@ -19,7 +19,7 @@ const (
 	maxVictims  = 10_000
 )
 
-func (a *Auditor) observe(c event.Client, o store.Observation, locks ...event.Lock) {
+func (a *Auditor) observe(c event.Client, o store.Observation, locks ...event.ShownLock) {
 	identity := []string{string(o.Kind)}
 	for _, l := range locks {
 		// A restore runs thousands of DDL statements, all for want of one setting.
@@ -48,7 +48,7 @@ func (a *Auditor) add(id string, c event.Client, o store.Observation) {
 
 // Violation notes a statement that broke a rule.
 func (a *Auditor) Violation(v *event.Violation) {
-	o := store.Observation{Kind: store.Kind(v.Rule.String()), Severity: store.Advice, Summary: v.Summary(), Remedy: v.Remedy, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
+	o := store.Observation{Kind: store.FindingKind(v.Rule.String()), Severity: store.Advice, Summary: v.Summary(), Remedy: v.Remedy, Fingerprints: []event.Fingerprint{v.Requested.Fingerprint}}
 	o.Steps = v.Steps
 	if v.Rejectable {
 		o.Severity = store.Error
@@ -84,7 +84,7 @@ func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 }
 
 // Idle notes a transaction that left the server idle for longer than limit while it held a lock.
-func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
+func (a *Auditor) Idle(c event.Client, held event.ShownLock, limit time.Duration) {
 	a.observe(c, store.Observation{
 		Kind: store.IdleHoldingLocks, Severity: store.Advice,
 		Summary: fmt.Sprintf("a transaction holds locks in %s while its client sends nothing for over %s", held.Table, limit),
@@ -93,7 +93,7 @@ func (a *Auditor) Idle(c event.Client, held event.Lock, limit time.Duration) {
 }
 
 // UnboundedDDL notes DDL that ran with no lock_timeout.
-func (a *Auditor) UnboundedDDL(c event.Client, asked event.Lock) {
+func (a *Auditor) UnboundedDDL(c event.Client, asked event.ShownLock) {
 	a.observe(c, store.Observation{
 		Kind: store.DDLWithoutTimeout, Severity: store.Advice, Summary: "DDL ran with no lock_timeout, so traffic can queue behind it without limit",
 		Remedy: event.Remedy{Fix: "Set ddl.lock_timeout in pglockorder's config, or run SET lock_timeout = '2s' before the migration."},
@@ -110,7 +110,7 @@ func (a *Auditor) Wrapper() {
 // noteDeadlock keeps a deadlock as a finding, without its keys. Those on the same tables are one.
 func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Remedy: d.Remedy}
-	move := func(l event.Lock) store.Move {
+	move := func(l event.ShownLock) store.Move {
 		l.Key = nil
 		text := store.Shorten(l.Redacted)
 		if text != "" {
@@ -125,11 +125,11 @@ func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 		if p.Holds.Number == p.Wants.Number && p.Holds.Subject() == p.Wants.Subject() && p.Certain && len(d.Cycle) > 2 {
 			continue // it only stood in the queue for a row
 		}
-		column := store.Column{Name: callsite.Of(p.Wants.Redacted).Name, Applications: []string{p.Application}, Change: p.Change}
+		column := store.Participant{Name: callsite.Of(p.Wants.Redacted).Name, Applications: []string{p.Application}, Change: p.Change}
 		column.Takes = move(p.Holds)
 		column.WaitsFor = move(p.Wants)
 		o.Interleaving = append(o.Interleaving, column)
-		o.Steps = append(o.Steps, event.NewStep(p.Wants.Gist, p.Wants.Claim, p.Holds.Claim))
+		o.Steps = append(o.Steps, event.NewStep(p.Wants.ShortForm, p.Wants.Claim, p.Holds.Claim))
 	}
 	slices.Sort(o.Tables)
 	o.Summary = "a deadlock happened on " + cmp.Or(strings.Join(o.Tables, ", "), "locks that were not seen")

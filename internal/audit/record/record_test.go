@@ -8,15 +8,15 @@ import (
 
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/contain"
 	"pglockorder/internal/event"
+	"pglockorder/internal/limit/panics"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
 
 // A client feeds an auditor as a connection does.
 type client struct {
-	source   Source
+	source   Feed
 	recorder Recorder
 	held     policy.Held
 }
@@ -28,10 +28,10 @@ func newClient(a *Auditor) *client {
 func (c *client) transact(text []byte, requests ...*lock.Request) {
 	tx := c.held.Transaction
 	for _, r := range requests {
-		c.recorder.Note(c.held, Request{r, &noHint, tx.Open(lock.Statement{Fingerprint: uint64(r.Table.ID), Text: text})})
+		c.recorder.Note(c.held, HintedRequest{r, &noHint, tx.Open(lock.LedgerStatement{Fingerprint: uint64(r.Table.ID), Text: text})})
 		tx.Add(r)
 	}
-	c.source.Finish(Transaction{Recorder: &c.recorder, Held: c.held})
+	c.source.Finish(EndedTransaction{Recorder: &c.recorder, Held: c.held})
 	c.recorder.Reset()
 	tx.Reset()
 }
@@ -46,16 +46,16 @@ func request(table uint32, row uint64) *lock.Request {
 	if table == 0 {
 		c.Mode, c.Origin = lock.AdvisoryExclusive, lock.Advisory
 	}
-	return &lock.Request{Claim: c, Named: true, Rows: []lock.Value{binary.BigEndian.AppendUint64(nil, row)}}
+	return &lock.Request{Claim: c, Named: true, Rows: []lock.RowKey{binary.BigEndian.AppendUint64(nil, row)}}
 }
 
 func TestKnownTransactionsAllocateNothing(t *testing.T) {
-	c, requests := newClient(New(store.NewState(), contain.None, func() {})), []*lock.Request{request(0, 1)}
+	c, requests := newClient(New(store.NewState(), panics.None, func() {})), []*lock.Request{request(0, 1)}
 	for table := range uint32(12) {
 		requests = append(requests, request(table+1, 1), request(table+1, 2))
 	}
 	session := request(0, 7)
-	c.held.Session.Open(lock.Statement{})
+	c.held.Session.Open(lock.LedgerStatement{})
 	c.held.Session.Add(session)
 	// The advisory key is a new one each time, as when it is a user's id.
 	transact := func() {
@@ -72,7 +72,7 @@ func TestKnownTransactionsAllocateNothing(t *testing.T) {
 
 func TestQueriesGoOnWhileTheStateIsInUse(t *testing.T) {
 	drops := 0
-	a := New(store.NewState(), contain.None, func() { drops++ })
+	a := New(store.NewState(), panics.None, func() { drops++ })
 	a.With(func(*store.State, uint64) {
 		a.folding = true // nothing else is to run beside this test
 		c := newClient(a)
@@ -88,7 +88,7 @@ func TestQueriesGoOnWhileTheStateIsInUse(t *testing.T) {
 }
 
 func TestTraceIDsDoNotCrowdOutStatements(t *testing.T) {
-	a := New(store.NewState(), contain.None, func() {})
+	a := New(store.NewState(), panics.None, func() {})
 	c := newClient(a)
 	for n := range 30_000 { // more text than a state can hold
 		c.transact(fmt.Appendf(nil, "/* trace %d %s */", n, strings.Repeat("x", 900)), request(1, 1), request(2, 1))

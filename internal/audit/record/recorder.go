@@ -22,8 +22,8 @@ type Recorder struct {
 	Checking bool
 
 	steps     []step
-	held      Steps
-	session   Steps // those that an unlock can release
+	held      StepSet
+	session   StepSet // those that an unlock can release
 	values    []value
 	rewrites  bool         // the latest UPDATE is of a row that the transaction has written before
 	recheck   lock.Request // a copy of its check
@@ -42,23 +42,23 @@ func (rec *Recorder) Reset() {
 // HasDeferred reports whether the transaction has put off a lock until its COMMIT.
 func (rec *Recorder) HasDeferred() bool { return rec.defers }
 
-// A Mark is what a recorder goes back to at ROLLBACK TO.
-type Mark struct {
-	held   Steps
+// A RecorderMark is what a recorder goes back to at ROLLBACK TO.
+type RecorderMark struct {
+	held   StepSet
 	values int
 }
 
 // Mark returns the present point.
-func (rec *Recorder) Mark() Mark { return Mark{rec.held, len(rec.values)} }
+func (rec *Recorder) Mark() RecorderMark { return RecorderMark{rec.held, len(rec.values)} }
 
 // Rewind releases what was taken since a mark. The steps stay, since they could wait.
-func (rec *Recorder) Rewind(m Mark) {
+func (rec *Recorder) Rewind(m RecorderMark) {
 	rec.held = m.held
 	rec.values = rec.values[:min(m.values, len(rec.values))]
 }
 
-// A Request is one of the statement that the ledger opened last.
-type Request struct {
+// A HintedRequest is one of the statement that the ledger opened last.
+type HintedRequest struct {
 	*lock.Request
 	*lock.Hint
 	Statement lock.Ref
@@ -68,7 +68,7 @@ type Request struct {
 //
 // After UPDATE a, UPDATE b and UPDATE a of a lower row, there are two steps. The step of b came after {a}.
 // The step of a came after {a, b} the second time, and went below {a}.
-func (rec *Recorder) Note(held policy.Held, r Request) {
+func (rec *Recorder) Note(held policy.Held, r HintedRequest) {
 	// Updating a row checks its foreign keys only if they change, or if the transaction has written the row before.
 	if r.Origin == lock.Recheck || r.Rewritten {
 		if !rec.rewrites {
@@ -89,7 +89,7 @@ func (rec *Recorder) Note(held policy.Held, r Request) {
 }
 
 // inOtherArms returns the steps that the same statement has taken in another arm of an IF.
-func (rec *Recorder) inOtherArms(r Request) (steps Steps) {
+func (rec *Recorder) inOtherArms(r HintedRequest) (steps StepSet) {
 	for i := 0; r.Via != nil && i < len(rec.steps); i++ {
 		if s := &rec.steps[i]; s.heldBy == r.Statement && rec.held.has(i) && s.via.Excludes(r.Via) {
 			steps.add(only(i))
@@ -99,7 +99,7 @@ func (rec *Recorder) inOtherArms(r Request) (steps Steps) {
 }
 
 // note returns the request's step, or -1 if it needs none.
-func (rec *Recorder) note(held policy.Held, r Request) int {
+func (rec *Recorder) note(held policy.Held, r HintedRequest) int {
 	mode := r.Mode
 	if r.Origin == lock.Insert {
 		mode = r.TableMode() // nobody else can see the new rows
@@ -146,7 +146,7 @@ func (rec *Recorder) note(held policy.Held, r Request) int {
 	return at
 }
 
-func (rec *Recorder) hold(at int, r Request) {
+func (rec *Recorder) hold(at int, r HintedRequest) {
 	if !rec.held.has(at) {
 		rec.steps[at].heldBy = r.Statement
 		rec.held.add(only(at))
@@ -156,7 +156,7 @@ func (rec *Recorder) hold(at int, r Request) {
 	}
 }
 
-func (rec *Recorder) stepFor(tx *lock.Ledger, r Request, mode lock.Mode) int {
+func (rec *Recorder) stepFor(tx *lock.Ledger, r HintedRequest, mode lock.Mode) int {
 	row := store.TagOf(r.Request)
 	if r.Via != nil && r.Via.May && r.Table.IsAdvisory() {
 		row = store.Varied // both arms of an IF that sorts two keys are noted
@@ -220,7 +220,7 @@ func mayBeOwn(tx *lock.Ledger, r *lock.Request, earlier earlierSteps) bool {
 }
 
 // insertFor returns the step that stands for all of a transaction's INSERTs into a table, if the request is another.
-func (earlier earlierSteps) insertFor(r Request) int {
+func (earlier earlierSteps) insertFor(r HintedRequest) int {
 	if r.Origin != lock.Insert || earlier.keepsWritersOut {
 		return -1
 	}
@@ -228,7 +228,7 @@ func (earlier earlierSteps) insertFor(r Request) int {
 }
 
 // noteWait records that a step can wait while the present steps are held, and how its rows lie to theirs.
-func (rec *Recorder) noteWait(held policy.Held, r Request, at int, rows *lock.NewRows, tableIsHeld bool) {
+func (rec *Recorder) noteWait(held policy.Held, r HintedRequest, at int, rows *lock.NewRows, tableIsHeld bool) {
 	s, tx, onRow := &rec.steps[at], held.Transaction, &rows.OnFirst
 	s.waitAfter(rec.held, rec.held.has(at))
 	s.firstHand = s.firstHand || !onRow.Exclusive || len(r.Rows) != 1
@@ -268,7 +268,7 @@ func (rec *Recorder) Held(yield func(lock.Claim) bool) {
 }
 
 // step finds or adds a step. With no room left, it makes do with another statement's, or gives -1.
-func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.Statement, row store.RowTag) int {
+func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.LedgerStatement, row store.RowTag) int {
 	room := MaxSteps
 	if rec.Checking {
 		room = MaxStepsInCheck
@@ -340,9 +340,9 @@ func (rec *Recorder) indexOf(in *lock.Ledger, l lock.Lock) int {
 }
 
 // stepOf is indexOf as a set.
-func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) Steps {
+func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) StepSet {
 	if at := rec.indexOf(in, l); at >= 0 {
 		return only(at)
 	}
-	return Steps{}
+	return StepSet{}
 }

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
-	"pglockorder/internal/sqltext"
+	"pglockorder/internal/sql/callsite"
+	"pglockorder/internal/sql/lexer"
 	"pglockorder/policy/lock"
 )
 
@@ -18,7 +18,7 @@ type sequence struct {
 	database, application string
 	steps                 []step
 	sql                   map[lock.Ref][]byte
-	dialect               sqltext.Dialect
+	dialect               lexer.Dialect
 	migration, fixture    bool
 	count, rejectable     int64
 	first, last           time.Duration
@@ -32,7 +32,7 @@ func wallTime(at time.Duration) time.Time {
 func (q *sequence) text(s *step, statement lock.Ref) string {
 	text := s.shape
 	if sql := q.sql[statement]; len(sql) > 0 {
-		text = strings.ToValidUTF8(sqltext.Redacted(sql, q.dialect), "?")
+		text = strings.ToValidUTF8(lexer.Redacted(sql, q.dialect), "?")
 	}
 	if s.via != nil {
 		text += "\n-- by way of " + s.via.String()
@@ -52,7 +52,7 @@ func (q *sequence) describe(texts []string) (name, whole string) {
 		}
 		name = cmp.Or(name, callsite.Of(text).Name)
 		if s.source != nil && s.origin != lock.Read {
-			firstWrite = cmp.Or(firstWrite, "begins with "+event.Clip(s.source.Gist, mostOfOne))
+			firstWrite = cmp.Or(firstWrite, "begins with "+event.Clip(s.source.ShortForm, mostOfOne))
 		}
 		lines = append(lines, event.OneLine(store.ShortenTo(text, mostOfOne)))
 	}
@@ -101,9 +101,9 @@ const maxStepsWithWeakEdges = 64
 func (f *folding) addEdgesTo(j int) {
 	wants := &f.steps[j]
 	gates := f.gates(wants, f.ends)
-	var gist store.TextID
+	var shortForm store.TextID
 	if wants.source != nil {
-		gist = f.state.AddText(event.ClipGist(wants.source.Gist))
+		shortForm = f.state.AddText(event.ClipShortForm(wants.source.ShortForm))
 	}
 	for i := range f.steps {
 		held := &f.steps[i]
@@ -114,7 +114,7 @@ func (f *folding) addEdgesTo(j int) {
 			e := store.Edge{
 				EdgeKey: store.EdgeKey{
 					Database: f.database, Held: f.ends[i], Wants: f.ends[j], Way: way, Already: f.already(wants, i),
-					Migration: f.migration, Statement: gist, Traits: f.traits(i, j, way),
+					Migration: f.migration, Statement: shortForm, Traits: f.traits(i, j, way),
 				},
 				Gates:          f.guarding(gates, i, j),
 				Tally:          f.tally,
@@ -148,14 +148,14 @@ func (f *folding) use(i, j int, way store.Way) store.Use {
 	return use
 }
 
-func (q *sequence) traits(i, j int, way store.Way) (traits store.Traits) {
+func (q *sequence) traits(i, j int, way store.Way) (traits store.EdgeTraits) {
 	held, wants := &q.steps[i], &q.steps[j]
 	inBody := held.via != nil || wants.via != nil
 	directed := way.Direction == store.Rising || way.Direction == store.Falling
 	alone := way.Direction == store.Crossed || way.Direction == store.Bulk || way.Direction == store.Snapshot
 	// Only a lock that the rules count makes a later table lock an upgrade.
 	weakUpgrade := way.Direction == store.Upgrade && !wants.upgrades.has(i) && !held.origin.Traits().Upgradable
-	note := func(trait store.Traits, has bool) {
+	note := func(trait store.EdgeTraits, has bool) {
 		if has {
 			traits |= trait
 		}

@@ -2,7 +2,7 @@ package record
 
 import (
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/keyvalue"
+	"pglockorder/internal/sql/keys"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -17,14 +17,14 @@ type step struct {
 // analysed once. The key is hashed as a whole, so a field that is added here cannot be forgotten.
 type stepKey struct {
 	// The steps that were held when this one could wait: at least once, and every time.
-	after, always Steps
+	after, always StepSet
 	// firstAfter is like after, for the time before this step was held itself. A step that is in after and not in firstAfter
 	// was held only when this statement ran again, as in a loop.
-	firstAfter Steps
+	firstAfter StepSet
 	// The held steps of the same table whose row it went above or below, by the column that decided.
 	above, below directions
 	// The held steps whose row it took again more strongly: in a mode that conflicts with their shared one, and in any other.
-	upgrades, strengthens Steps
+	upgrades, strengthens StepSet
 
 	fingerprint uint64
 	table       *lock.Table
@@ -62,10 +62,10 @@ type stepDetails struct {
 }
 
 // directions holds a set of steps for each column of a key.
-type directions = [store.KeyColumns]Steps
+type directions = [store.KeyColumns]StepSet
 
 // noteDirections compares a request's first new row with the highest that is held, and its rows with each other.
-func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, first lock.Value) {
+func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, first lock.RowKey) {
 	s := &rec.steps[at]
 	if r.Key == nil || r.Key.Order == lock.Computed {
 		return
@@ -93,7 +93,7 @@ func (s *step) noteOwnOrder(tx *lock.Ledger, r *lock.Request, at int) {
 		return
 	}
 	// Rows that are already held may be listed in any order.
-	var previous lock.Value
+	var previous lock.RowKey
 	for _, row := range r.Rows {
 		if !lock.IsNew(tx, r, row) {
 			continue
@@ -106,8 +106,8 @@ func (s *step) noteOwnOrder(tx *lock.Ledger, r *lock.Request, at int) {
 }
 
 // compare notes whether a row lies above or below one that the steps in holder locked before it.
-func (s *step) compare(key *lock.Key, before, row lock.Value, holder Steps) {
-	column, offset := keyvalue.Difference(before, row)
+func (s *step) compare(key *lock.Key, before, row lock.RowKey, holder StepSet) {
+	column, offset := keys.Difference(before, row)
 	if offset == len(row) || offset == len(before) {
 		return
 	}
@@ -119,7 +119,7 @@ func (s *step) compare(key *lock.Key, before, row lock.Value, holder Steps) {
 }
 
 // went records a direction as the column's own values run, whichever way the configured key sorts them.
-func (s *step) went(key *lock.Key, column int, forward bool, holder Steps) {
+func (s *step) went(key *lock.Key, column int, forward bool, holder StepSet) {
 	if s.directed && s.key.ID != key.ID {
 		return // in a recorder that is full, one step stands for several keys, whose columns do not compare
 	}
@@ -147,7 +147,7 @@ func (s *step) noteCallSites(statement lock.Ref) {
 }
 
 // waitAfter records that the step can wait while some others are held.
-func (s *step) waitAfter(held Steps, repeats bool) {
+func (s *step) waitAfter(held StepSet, repeats bool) {
 	s.after.add(held)
 	if !s.waits {
 		s.always = held
@@ -162,7 +162,7 @@ func (s *step) waitAfter(held Steps, repeats bool) {
 func (s *step) isUnsure() bool { return s.via != nil && s.via.May }
 
 // gatedBy records what is held while an INSERT runs in a table whose own lock is held, so that only a value can make it wait.
-func (s *step) gatedBy(held Steps) {
+func (s *step) gatedBy(held StepSet) {
 	after, firstAfter := s.after, s.firstAfter
 	s.waitAfter(held, false)
 	s.after = after

@@ -5,8 +5,8 @@ import (
 	"unique"
 )
 
-// Steps is a set of a recorder's steps. Equal sets compare equal, and only one with members past the first 64 allocates.
-type Steps struct {
+// StepSet is a set of a recorder's steps. Equal sets compare equal, and only one with members past the first 64 allocates.
+type StepSet struct {
 	low  uint64
 	high unique.Handle[string] // the further bits, with no zero byte at the end; the zero handle if there are none
 }
@@ -14,24 +14,24 @@ type Steps struct {
 const lowBits = 64
 
 // only returns the set of one step.
-func only(i int) Steps {
+func only(i int) StepSet {
 	if i < lowBits {
-		return Steps{low: 1 << i}
+		return StepSet{low: 1 << i}
 	}
 	i -= lowBits
-	return Steps{high: unique.Make(string(append(make([]byte, i/8), 1<<(i%8))))}
+	return StepSet{high: unique.Make(string(append(make([]byte, i/8), 1<<(i%8))))}
 }
 
-func (s Steps) hasHigh() bool { return s.high != unique.Handle[string]{} }
+func (s StepSet) hasHigh() bool { return s.high != unique.Handle[string]{} }
 
-func (s Steps) highBits() string {
+func (s StepSet) highBits() string {
 	if !s.hasHigh() {
 		return ""
 	}
 	return s.high.Value()
 }
 
-func (s Steps) has(i int) bool {
+func (s StepSet) has(i int) bool {
 	if i < lowBits {
 		return s.low&(1<<i) != 0
 	}
@@ -40,10 +40,10 @@ func (s Steps) has(i int) bool {
 	return i/8 < len(high) && high[i/8]&(1<<(i%8)) != 0
 }
 
-func (s Steps) isEmpty() bool { return s == Steps{} }
+func (s StepSet) isEmpty() bool { return s == StepSet{} }
 
 // add makes s the union.
-func (s *Steps) add(other Steps) {
+func (s *StepSet) add(other StepSet) {
 	s.low |= other.low
 	if other.hasHigh() {
 		s.combineHigh(other, func(a, b byte) byte { return a | b })
@@ -51,7 +51,7 @@ func (s *Steps) add(other Steps) {
 }
 
 // keep makes s the intersection.
-func (s *Steps) keep(other Steps) {
+func (s *StepSet) keep(other StepSet) {
 	s.low &= other.low
 	if s.hasHigh() {
 		s.combineHigh(other, func(a, b byte) byte { return a & b })
@@ -59,14 +59,14 @@ func (s *Steps) keep(other Steps) {
 }
 
 // remove makes s the difference.
-func (s *Steps) remove(other Steps) {
+func (s *StepSet) remove(other StepSet) {
 	s.low &^= other.low
 	if s.hasHigh() && other.hasHigh() {
 		s.combineHigh(other, func(a, b byte) byte { return a &^ b })
 	}
 }
 
-func (s *Steps) combineHigh(other Steps, operation func(a, b byte) byte) {
+func (s *StepSet) combineHigh(other StepSet, operation func(a, b byte) byte) {
 	own, others := s.highBits(), other.highBits()
 	result := make([]byte, max(len(own), len(others)))
 	copy(result, own)

@@ -19,7 +19,7 @@ type value struct {
 	statement lock.Ref
 }
 
-func (rec *Recorder) noteValues(r Request, at int) {
+func (rec *Recorder) noteValues(r HintedRequest, at int) {
 	v := value{space: uint64(r.Table.ID) << 32, hash: r.Values, step: at, statement: r.Statement}
 	switch {
 	case r.Waits() != lock.WaitsNow || r.Table.AnyOrder:

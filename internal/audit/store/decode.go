@@ -14,7 +14,7 @@ import (
 
 	"pglockorder/internal/audit/migrate"
 	"pglockorder/internal/event"
-	"pglockorder/internal/sqltext"
+	"pglockorder/internal/sql/lexer"
 )
 
 // Read decodes a state. The error says what is wrong with it, for the caller to add its name.
@@ -120,8 +120,8 @@ func (d *decoder) edge() error {
 
 // addShortForm keeps the short form of one of the file's statements, and returns its id.
 func (d *decoder) addShortForm(statement uint64) uint64 {
-	gist := sqltext.GistOf([]byte(d.head.Texts[TextID(statement)]), sqltext.Dialect{})
-	return uint64(d.state.AddText(event.ClipGist(gist)))
+	shortForm := lexer.ShortFormOf([]byte(d.head.Texts[TextID(statement)]), lexer.Dialect{})
+	return uint64(d.state.AddText(event.ClipShortForm(shortForm)))
 }
 
 // numbers is a row. Reading it without reflection halves the time that a large file takes.

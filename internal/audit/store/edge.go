@@ -39,17 +39,17 @@ type EdgeKey struct {
 	Way
 	Already   lock.Mode // a lock that was held on the wanted table, or on the wanted row
 	Migration bool
-	Statement TextID // the gist of the one that asks
-	Traits    Traits
+	Statement TextID // the short form of the one that asks
+	Traits    EdgeTraits
 }
 
-// Traits is a set of facts about an edge.
-type Traits uint16
+// EdgeTraits is a set of facts about an edge.
+type EdgeTraits uint16
 
 // The traits.
 const (
 	// Loop means that the statement had locked its table before the held lock was taken, and is doing so again.
-	Loop Traits = 1 << iota
+	Loop EdgeTraits = 1 << iota
 	// Fixture means that the transaction's only DDL enables or disables triggers.
 	Fixture
 	// OnlyLogged means that enforce would not reject it, whatever the order.
@@ -61,7 +61,7 @@ const (
 )
 
 // Has reports whether an edge has any of some traits.
-func (e *Edge) Has(traits Traits) bool { return e.Traits&traits != 0 }
+func (e *Edge) Has(traits EdgeTraits) bool { return e.Traits&traits != 0 }
 
 // An End is one of the two locks of an edge.
 type End struct {

@@ -13,7 +13,7 @@ import (
 	"slices"
 	"syscall"
 
-	"pglockorder/internal/filelock"
+	"pglockorder/internal/audit/filelock"
 
 	"github.com/google/renameio/v2"
 )
@@ -55,7 +55,7 @@ func Share(path string) (*File, error) {
 }
 
 // open creates a file that is missing, so that a bad path shows at once.
-func open(path string, mode filelock.Mode) (*File, *State, error) {
+func open(path string, mode filelock.Sharing) (*File, *State, error) {
 	if path == "" {
 		return &File{}, NewState(), nil
 	}

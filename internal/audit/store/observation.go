@@ -3,20 +3,20 @@ package store
 import (
 	"slices"
 
-	"pglockorder/internal/callsite"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/callsite"
 )
 
-// Kind is a rule's name or one of the constants.
-type Kind string
+// FindingKind is a rule's name or one of the constants.
+type FindingKind string
 
 // The kinds of finding that are not rules.
 const (
-	Deadlock          Kind = "deadlock"
-	PotentialDeadlock Kind = "potential_deadlock"
-	RetryStorm        Kind = "retry_storm"
-	IdleHoldingLocks  Kind = "idle_holding_locks"
-	DDLWithoutTimeout Kind = "ddl_without_timeout"
+	Deadlock          FindingKind = "deadlock"
+	PotentialDeadlock FindingKind = "potential_deadlock"
+	RetryStorm        FindingKind = "retry_storm"
+	IdleHoldingLocks  FindingKind = "idle_holding_locks"
+	DDLWithoutTimeout FindingKind = "ddl_without_timeout"
 )
 
 // Severity says whether a finding fails `check`.
@@ -28,8 +28,8 @@ const (
 	Advice Severity = "advice"
 )
 
-// A Column is a transaction of a deadlock, which takes one lock and then waits for the next column's.
-type Column struct {
+// A Participant is a transaction of a deadlock, which takes one lock and then waits for the next column's.
+type Participant struct {
 	Name         string   `json:"name,omitempty"` // of its action, job or route
 	Applications []string `json:"applications"`
 	Takes        Move     `json:"takes"`
@@ -57,11 +57,11 @@ func NewMove(table, lock, statement string) Move {
 
 // An Observation is a finding that was seen happening, unlike a potential deadlock.
 type Observation struct {
-	Kind       Kind     `json:"kind"`
-	Severity   Severity `json:"severity"`
-	Summary    string   `json:"summary"`
-	Tables     []string `json:"tables"`
-	Statements []string `json:"statements"`
+	Kind       FindingKind `json:"kind"`
+	Severity   Severity    `json:"severity"`
+	Summary    string      `json:"summary"`
+	Tables     []string    `json:"tables"`
+	Statements []string    `json:"statements"`
 	Tally
 	event.Remedy
 	// Fingerprints are those of the statements at fault, if listing them under `ignore` ends the finding.
@@ -70,7 +70,7 @@ type Observation struct {
 	Steps     []event.Step `json:"steps,omitempty"`
 	Databases []string     `json:"databases,omitempty"`
 	// Interleaving has a column for each transaction of a deadlock.
-	Interleaving []Column `json:"interleaving,omitempty"`
+	Interleaving []Participant `json:"interleaving,omitempty"`
 }
 
 // AddObservation counts an observation under its finding's id.

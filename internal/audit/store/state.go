@@ -44,7 +44,7 @@ type State struct {
 	Applications map[string]*Traffic        `json:"applications"`
 	Observations map[string]*Observation    `json:"observations"` // by finding id
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
-	Tables       map[string]Table           `json:"tables"`
+	Tables       map[string]TableInfo       `json:"tables"`
 	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
 	Blind        map[BlindSpot]time.Time    `json:"blind,omitempty"` // when each was last noted
 	Texts        map[TextID]string          `json:"-"`               // these two are written piece by piece
@@ -76,18 +76,18 @@ type Traffic struct {
 
 // A Listing is an entry of the config's order, as it was written there.
 type Listing struct {
-	Table     string         `json:"table"`
-	Key       []event.Column `json:"key,omitempty"`
-	AnyOrder  bool           `json:"any_order,omitempty"`
-	GuardedBy string         `json:"guarded_by,omitempty"`
+	Table     string             `json:"table"`
+	Key       []event.SortColumn `json:"key,omitempty"`
+	AnyOrder  bool               `json:"any_order,omitempty"`
+	GuardedBy string             `json:"guarded_by,omitempty"`
 }
 
-// A Table gives the parts of a table's name, and its key.
-type Table struct {
-	Schema string         `json:"schema,omitempty"`
-	Name   string         `json:"name"`
-	Key    []event.Column `json:"key,omitempty"`
-	Rank   int            `json:"rank,omitempty"` // in the configured order
+// A TableInfo gives the parts of a table's name, and its key.
+type TableInfo struct {
+	Schema string             `json:"schema,omitempty"`
+	Name   string             `json:"name"`
+	Key    []event.SortColumn `json:"key,omitempty"`
+	Rank   int                `json:"rank,omitempty"` // in the configured order
 }
 
 // A Tally says how often something was seen, when, and from whom.
@@ -126,7 +126,7 @@ func NewState() *State {
 	return &State{
 		Format: formatName, Version: formatVersion, scale: 1, Limits: map[Limit]int64{}, Kinds: map[string]*Traffic{},
 		Blind: map[BlindSpot]time.Time{}, Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
-		Tables: map[string]Table{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
+		Tables: map[string]TableInfo{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }
 
@@ -134,7 +134,7 @@ func NewState() *State {
 func (s *State) AddTable(t *lock.Table) string {
 	name := t.String()
 	if _, known := s.Tables[name]; known || len(s.Tables) < maxTables { // a migration may have changed its key
-		s.Tables[name] = Table{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key, t.Rank}
+		s.Tables[name] = TableInfo{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key, t.Rank}
 	}
 	return name
 }

@@ -20,7 +20,7 @@ func TagOf(r *lock.Request) RowTag {
 }
 
 // TagOfRow tags a row, which may be nil.
-func TagOfRow(row lock.Value) RowTag {
+func TagOfRow(row lock.RowKey) RowTag {
 	if row == nil {
 		return Varied
 	}

@@ -34,13 +34,13 @@ func newBrowser(t *testing.T) *browser {
 	path, err := exec.LookPath("chromium")
 	testbed.Must(t, err)
 	options := []chromedp.ExecAllocatorOption{
-		chromedp.ExecPath(path), chromedp.Headless, chromedp.DisableGPU, chromedp.NoFirstRun, chromedp.WSURLReadTimeout(2 * testbed.Patience),
+		chromedp.ExecPath(path), chromedp.Headless, chromedp.DisableGPU, chromedp.NoFirstRun, chromedp.WSURLReadTimeout(2 * testbed.Timeout),
 		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
 	}
 	for _, name := range []string{"disable-quic", "disable-background-networking", "disable-component-update", "disable-sync"} {
 		options = append(options, chromedp.Flag(name, true))
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 5*testbed.Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 5*testbed.Timeout)
 	t.Cleanup(cancel)
 	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
 	t.Cleanup(cancel)

@@ -13,7 +13,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"pglockorder/internal/testbed"
-	"pglockorder/internal/throwaway"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 func createTables(names ...string) (sql string) {

@@ -1,0 +1,55 @@
+// Package filelock keeps several pglockorder processes from erasing each other's writes to one file.
+//
+// State files and baselines are replaced by renaming, so a lock on the file itself would go with the old copy.
+// The system releases every lock here when its process ends, however that happens.
+package filelock
+
+import (
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"syscall"
+)
+
+// ErrInUse means that another process has a conflicting claim.
+var ErrInUse = errors.New("another pglockorder is using it")
+
+// A Sharing says whether a claim tolerates others.
+type Sharing int
+
+// The modes.
+const (
+	Shared    Sharing = syscall.LOCK_SH
+	Exclusive Sharing = syscall.LOCK_EX
+)
+
+// Claim reserves a file until the result is closed, by a lock on a hidden file beside it. It does not wait.
+func Claim(path string, mode Sharing) (io.Closer, error) {
+	folder, name := filepath.Split(path)
+	file, err := os.OpenFile(filepath.Join(folder, "."+name+".lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	err = syscall.Flock(int(file.Fd()), int(mode)|syscall.LOCK_NB)
+	if errors.Is(err, syscall.EWOULDBLOCK) {
+		err = ErrInUse
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+// Update runs a short read, change and write of a file, after any other Update in the same folder has ended.
+func Update(path string, update func() error) error {
+	folder, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	if err := syscall.Flock(int(folder.Fd()), syscall.LOCK_EX); err != nil {
+		return err
+	}
+	return update()
+}

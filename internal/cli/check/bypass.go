@@ -1,0 +1,157 @@
+package check
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"pglockorder/internal/audit/store"
+	"pglockorder/internal/connection/session"
+	"pglockorder/internal/pool"
+	"pglockorder/internal/ui/report"
+)
+
+// reading is what the server has counted so far.
+type reading struct {
+	Now       string // on the server's clock
+	NextXID   int64
+	Databases map[string]databaseCounters
+}
+
+type databaseCounters struct {
+	OID                       uint32
+	Sessions, Rows, Deadlocks int64
+	// Active counts the sessions that are older than the run, and have done something during it.
+	Active int64
+}
+
+const clockSQL = `SELECT json_build_object('Now', clock_timestamp(), 'NextXID',
+	CASE WHEN pg_is_in_recovery() THEN 0 ELSE pg_snapshot_xmax(pg_current_snapshot())::text::int8 END)`
+
+const databasesSQL = `SELECT json_object_agg(datname, json_build_object('OID', datid::int8, 'Sessions', sessions,
+	'Rows', tup_inserted + tup_updated + tup_deleted, 'Deadlocks', deadlocks,
+	'Active', (SELECT count(*) FROM pg_stat_activity a WHERE a.datid = d.datid AND backend_type = 'client backend'
+		AND backend_start < $1::timestamptz AND state_change > $1::timestamptz AND pid <> pg_backend_pid())))
+	FROM pg_stat_database d WHERE datname IS NOT NULL`
+
+// A bypassWatch finds traffic that went round the proxy, by comparing the server's counters with the proxy's.
+// It looks only at the upstream's database and at those that the suite reached through the proxy, since others may be anyone's.
+type bypassWatch struct {
+	upstream *pgconn.Config
+	before   reading
+	others   *otherChecks
+
+	mu        sync.Mutex
+	ownLogins map[string]int64 // of the proxy's own connections, by database
+}
+
+// watchForBypass reads the counters before a run. From then on, it counts the logins that are made with upstream.
+func watchForBypass(ctx context.Context, upstream *pgconn.Config) (w *bypassWatch, err error) {
+	w = &bypassWatch{upstream: upstream, ownLogins: map[string]int64{}}
+	w.before, err = w.read(ctx, "infinity")
+	if err != nil {
+		return nil, err
+	}
+	upstream.AfterConnect = w.countLogin
+	w.others, err = joinOtherChecks(upstream)
+	return w, err
+}
+
+func (w *bypassWatch) countLogin(ctx context.Context, conn *pgconn.PgConn) error {
+	result := conn.ExecParams(ctx, "SELECT pg_catalog.current_database()", nil, nil, nil, nil).Read()
+	if result.Err != nil {
+		return result.Err
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.ownLogins[string(result.Rows[0][0])]++
+	return nil
+}
+
+// read does not stay connected, since the suite may want to drop or copy any database.
+func (w *bypassWatch) read(ctx context.Context, began string) (c reading, err error) {
+	const noSuchDatabase = "3D000"
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	conn, err := pool.Connect(ctx, w.upstream, "")
+	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused && refusal.Code == noSuchDatabase {
+		conn, err = pool.Connect(ctx, w.upstream, "postgres") // the suite makes or drops its own
+	}
+	if err != nil {
+		return c, err
+	}
+	defer conn.Close()
+	time.Sleep(countersLag(conn))
+	c, err = pool.Query[reading](ctx, conn, clockSQL)
+	if err == nil {
+		c.Databases, err = pool.Query[map[string]databaseCounters](ctx, conn, databasesSQL, began)
+	}
+	return c, err
+}
+
+// countersLag is how long the counts of a session that has just ended may take to show.
+func countersLag(conn *pool.Conn) time.Duration {
+	if conn.ServerVersion() < 15 {
+		return 550 * time.Millisecond // the statistics collector may answer from a file that is 500 ms old
+	}
+	return 50 * time.Millisecond
+}
+
+// finish reads the counters again, and says what the proxy has missed. It must come after the proxy has stopped.
+func (w *bypassWatch) finish(ctx context.Context, carried map[string]*session.Counters, out io.Writer) ([]store.BlindSpot, error) {
+	after, err := w.read(ctx, w.before.Now)
+	sharesDatabase := w.others.leave()
+	if err != nil {
+		return nil, err
+	}
+	target := pool.DefaultDatabase(w.upstream)
+	carried[target] = cmp.Or(carried[target], new(session.Counters))
+	var writers int64
+	for _, tally := range carried {
+		writers += tally.Writers.Load()
+	}
+	// Triggers, cascades and DDL write rows that no reply counts. They take no transaction ids of their own, though.
+	mostXIDsUnseen := after.NextXID-w.before.NextXID > 2*writers
+
+	var spots []store.BlindSpot
+	for _, name := range slices.Sorted(maps.Keys(carried)) {
+		seen := carried[name]
+		counted := after.Databases[name].since(w.before.Databases[name])
+		if counted.Active == 0 && counted.Sessions <= seen.Logins.Load()+w.ownLogins[name] {
+			continue // nobody else was there
+		}
+		if name == target && sharesDatabase {
+			fmt.Fprintf(out, "pglockorder check: another check has used database %s meanwhile, so its counters say nothing of this suite.\n", name)
+			continue
+		}
+		if counted.Deadlocks > seen.Deadlocks.Load() {
+			spots = append(spots, store.UnseenDeadlocks)
+			fmt.Fprintf(out, "pglockorder check: the server counted %s in database %s, and the proxy saw %d.\n",
+				report.Count(counted.Deadlocks, "deadlock"), name, seen.Deadlocks.Load())
+		}
+		if counted.Rows > 2*seen.Rows.Load() && mostXIDsUnseen {
+			spots = append(spots, store.UnseenWrites)
+			fmt.Fprintf(out, "pglockorder check: the server counted %s written in database %s, and the proxy saw %d.\n",
+				report.Count(counted.Rows, "row"), name, seen.Rows.Load())
+		}
+	}
+	return spots, nil
+}
+
+// since gives what has been counted after an earlier reading. A database that has been made again starts from 0.
+func (c databaseCounters) since(earlier databaseCounters) databaseCounters {
+	if c.OID == earlier.OID {
+		c.Sessions -= earlier.Sessions
+		c.Rows -= earlier.Rows
+		c.Deadlocks -= earlier.Deadlocks
+	}
+	return c
+}

@@ -1,0 +1,71 @@
+package ddl
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"pglockorder/internal/connection/track"
+	"pglockorder/internal/event"
+	"pglockorder/internal/pool"
+	"pglockorder/internal/waits/monitor"
+)
+
+// askFor bounds a question to the server. A migration does without an answer that fails.
+const askFor = time.Second
+
+// A ServerView answers questions about one client's backend. Its methods may block.
+type ServerView interface {
+	// Blockers describes those that the client was waiting for at a poll, which may be nil.
+	Blockers(*monitor.Poll) []event.Blocker
+	// UseDatabase lends the proxy's own connection to the client's database.
+	UseDatabase(context.Context, func(context.Context, *pool.Conn) error) error
+}
+
+// askServer lends the proxy's own connection to a question.
+func (m *Migration) askServer(question func(context.Context, *pool.Conn) error) {
+	m.Conn.Unlocked(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), askFor)
+		defer cancel()
+		_ = m.Server.UseDatabase(ctx, question)
+	})
+}
+
+func ask[T any](m *Migration, sql string, id uint32) (answer T) {
+	m.askServer(func(ctx context.Context, conn *pool.Conn) (err error) {
+		answer, err = pool.Query[T](ctx, conn, sql, fmt.Sprint(id))
+		return err
+	})
+	return answer
+}
+
+// askForRolesTimeout does not use the client's connection, where any SELECT would take the transaction's snapshot.
+func (m *Migration) askForRolesTimeout() {
+	client := m.Tracker.Client
+	answer := track.NotAsked
+	m.askServer(func(ctx context.Context, conn *pool.Conn) error {
+		switch sets, err := monitor.RoleSetsLockTimeout(ctx, conn, client); {
+		case err != nil:
+			return err
+		case sets:
+			answer = track.Chosen
+		default:
+			answer = track.Inherited
+		}
+		return nil
+	})
+	m.Tracker.LoginLockTimeout = answer
+}
+
+// holdsTables asks the server what the ledger cannot know of tables that the catalog lacks.
+func (m *Migration) holdsTables() bool {
+	return ask[bool](m, `SELECT to_json(count(*) > 0) FROM pg_locks l WHERE pid = $1 AND locktype = 'relation' AND granted
+		AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
+		AND (SELECT relpersistence <> 't' FROM pg_class WHERE oid = l.relation)`, m.Tracker.Client.PID)
+}
+
+// tableSize is in bytes; as of the last ANALYZE if a lock is in the way, which may be the migration's own.
+func (m *Migration) tableSize(table uint32) int64 {
+	return ask[int64](m, `SELECT CASE WHEN EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'AccessExclusiveLock')
+		THEN relpages * current_setting('block_size')::bigint ELSE pg_relation_size(oid) END FROM pg_class c WHERE oid = $1`, table)
+}

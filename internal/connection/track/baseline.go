@@ -1,0 +1,51 @@
+package track
+
+import (
+	"slices"
+
+	"pglockorder/internal/event"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// stepsOf lists the steps that a baseline must accept for a violation to be spared. The rules name one lock that is
+// held, but a table is out of order with every later one that is.
+func stepsOf(found *policy.Breach, shortForm string, in *scope) []event.Step {
+	wants := event.ClaimOf(found.Claim)
+	held := wants
+	if found.Held.Exists() {
+		held = event.ClaimOf(found.Held.Claim)
+	}
+	steps := []event.Step{event.NewStep(shortForm, wants, held)}
+	if found.Rule != policy.TableOrder {
+		return steps
+	}
+	for c := range in.recorder.Held {
+		step := event.NewStep(shortForm, wants, event.ClaimOf(&c))
+		if c.Ordered() && !c.Via.InBody() && found.Claim.Table.Before(c.Table) && !slices.Contains(steps, step) {
+			steps = append(steps, step)
+		}
+	}
+	return steps
+}
+
+// spare has a violation only logged if the baseline accepts all its steps, and their gates are held.
+func (t *Tracker) spare(found *policy.Breach, steps []event.Step, in *scope) {
+	for _, step := range steps {
+		gate, accepted := t.Rules.Accepted[step]
+		if !accepted || gate != "" && !in.holdsIn(gate) {
+			return
+		}
+	}
+	found.Rejectable = false
+	found.Action = policy.Log
+}
+
+func (s *scope) holdsIn(table string) bool {
+	for c := range s.recorder.Held {
+		if c.Table.Name == table && c.Origin != lock.Read {
+			return true
+		}
+	}
+	return false
+}

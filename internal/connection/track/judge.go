@@ -1,0 +1,180 @@
+package track
+
+import (
+	"slices"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/lexer"
+	"pglockorder/internal/sql/planner"
+	"pglockorder/policy"
+	"pglockorder/policy/lock"
+)
+
+// maxIfCommitted bounds the violations that wait to see whether their transaction was a test's wrapper.
+const maxIfCommitted = 100
+
+// A Ruling is what the rules say of one statement. Judge reuses its memory.
+type Ruling struct {
+	// Rejection is the violation for which the statement must not run, or nil. It is the caller's to report.
+	Rejection *event.Violation
+
+	others      []*event.Violation
+	ifCommitted []*event.Violation
+	rejectable  bool
+	watched     partSet // the requests whose result may show more
+	found       policy.Verdict
+}
+
+func (v *Ruling) reset() {
+	*v = Ruling{found: policy.Verdict{Violations: v.found.Violations[:0]}}
+}
+
+// A partSet is a set of a statement's claims, by Part. It has room for the first 64.
+type partSet uint64
+
+func (s partSet) has(part uint16) bool { return s&(1<<part) != 0 }
+
+// Judge compares the locks that a statement asks for with those that are held or pending. It leaves the ledgers as they were.
+func (t *Tracker) Judge(b *planner.Bound, v *Ruling) {
+	v.reset()
+	txn := t.sending
+	if txn == nil {
+		txn = blankTransaction()
+		defer recycle(txn)
+	}
+	if !t.judges(txn, b.Plan) {
+		return
+	}
+	requests := b.Requests
+	for len(requests) > 0 && !requests[len(requests)-1].IsJudged() {
+		requests = requests[:len(requests)-1]
+	}
+	if len(requests) == 0 {
+		return
+	}
+	held := t.held(txn.scope)
+	if len(requests) > 1 || requests[0].Origin == lock.Cascade {
+		// Each request is also judged against the statement's earlier ones, so they go on the ledgers for now.
+		defer held.Transaction.Rewind(held.Transaction.Mark())
+		defer held.Session.Rewind(held.Session.Mark())
+		asking := lock.LedgerStatement{Number: txn.scope.statements + 1, At: t.now, Fingerprint: b.Plan.Fingerprint, Shape: b.Plan.Shape}
+		held.Transaction.Open(asking)
+		if slices.ContainsFunc(requests, isSessionLock) {
+			held.Session.Open(asking)
+		}
+	}
+	earlier := newReplay(held, requests)
+	for i := range requests {
+		earlier.addBefore(i)
+		r := &requests[i]
+		if t.Rules.Policy.Check(held, r, &v.found) {
+			v.watched |= 1 << r.Part
+		}
+	}
+	if len(v.found.Violations) > 0 {
+		t.word(v, txn, txn.scope, new(t.source(b, txn.scope.statements+1)), b.Plan.Source.ShortForm)
+	}
+}
+
+func (t *Tracker) judges(txn *transaction, plan *planner.Plan) bool {
+	return !txn.unjudged && (t.Rules.Ignore == nil || !t.Rules.Ignore[plan.Fingerprint])
+}
+
+func isSessionLock(r lock.Request) bool { return r.Session }
+
+func ledgerFor(held policy.Held, r *lock.Request) *lock.Ledger {
+	if r.Session {
+		return held.Session
+	}
+	return held.Transaction
+}
+
+// source is what a ledger remembers of a statement.
+func (t *Tracker) source(b *planner.Bound, number int) lock.LedgerStatement {
+	text := b.Text
+	if len(text) > 2*lexer.MaxShown {
+		// Cutting SQL anywhere could leave part of a literal looking like something else.
+		text = lexer.Redact(nil, text, t.View.Dialect)
+	}
+	return lock.LedgerStatement{Number: number, At: t.now, Fingerprint: b.Plan.Fingerprint, Shape: b.Plan.Shape, Text: text, Hidden: b.Plan.Hidden, Replan: b.Replan}
+}
+
+// word turns what the policy has found, which points into the ledgers, into events that stand by themselves.
+func (t *Tracker) word(v *Ruling, txn *transaction, in *scope, source *lock.LedgerStatement, shortForm string) {
+	steps := make([][]event.Step, len(v.found.Violations))
+	for i := range v.found.Violations {
+		if found := &v.found.Violations[i]; found.Rejectable {
+			steps[i] = stepsOf(found, shortForm, in)
+			t.spare(found, steps[i], in)
+		}
+	}
+	refusal := v.found.Rejection()
+	asking := t.View.Statement(source, t.now)
+	for i := range v.found.Violations {
+		found := &v.found.Violations[i]
+		violation := t.violation(found, asking)
+		violation.Steps = steps[i]
+		if violation.Rule == policy.UnorderedBulk && in.LockedEarlier(found.Claim.Table, source.Number) {
+			violation.Fix += fix.BulkComesLate
+		}
+		if t.inWrapper(txn, in) && found.Holder != nil {
+			// If this is a test's wrapper, the two statements would have been in different transactions.
+			violation.Action = policy.Log
+			v.ifCommitted = append(v.ifCommitted, violation)
+			continue
+		}
+		v.rejectable = v.rejectable || violation.Rejectable
+		if found == refusal {
+			v.Rejection = violation
+		} else {
+			v.others = append(v.others, violation)
+		}
+	}
+}
+
+func (t *Tracker) violation(found *policy.Breach, asking event.ShownStatement) *event.Violation {
+	v := &event.Violation{
+		Client:     t.Client,
+		Rule:       found.Rule,
+		Action:     found.Action,
+		Rejectable: found.Rejectable,
+		Requested:  t.View.Lock(event.ClaimOf(found.Claim), found.Row, asking),
+	}
+	var held event.LockKind
+	if found.Held.Exists() {
+		holder := asking
+		if found.Holder != nil && !isAsking(found.Holder, asking) {
+			holder = t.View.Statement(found.Holder, t.now)
+		}
+		held = event.ClaimOf(found.Held.Claim)
+		v.Held = new(t.View.Lock(held, found.Held.Value, holder))
+	}
+	v.Remedy = fix.ForRule(v.Rule, v.Requested.Claim, held)
+	if v.Rule == policy.TableOrder && v.Held.ShownStatement == asking {
+		v.Remedy = fix.ForOneStatement(v.Requested.Claim, held)
+	}
+	if found.Strengthens {
+		v.Fix = fix.Strengthened + v.Fix
+	}
+	return v
+}
+
+// isAsking recognises the record that Judge makes of the statement being judged, which has no text.
+func isAsking(s *lock.LedgerStatement, asking event.ShownStatement) bool {
+	return len(s.Text) == 0 && s.Number == asking.Number && event.Fingerprint(s.Fingerprint) == asking.Fingerprint
+}
+
+// carryOut reports a verdict's violations, once its statement has been sent.
+func (t *Tracker) carryOut(v *Ruling, step *InFlight) {
+	step.scope.rejectable = step.scope.rejectable || v.rejectable
+	if len(step.txn.ifCommitted) < maxIfCommitted {
+		step.txn.ifCommitted = append(step.txn.ifCommitted, v.ifCommitted...)
+	}
+	for _, violation := range v.others {
+		t.observer.Violation(violation)
+		if violation.Action == policy.Warn {
+			step.extra().warnings = append(step.extra().warnings, violation)
+		}
+	}
+}

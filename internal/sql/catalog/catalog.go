@@ -1,0 +1,210 @@
+// Package catalog reads the definitions that the lock model needs from PostgreSQL, over the proxy's own connections.
+//
+// Its cost follows what traffic uses, not the size of the schema. A Catalog has an Entry for each Key that was asked for.
+// Find never waits: it returns the entry as it stands, and queues a read if that is Unread. DDL makes the entries that
+// it may have changed Unread again, and they are read when they are next needed. One that turns out to be unchanged
+// becomes Current again, so that the plans made from it stay.
+package catalog
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"pglockorder/internal/event"
+)
+
+const (
+	// maxEntries bounds one database's entries. A table takes about three. Past it, a quarter are forgotten at random.
+	maxEntries = 60_000
+	// maxChangesInRead bounds the changes that are remembered during one read. Past it, all that it has read is doubted.
+	maxChangesInRead = 1000
+)
+
+// A Catalog is what is known of one database's definitions.
+type Catalog struct {
+	generation     atomic.Uint64 // changes with any entry's status
+	used           atomic.Bool   // since the last periodic check
+	routineChanges atomic.Uint64 // counts the DDL that may have made a function or a type
+	wake           chan struct{} // tells the reader that the queue has grown
+
+	mu      sync.Mutex
+	entries map[EntryKey]*Entry
+	queue   map[EntryKey]bool
+	// complete says of a kind that all things of it have entries, so that any other key is known to find nothing.
+	complete [kindCount]bool
+
+	progress chan struct{} // closed when a read ends
+	behind   time.Duration // since when there has been work and no progress; 0 if there is none
+	failing  bool
+	reading  bool
+	changes  []*Changes // those during the present read, which may have missed them
+}
+
+// New returns an empty catalog, to which a Reader can add.
+func New() *Catalog {
+	return &Catalog{entries: map[EntryKey]*Entry{}, queue: map[EntryKey]bool{}, wake: make(chan struct{}, 1), progress: make(chan struct{})}
+}
+
+// Fixed returns a catalog that has just these relations and routines, and the SQL of some views.
+func Fixed(relations []*Relation, views map[uint32]string, routines ...Routine) *Catalog {
+	c := New()
+	for kind := range c.complete {
+		c.complete[kind] = true
+	}
+	namesakes := map[string][]Summary{}
+	for _, r := range relations {
+		namesakes[r.Name] = append(namesakes[r.Name], r.Summary)
+		c.put(EntryKey{Kind: Namesakes, Name: r.Name}, Definition{Namesakes: namesakes[r.Name]}, uint64(r.OID))
+		c.put(EntryKey{Kind: Named, Schema: r.Schema, Name: r.Name}, Definition{Named: &r.Summary}, 0)
+		c.put(EntryKey{Kind: Defined, OID: r.OID}, Definition{Relation: r}, 0)
+		c.put(EntryKey{Kind: ViewQuery, OID: r.OID}, Definition{ViewQuery: views[r.OID]}, 0)
+		c.put(EntryKey{Kind: Schema, Name: r.Schema}, Definition{Exists: true}, 0)
+	}
+	for _, r := range routines {
+		c.put(r.Key(), Definition{Routines: []Routine{r}}, 0)
+	}
+	return c
+}
+
+// Generation changes whenever the status of any entry does.
+func (c *Catalog) Generation() uint64 { return c.generation.Load() }
+
+// NoteUse notes that a statement relies on the catalog, which keeps the periodic check going.
+func (c *Catalog) NoteUse() {
+	if !c.used.Load() {
+		c.used.Store(true)
+	}
+}
+
+// Find returns the entry for a key, with its status at that moment.
+func (c *Catalog) Find(key EntryKey) (*Entry, Freshness) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.entries[key]
+	switch {
+	case e == nil && c.complete[key.Kind]:
+		e = c.put(key, Definition{}, 0)
+	case e == nil:
+		e = c.add(key)
+	}
+	status := e.Version.Status()
+	if status == Unread {
+		c.enqueue(key)
+	}
+	return e, status
+}
+
+func (c *Catalog) add(key EntryKey) *Entry {
+	if len(c.entries) >= maxEntries {
+		c.evict()
+	}
+	e := &Entry{Version: &Version{key: key, catalog: c}}
+	c.entries[key] = e
+	return e
+}
+
+func (c *Catalog) evict() {
+	c.complete = [kindCount]bool{}
+	for key, e := range c.entries {
+		if len(c.entries) <= maxEntries*3/4 {
+			return
+		}
+		e.Version.set(Replaced)
+		delete(c.entries, key)
+		delete(c.queue, key)
+	}
+}
+
+// put stores a definition. The digest is 0 for the definition of nothing.
+func (c *Catalog) put(key EntryKey, d Definition, digest uint64) *Entry {
+	old := c.entries[key]
+	wasRead := old != nil && old.Version.pause > 0
+	if wasRead && old.digest == digest {
+		old.Version.confirm()
+		return old
+	}
+	if old != nil {
+		old.Version.set(Replaced)
+	}
+	e := c.add(key)
+	e.Definition = d
+	e.digest = digest
+	e.Version.confirm()
+	return e
+}
+
+func (c *Catalog) enqueue(key EntryKey) {
+	c.queue[key] = true
+	c.noteWork()
+}
+
+func (c *Catalog) noteWork() {
+	if c.behind == 0 {
+		c.behind = event.Now()
+	}
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+// waitLeft is 0 once the reader has been silent for longer than patience, so that a catalog which hangs
+// makes one statement wait, not each in turn.
+func (c *Catalog) waitLeft(maxWait time.Duration) time.Duration {
+	switch {
+	case c.failing:
+		return 0
+	case c.behind == 0:
+		return maxWait
+	}
+	return max(0, c.behind+maxWait-event.Now())
+}
+
+// IsWorthAwaiting reports whether a read may end within some time.
+func (c *Catalog) IsWorthAwaiting(maxWait time.Duration) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.waitLeft(maxWait) > 0
+}
+
+// Await waits until some entries have been read, and reports false if patience ran out or the catalog cannot be read.
+func (c *Catalog) Await(versions []*Version, maxWait time.Duration) bool {
+	deadline := event.Now() + maxWait
+	for {
+		progress, left, done := c.look(versions, maxWait)
+		left = min(left, deadline-event.Now())
+		if done || left <= 0 {
+			return done
+		}
+		select {
+		case <-progress:
+		case <-time.After(left):
+		}
+	}
+}
+
+func (c *Catalog) look(versions []*Version, maxWait time.Duration) (progress <-chan struct{}, left time.Duration, done bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	done = true
+	for _, v := range versions {
+		if v.Status() == Unread {
+			done = false
+			c.enqueue(v.key) // DDL may have doubted it again
+		}
+	}
+	return c.progress, c.waitLeft(maxWait), done
+}
+
+// Lookup returns the definition under a key, or that of nothing if it cannot be read within some time.
+func (c *Catalog) Lookup(key EntryKey, maxWait time.Duration) Definition {
+	e, status := c.Find(key)
+	if status != Current && c.Await([]*Version{e.Version}, maxWait) {
+		e, status = c.Find(key)
+	}
+	if status != Current {
+		return Definition{}
+	}
+	return e.Definition
+}

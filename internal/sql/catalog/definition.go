@@ -1,0 +1,229 @@
+package catalog
+
+// EntryKind is a kind of thing that can be looked up.
+type EntryKind uint8
+
+// The kinds.
+const (
+	Named        EntryKind = iota // the relation or index with a schema and a name
+	Defined                       // the relation with an OID
+	ViewQuery                     // the SQL of the view with an OID
+	Namesakes                     // some relations with a name, in any schema
+	Schema                        // whether there is a schema with a name
+	Function                      // whether a user has written a function with a name, in any schema
+	Routines                      // the functions and procedures with a schema and a name
+	BodyQuery                     // the SQL of the function with an OID that was written in the standard's form; Name is its revision
+	TriggerQuery                  // the CREATE TRIGGER of the trigger with an OID; Name is its revision
+	UserType                      // the enums and domains with a name, in any schema
+	// plainlyDefined is a way to read Defined for a table with only columns and keys. The server plans its query in a third
+	// of the time, which counts because making or dropping any schema has it plan every query again.
+	plainlyDefined
+	kindCount
+)
+
+// An EntryKey names one thing to look up. Which of its fields count depends on its kind.
+type EntryKey struct {
+	Kind   EntryKind `json:"-"`
+	Schema string    `json:"schema"`
+	Name   string    `json:"name"`
+	OID    uint32    `json:"oid"`
+}
+
+// A Definition is the answer to a key, in the field for its kind. The zero value says that there is no such thing.
+// It is not changed once read.
+type Definition struct {
+	Named      *Summary
+	SeemsPlain bool // of a name: see plainlyDefined
+	Relation   *Relation
+	ViewQuery  string // or the body of a function, or the definition of a trigger
+	Namesakes  []Summary
+	Exists     bool // of a schema or a function
+	Routines   []Routine
+	Types      []TypeDefinition
+}
+
+// A Summary says what a name stands for. For an index, it describes the table.
+type Summary struct {
+	OID, Root    uint32
+	Schema, Name string
+	Kind         RelationKind
+	Index        bool
+}
+
+// IsTable reports whether the relation stores rows that can be locked.
+func (s *Summary) IsTable() bool { return s.Kind == PlainTable || s.Kind == PartitionedTable }
+
+// IsSystemSchema reports whether a schema is PostgreSQL's own, whose tables take no part in the lock model.
+func IsSystemSchema(name string) bool {
+	return name == "pg_catalog" || name == "information_schema" || name == "pg_toast"
+}
+
+// RelationKind is pg_class.relkind.
+type RelationKind string
+
+// The kinds of relation that the lock model tells apart.
+const (
+	PlainTable       RelationKind = "r"
+	PartitionedTable RelationKind = "p"
+	View             RelationKind = "v"
+)
+
+// A Relation is a table, view or sequence, in a schema that is neither the system's nor temporary.
+type Relation struct {
+	Summary
+	RowSecurity bool
+	Inherited   bool // it has children by plain inheritance, which its keys do not span
+	Rules       bool
+	Columns     []Column
+	Keys        []UniqueKey  // the primary key first
+	ForeignKeys []ForeignKey // its own
+	Referrers   []ForeignKey // those that lead to it, or to one of its partitions
+	Triggers    []Trigger    // its own and its partitions', in the order in which they fire
+	Policies    []RowPolicy
+	Defaults    []Default
+	Checks      []RoutineName // users' functions that its CHECK constraints call
+
+	// Owners lists the tables that its foreign keys lead to. SharedBy lists those of which several rows can lead
+	// to one of its own, directly or through a link table.
+	Owners, SharedBy []uint32
+}
+
+// neighbours lists the relations whose definitions mention r, or that r's mentions.
+func (r *Relation) neighbours() []uint32 {
+	oids := []uint32{r.Root}
+	for _, fk := range r.ForeignKeys {
+		oids = append(oids, fk.Parent)
+	}
+	for _, fk := range r.Referrers {
+		oids = append(oids, fk.Child)
+	}
+	return oids
+}
+
+// A Column is a column of a relation.
+type Column struct {
+	Name       string
+	Type       uint32
+	UserType   *TypeDefinition // nil for one of PostgreSQL's own
+	StartsNull bool            // nothing gives it a default
+	Generated  bool
+	Linguistic bool // its collation is not bytewise
+	Fuzzy      bool // its collation can call different bytes equal
+}
+
+// A UniqueKey is a unique index on plain columns.
+type UniqueKey struct {
+	Name    string
+	Primary bool
+	Loose   bool // partial or deferrable, so a value may name several rows
+	Columns []string
+}
+
+// A ReferentialAction is what a foreign key does to children when their parent changes.
+type ReferentialAction string
+
+// The actions that lock children.
+const (
+	Cascade    ReferentialAction = "c"
+	SetNull    ReferentialAction = "n"
+	SetDefault ReferentialAction = "d"
+)
+
+// A ForeignKey is one that is in force.
+type ForeignKey struct {
+	Name                   string
+	Child, Parent          uint32 // the parent is the root of its partition tree
+	Columns, ParentColumns []string
+	OnDelete, OnUpdate     ReferentialAction
+	Deferrable, Deferred   bool
+}
+
+// Events is a set of bits of pg_trigger.tgtype.
+type Events uint16
+
+// The events, and when a trigger fires on them.
+const (
+	ForEachRow Events = 1 << 0
+	Before     Events = 1 << 1
+	OnInsert   Events = 1 << 2
+	OnDelete   Events = 1 << 3
+	OnUpdate   Events = 1 << 4
+	OnTruncate Events = 1 << 5
+	InsteadOf  Events = 1 << 6
+)
+
+// A Trigger is an enabled trigger written by a user.
+type Trigger struct {
+	OID                  uint32
+	Name                 string
+	Events               Events
+	Columns              []string // of UPDATE OF
+	Function             RoutineName
+	Arguments            []string
+	Revision             string // set if it has a WHEN
+	Conditional          bool   // it has a WHEN, or is on only some partitions
+	Always               bool   // it fires under session_replication_role = replica too
+	Deferrable, Deferred bool
+	Transitions          []string // the names that it gives the old and the new rows
+}
+
+// A RowPolicy is a row security policy, known by what it depends on. Spelling its expressions out would wait behind DDL.
+type RowPolicy struct {
+	Name      string
+	Command   string // as in pg_policy.polcmd
+	Reads     []uint32
+	Functions []RoutineName
+}
+
+// A Default is a call of a user's function that gives a column its default value.
+type Default struct {
+	Column   string
+	Function RoutineName
+}
+
+// A RoutineName says where to find a routine.
+type RoutineName struct {
+	OID          uint32
+	Schema, Name string
+}
+
+// A Routine is a function or a procedure in any language but C.
+type Routine struct {
+	RoutineName
+	Language    string
+	Source      string // empty if it is in the standard's form, or too long
+	Revision    string // set if it is in the standard's form
+	Parameters  []RoutineParameter
+	Optional    int // how many of the last have a default
+	Variadic    bool
+	Strict      bool
+	ReturnsSet  bool
+	SetsTimeout bool    // its SET clause has lock_timeout
+	SearchPath  *string // of its SET clause
+}
+
+// A RoutineParameter is one that a call gives a value.
+type RoutineParameter struct {
+	Name string
+	Type uint32
+}
+
+// A TypeDefinition is a domain, an enum or an array of those, reduced to what its values are made of.
+type TypeDefinition struct {
+	OID, ArrayOID uint32
+	Name          string
+	Base          uint32   // the built-in type; 0 for an enum
+	Labels        []string // of an enum
+	Array         bool
+}
+
+// Key finds the routine, with the others of its name in its schema.
+func (n RoutineName) Key() EntryKey { return EntryKey{Kind: Routines, Schema: n.Schema, Name: n.Name} }
+
+// BodyKey finds the body of a routine that has a Revision.
+func (r *Routine) BodyKey() EntryKey { return EntryKey{Kind: BodyQuery, OID: r.OID, Name: r.Revision} }
+
+// WhenKey finds the definition of a trigger that has a Revision.
+func (t *Trigger) WhenKey() EntryKey {
+	return EntryKey{Kind: TriggerQuery, OID: t.OID, Name: t.Revision}
+}

@@ -1,0 +1,110 @@
+package lexer
+
+// after is what the last token means for the next one.
+type after uint8
+
+const (
+	afterOther after = iota
+	afterOpen        // a bracket or comma
+	afterOperator
+	afterDot
+	afterIn
+	afterArray
+	afterBy
+	afterIs
+	afterBegin
+	afterStatement // one inside another, or the start of a list of those
+	afterOption    // an option whose value decides what the statement does, as in (ANALYZE false)
+)
+
+func (s *Statement) word(start, stop int, last after) after {
+	mark := len(s.Shape)
+	s.Shape = append(s.Shape, s.sql[start:stop]...)
+	text := s.Shape[mark:]
+	for i, c := range text {
+		text[i] = lower[c]
+	}
+	next, literal := afterOther, end
+	if last != afterDot {
+		next, literal = s.keyword(text, last)
+	}
+	s.Shape = append(s.Shape, ' ')
+	if mark > MaxShape || literal != end {
+		s.Shape = s.Shape[:mark]
+	}
+	if literal != end {
+		s.value(literal, start, stop)
+	}
+	return next
+}
+
+// keyword follows the few words that matter to a shape, and says if one is really a literal.
+func (s *Statement) keyword(text []byte, last after) (after, TokenKind) {
+	top := &s.frames[len(s.frames)-1]
+	top.rows = false
+	literal := end
+	switch string(text) {
+	case "in":
+		return afterIn, end
+	case "array":
+		return afterArray, end
+	case "is", "not":
+		return afterIs, end
+	case "begin":
+		return afterBegin, end
+	case "analyze", "analyse", "full", "concurrently":
+		return afterOption, end
+	case "by":
+		top.ordinal = true
+		return afterBy, end
+	case "select", "with", "table", "values":
+		if top.kind == itemList {
+			top.kind = plain // IN (SELECT ...) is no list
+		}
+		top.rows = string(text) == "values"
+		top.ordinal = false
+		top.previous = -1
+	case "union", "intersect", "except", "join":
+		top.spine += 2
+	case "or":
+		top.endRun()
+	case "between":
+		top.between = true
+	case "and":
+		if !top.between {
+			top.endRun()
+		}
+		top.between = false
+	case "case":
+		s.push(caseBlock)
+	case "when":
+		if top.kind == caseBlock {
+			top.endRun()
+		}
+	case "atomic":
+		if w := words(s.Shape); last == afterBegin && len(s.frames) == 1 &&
+			w.take("create function", "create procedure", "create or replace function", "create or replace procedure") {
+			s.push(atomicBlock)
+			return afterStatement, end
+		}
+	case "end":
+		// It can also be a column label.
+		if top.kind == caseBlock || top.kind == atomicBlock && last == afterStatement {
+			s.pop()
+		}
+	case "null":
+		literal = Null
+	case "true":
+		literal = True
+	case "false":
+		literal = False
+	case "default":
+		if last == afterOpen {
+			literal = Default
+		}
+	}
+	if last == afterIs || last == afterOption {
+		literal = end
+	}
+	return afterOther, literal
+}

@@ -1,0 +1,252 @@
+package planner
+
+import (
+	"bytes"
+	"cmp"
+	"hash/crc32"
+	"hash/maphash"
+	"slices"
+
+	"pglockorder/internal/sql/keys"
+	"pglockorder/internal/sql/lexer"
+	"pglockorder/policy/lock"
+)
+
+// maxRows bounds the rows that one statement can name. Past it they count as unknown.
+const maxRows = lock.MaxLocks
+
+// A Bound is one execution of a plan: the locks that it asks for, and what else it does to its session.
+type Bound struct {
+	Plan *Plan
+	Text []byte
+
+	Requests []lock.Request
+	Hints    []lock.Hint // one for each request
+	// Unlocks are session advisory locks given up. One that is not Named may be any or all of them.
+	Unlocks []lock.Request
+	// Settings are its calls of set_config.
+	Settings []lexer.Setting
+	// Replan is for the caller to set, if the plan lacks definitions.
+	Replan lock.Replan
+	// MaySetRole is set if it may change the session's role in a way that Settings does not show.
+	MaySetRole bool
+	// Blind is set if some rows are locked whose keys neither the statement nor its result gives.
+	Blind bool
+}
+
+// A Binder turns plans into lock requests. Its results are valid until its next call, which reuses their memory.
+type Binder struct {
+	bound   Bound
+	learned []Learned
+
+	args      *Args
+	constants []constant
+	hint      lock.Hint // of the request being bound
+	cells     []byte    // encoded columns
+	spans     []span    // into cells; empty for NULL
+	keys      []byte
+	rows      []lock.RowKey
+	filters   lock.Filter
+	unescaped []byte
+	columns   []span // into spans, one per key part
+	position  []span // per list: the present row and the number of rows
+}
+
+type span struct{ start, end int32 }
+
+// Shrink drops what the binder has borrowed, and memory that an unusually large statement left behind.
+func (b *Binder) Shrink() {
+	b.args = nil
+	b.constants = nil
+	b.bound.Text = nil
+	if cap(b.cells)+cap(b.unescaped) > 16<<10 || cap(b.rows) > 1024 || cap(b.bound.Requests) > maxTargets*2 {
+		*b = Binder{}
+	}
+}
+
+// Bind computes one execution of a plan.
+func (b *Binder) Bind(p *Plan, args *Args) *Bound {
+	b.args = args
+	b.constants = p.constants
+	b.keys = b.keys[:0]
+	b.rows = b.rows[:0]
+	b.filters = b.filters[:0]
+
+	bound := &b.bound
+	bound.Plan = p
+	bound.Text = args.Statement.Text
+	bound.Blind = false
+	bound.Replan = nil
+	bound.Requests = bound.Requests[:0]
+	bound.Hints = bound.Hints[:0]
+	for _, t := range p.targets {
+		last := len(bound.Requests)
+		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
+		r := &bound.Requests[last]
+		b.hint = lock.Hint{StatementFacts: &p.Source, Several: t.several}
+		if !b.bind(t, r) {
+			bound.Requests = bound.Requests[:last]
+			continue
+		}
+		bound.Hints = append(bound.Hints, b.hint)
+		if !r.Named && !r.Mode.OnTable() && r.Origin.Traits().Keyed && r.Sequence != lock.Fed && p.LearnedKey(r.Part) == nil {
+			bound.Blind = true
+		}
+	}
+	bound.Unlocks = bound.Unlocks[:0]
+	for _, t := range p.unlocks {
+		r := lock.Request{Claim: t.Claim}
+		b.bind(t, &r)
+		bound.Unlocks = append(bound.Unlocks, r)
+	}
+	bound.Settings = b.appendSettings(bound.Settings[:0], p)
+	setsUnknownVariable := len(bound.Settings) < len(p.settings)
+	bound.MaySetRole = p.MaySetRole || setsUnknownVariable
+	return bound
+}
+
+// bind fills in a request, and reports whether it is made at all.
+func (b *Binder) bind(t *target, r *lock.Request) bool {
+	if b.args.NoForeignKeys && (t.Origin.Traits().ByForeignKey || t.byOrigin) || b.underNewParent(t) {
+		return false
+	}
+	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
+	if t.Mode.OnTable() {
+		return true
+	}
+	b.cells = b.cells[:0]
+	b.spans = b.spans[:0]
+	if !b.applyChanges(t, r) {
+		return false
+	}
+	if t.strengthenedBy != nil && r.Mode < lock.ForUpdate && !b.args.NoForeignKeys {
+		r.Mode = lock.ForUpdate
+		r.MayRekey = false
+		r.Via = cmp.Or(r.Via, t.strengthenedBy)
+	}
+	if t.sortedBy != nil && !b.rises(t.sortedBy) {
+		r.Sequence = lock.Unordered
+	}
+	b.nameRows(t, r)
+	r.Single = r.Single || len(r.Rows) == 1 && r.Key.Unique
+	r.Exact = r.Exact && (r.Named || len(t.parts) == 0) && b.hold(t.truths)
+	if t.limit.slot != noSlot {
+		limit, known := b.encoded(t.limit, keys.Integer)
+		r.Single = r.Single || known && keys.Int(limit) <= 1
+		r.Exact = r.Exact && known && r.Named && keys.Int(limit) >= int64(len(r.Rows))
+	}
+	if r.Ordered() && (!r.Named || b.args.WantFilter) {
+		b.filter(t, r)
+	}
+	return !r.Named || len(r.Rows) > 0
+}
+
+// applyChanges adjusts a request to whether an UPDATE gives key columns new values, and reports whether it is made at all.
+//
+// SET id = 9 WHERE id = 2 surely changes the key, SET id = 2 WHERE id = 2 surely does not, and SET id = $1 WHERE code = $2 possibly does.
+func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
+	surely, possibly := b.changed(t.changes)
+	switch {
+	case t.onChange && !surely:
+		return false
+	case t.unlessSame && !possibly:
+		r.Origin = lock.Recheck
+		return t.Origin != lock.Insert
+	case t.unlessSame && t.Origin == lock.ForeignKey:
+		r.Rewritten = r.Rewritten && !surely
+	case surely && t.Origin.Traits().Target:
+		// What is added to a key may be 0.
+		shifted := slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
+		r.MayRekey = shifted && r.Mode < lock.ForUpdate
+		r.Mode = lock.ForUpdate
+	case possibly && t.Origin == lock.Update:
+		r.MayRekey = true
+	}
+	return true
+}
+
+// underNewParent reports whether a target's rows all refer to rows that the transaction inserted. Nobody else can have such children.
+func (b *Binder) underNewParent(t *target) bool {
+	if b.args.Held == nil || b.args.Held.Len() == 0 || t.Origin == lock.Upsert { // an upsert's new rows have to be on record
+		return false
+	}
+	keys, rows := len(b.keys), len(b.rows)
+	for _, parent := range t.parents {
+		b.cells = b.cells[:0]
+		b.spans = b.spans[:0]
+		own := b.name(parent) && len(b.rows) > rows
+		for _, row := range b.rows[rows:] {
+			own = own && b.args.Held.Created(parent.Table, parent.Key, row)
+		}
+		b.keys = b.keys[:keys]
+		b.rows = b.rows[:rows]
+		if own {
+			return true
+		}
+	}
+	return false
+}
+
+// changed says whether an UPDATE surely, or possibly, gives one of the columns a new value.
+func (b *Binder) changed(changes []change) (surely, possibly bool) {
+	for _, c := range changes {
+		first := len(b.spans)
+		if len(c.before.sources) == 0 || !b.read(c.after) || len(b.spans) != first+1 || !b.read(c.before) {
+			surely = surely || c.always
+			possibly = true
+			continue
+		}
+		for _, old := range b.spans[first+1:] {
+			if !bytes.Equal(b.bytes(old), b.bytes(b.spans[first])) {
+				return true, true
+			}
+		}
+	}
+	return surely, possibly
+}
+
+// hold reports whether constant conditions such as 1 = 1 are all visibly true.
+func (b *Binder) hold(truths [][2]source) bool {
+	for _, pair := range truths {
+		if pair[1].slot == noSlot && pair[1].casts == 0 && b.isTrue(pair[0]) {
+			continue
+		}
+		left, known := b.scalar(pair[0], keys.Text)
+		right, alsoKnown := b.scalar(pair[1], keys.Text)
+		if !known || !alsoKnown || left.Null || left.As != right.As || !bytes.Equal(left.Data, right.Data) {
+			return false
+		}
+	}
+	return true
+}
+
+// filter gives a request the equalities of its WHERE clause, by which later statements can be compared with it.
+func (b *Binder) filter(t *target, r *lock.Request) {
+	start := len(b.filters)
+	for _, e := range t.filter {
+		b.cells = b.cells[:0]
+		b.spans = b.spans[:0]
+		if !b.read(e.column) {
+			r.Exact = r.Exact && r.Named
+			continue
+		}
+		b.filters = append(b.filters, lock.Equality{Column: uint16(e.index), Many: len(b.spans) != 1, Hash: maphash.Bytes(seed, b.cells)})
+		if !r.Named {
+			b.noteEquality(e, b.filters[len(b.filters)-1])
+		}
+	}
+	if slices.ContainsFunc(b.filters[start:], func(e lock.Equality) bool { return e.Many }) {
+		b.hint.Values = 0
+	}
+	r.Filter = b.filters[start:]
+}
+
+// noteEquality adds to the hint one that is no key's, and whose value is in cells.
+func (b *Binder) noteEquality(e equality, hashed lock.Equality) {
+	b.hint.Values += hashed.Hash * uint64(2*e.index+1)
+	isKind := e.typ.Kind == keys.Text || e.typ.Kind == keys.Enum || e.typ.Kind == keys.Boolean
+	if isKind && !hashed.Many && b.hint.Condition == 0 {
+		// This hash is stored, so it cannot be the seeded one.
+		b.hint.Condition = lock.Condition(e.index+1)<<16 | lock.Condition(uint16(crc32.ChecksumIEEE(b.cells)))
+	}
+}

@@ -1,0 +1,263 @@
+package planner
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/sql/lexer"
+	"pglockorder/internal/sql/plpgsql"
+	"pglockorder/policy/lock"
+)
+
+// Bounds on the bodies of one plan. What is past them stays hidden.
+const (
+	maxCallDepth      = 8
+	maxBodyStatements = 2000   // of SQL
+	maxBodySteps      = 50_000 // of any kind
+	bytesPerStep      = 32     // what a body that cannot be read counts for
+	tooManySteps      = "too many statements are reached"
+)
+
+// unread notes that the present body, or a part of it, hides its locks.
+func (p *planner) unread(why string) {
+	what := cmp.Or(p.frame.site.Function, "a DO block")
+	if !strings.HasPrefix(string(p.plan.Gap), event.UnreadBody) {
+		p.plan.Gap = "" // the report lists bodies by this reason
+	}
+	p.miss(GapReason(event.UnreadBody + what + ": " + why))
+}
+
+func (p *planner) unreadLine(why string) {
+	p.unread(fmt.Sprintf("%s at line %d", why, p.frame.site.Line))
+}
+
+// run plans a body in a frame that enter has made, with its variables set.
+func (p *planner) run(f *frame, language, source string) {
+	p.addReads() // the caller has had its tables since it was parsed
+	outer, scans := p.nesting, p.scans
+	p.frame = f
+	p.leaves = false
+	defer func() {
+		p.nesting = outer
+		p.scans = scans
+	}()
+	p.plan.MaySetRole = p.plan.MaySetRole || p.outlines[source] == nil && setsRole.MatchString(source)
+	var err error
+	f.body, err = p.outline(language, source)
+	if err != nil {
+		p.unread(err.Error())
+		return
+	}
+	f.forgetWritten()
+	first := len(p.plan.targets)
+	p.steps(f.body.Statements)
+	if p.commits {
+		// Its locks are not held together, and none is left when it ends.
+		p.plan.targets = p.plan.targets[:first]
+	}
+}
+
+// outline reads a body, once for each plan.
+func (p *planner) outline(language, source string) (body *plpgsql.Body, err error) {
+	switch {
+	case p.bodySteps > maxBodySteps:
+		return nil, errors.New(tooManySteps)
+	case p.outlines[source] != nil:
+		return p.outlines[source], nil
+	case language == "plpgsql":
+		body, err = plpgsql.Parse(source)
+	case language == "sql":
+		body, err = plpgsql.ParseSQL(source)
+	default:
+		err = errors.New("it is written in " + language)
+	}
+	if err != nil {
+		p.bodySteps += len(source) / bytesPerStep
+		return nil, err
+	}
+	p.outlines[source] = body
+	return body, nil
+}
+
+// steps plans statements in turn, and reports whether they surely end in a RETURN or an error.
+func (p *planner) steps(list []plpgsql.BodyStatement) (returns bool) {
+	f := p.frame
+	for i := range list {
+		s := &list[i]
+		f.site.Line = s.Line
+		p.bodySteps++
+		switch s.Kind {
+		case plpgsql.Run, plpgsql.Assign:
+			p.step(s)
+		case plpgsql.Computed:
+			p.unreadLine("computed SQL")
+		case plpgsql.Commit:
+			p.commits = true
+			p.unreadLine("the end of a transaction")
+		case plpgsql.Choice:
+			returns = p.choice(s.Arms)
+		case plpgsql.Loop:
+			p.perhaps(s.Body)
+		case plpgsql.Block:
+			exits := p.exits
+			returns = p.block(s) && p.exits == exits // an EXIT may lead past its RETURN
+		case plpgsql.Exit:
+			p.exits++
+			f.doubt()
+			p.leaves = true
+		case plpgsql.Return:
+			p.leaves = true
+			*f.returnsValue = *f.returnsValue || !s.Null
+			return true
+		case plpgsql.Raise:
+			return true // what follows is no less sure, given that the statement succeeds
+		}
+		if returns {
+			return true
+		}
+	}
+	return false
+}
+
+// parseWhole returns the tree of one statement with its literals, or nil.
+func parseWhole(sql string) *pg.Node {
+	var st lexer.Statement
+	if st.Scan([]byte(sql), 0, lexer.Dialect{}) < len(strings.TrimRight(sql, "; \t\r\n")) || st.Flaw != "" {
+		return nil
+	}
+	tree, err := pg.Parse(sql)
+	if err != nil || len(tree.Stmts) != 1 {
+		return nil
+	}
+	return tree.Stmts[0].Stmt
+}
+
+// valueOf returns the expression of a SELECT that is nothing more, or nil.
+func valueOf(node *pg.Node) *pg.Node {
+	s := node.GetSelectStmt()
+	if len(s.GetTargetList()) != 1 || s.FromClause != nil || s.WhereClause != nil {
+		return nil
+	}
+	return s.TargetList[0].GetResTarget().GetVal()
+}
+
+// step plans the SQL of one statement of a body.
+func (p *planner) step(s *plpgsql.BodyStatement) {
+	f := p.frame
+	before := *f
+	f.site.May = f.site.May || s.Lazy
+	if s.Using != nil {
+		f.variables = p.using(s.Using)
+		f.body = &plpgsql.Body{}
+	}
+	var value term
+	var st lexer.Statement
+	for sql, next := []byte(s.SQL), 0; next < len(sql); {
+		next = st.Scan(sql, next, lexer.Dialect{})
+		switch verb := st.Command().Verb; {
+		case len(st.Shape) > 0 && verb == lexer.Ordinary:
+			value = p.inner(&st)
+		case verb == lexer.Set:
+			p.set(st.Setting())
+		}
+		p.followPath()
+	}
+	*f = before
+	if s.Kind == plpgsql.Assign && f.body.Writes[s.Target] == 1 && value.kind == constantTerm {
+		f.variables[s.Target] = value
+	}
+}
+
+// using gives the parameters of an EXECUTE, which sees no variables.
+func (p *planner) using(expressions []string) map[string]term {
+	parameters := map[string]term{}
+	for i, expression := range expressions {
+		parameters[fmt.Sprint("$", i+1)] = p.argument(valueOf(parseWhole("SELECT "+expression)), &scope{})
+	}
+	return parameters
+}
+
+// inner plans one statement of SQL in a body. If that is only a value, it returns its term.
+func (p *planner) inner(st *lexer.Statement) (value term) {
+	p.bodyStatements++
+	if p.bodyStatements > maxBodyStatements {
+		p.unread(tooManySteps)
+		return term{}
+	}
+	node := parseWhole(string(st.Text))
+	if node == nil {
+		p.unreadLine(string(cmp.Or(GapReason(st.Flaw), NotParsed)))
+		return term{}
+	}
+	plan, first := p.plan, len(p.plan.targets)
+	outer, hidden := plan.effects, plan.Hidden
+	plan.effects = effects{DDL: st.DDL()}
+	p.scans = 0
+	p.namesTemporary = false
+	if expression := valueOf(node); expression != nil {
+		value = p.term(expression, &scope{})
+	} else if p.query(node, &scope{}) == nil {
+		p.utility(node)
+	}
+	p.addReads()
+	if plan.CreatesTemporary != "" {
+		p.path = p.path.withTemporary(plan.CreatesTemporary)
+	}
+	// DDL that may seldom be reached is left to the catalog's periodic check.
+	if plan.DDL.Changes && !p.frame.site.May {
+		p.bodyChanges = append(p.bodyChanges, changesOf(st, p.path))
+	}
+	plan.BodiesBlock = plan.BodiesBlock || plan.DDL.Blocks
+	plan.effects = outer
+	plan.Hidden = plan.Hidden || hidden
+	p.placeInBody(plan.targets[first:])
+	return value
+}
+
+// placeInBody marks the targets that a statement of the present body has added, and not one of a body that it calls.
+func (p *planner) placeInBody(targets []*target) {
+	f := p.frame
+	sure := f.site
+	sure.AddBranches(p.released...)
+	unsure := sure
+	unsure.May = true
+	for _, t := range targets {
+		if t.Via.InBody() {
+			continue
+		}
+		t.Via = &sure
+		found := t.Origin.Traits().Target && t.Proof != lock.Granted
+		if t.Doubtful || t.NoWait || found && !t.Exact {
+			t.Via = &unsure
+		}
+		t.Doubtful = t.Doubtful || t.Via.May
+		t.Session = t.Session && !t.Via.May // else it would seem held for ever
+		t.byOrigin = f.firing.byOrigin
+		t.Deferred = t.Deferred || f.firing.deferred
+		t.deferrable = t.deferrable || f.firing.deferrable
+		switch {
+		case f.firing.byRow:
+			t.Proof = lock.Implied
+			t.Doubtful = true
+		case t.Proof != lock.Granted || t.Doubtful:
+			t.Proof = lock.Unknown
+		}
+		if t.isPerRow() {
+			t.Single = false
+			t.Sequence = lock.Unordered
+			if f.firing.rowsListed {
+				t.Sequence = lock.Listed
+			}
+		}
+		if f.conditional && t.Key != nil {
+			unordered := *t.Key
+			unordered.Order = lock.Computed
+			t.Key = &unordered
+		}
+	}
+}

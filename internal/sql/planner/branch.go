@@ -1,0 +1,149 @@
+package planner
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"pglockorder/internal/sql/plpgsql"
+	"pglockorder/policy/lock"
+)
+
+// endsOfWaits are the conditions by which a wait for a lock can end: by name and by SQLSTATE, and with their classes.
+var endsOfWaits = []string{
+	"others",
+	"deadlock_detected", "40p01", "transaction_rollback", "40000",
+	"query_canceled", "57014", "operator_intervention", "57000",
+	"lock_not_available", "55p03", "object_not_in_prerequisite_state", "55000",
+}
+
+// perhaps plans statements that may not run, and reports whether they end in a RETURN if they do.
+func (p *planner) perhaps(list []plpgsql.BodyStatement, branches ...lock.Branch) (returns bool) {
+	f := p.frame
+	before, left := *f, p.leaves
+	p.leaves = false
+	f.doubt()
+	f.variables = maps.Clone(f.variables)
+	f.site.Undone = f.site.Undone || plpgsql.Raises(list)
+	f.site.AddBranches(branches...)
+	returns = p.steps(list)
+	*f = before
+	if p.leaves {
+		f.doubt()
+	}
+	p.leaves = p.leaves || left
+	return returns
+}
+
+// block plans a BEGIN ... END. With a handler, an error undoes its locks and the function goes on.
+func (p *planner) block(s *plpgsql.BodyStatement) (returns bool) {
+	if len(s.Handlers) == 0 {
+		return p.steps(s.Body)
+	}
+	arms := []plpgsql.Arm{{Body: s.Body}}
+	allRaise := true
+	for _, handler := range s.Handlers {
+		p.noteHandler(handler)
+		arms = append(arms, plpgsql.Arm{Body: handler.Body})
+		allRaise = allRaise && plpgsql.Raises(handler.Body)
+	}
+	if !allRaise {
+		return p.either(arms)
+	}
+	// A statement that succeeds has met no error here.
+	p.choices++
+	failed, succeeded := lock.Branch{Choice: p.choices, Arms: 1}, lock.Branch{Choice: p.choices, Arms: 2}
+	for _, handler := range s.Handlers {
+		p.perhaps(handler.Body, failed)
+	}
+	p.frame.site.AddBranches(succeeded)
+	return p.steps(s.Body)
+}
+
+// noteHandler notes one that would treat a cancel differently from the error that it stands for.
+func (p *planner) noteHandler(handler plpgsql.Handler) {
+	if handler.Catches(endsOfWaits...) {
+		p.plan.Catches = true
+		p.plan.CatchesAtCommit = p.plan.CatchesAtCommit || p.frame.firing.deferrable
+	}
+}
+
+// choice plans an IF or a CASE, without the arms that cannot be taken for this trigger.
+func (p *planner) choice(arms []plpgsql.Arm) (returns bool) {
+	var possible []plpgsql.Arm
+	for _, arm := range arms {
+		holds := always
+		if arm.Condition != "" {
+			holds = p.test(arm, len(possible) > 0)
+		}
+		if holds >= perhaps {
+			possible = append(possible, arm)
+		}
+		if holds > perhaps {
+			p.frame.site.May = p.frame.site.May || holds == trueOrNull
+			break
+		}
+	}
+	if len(possible) == 1 {
+		return p.steps(possible[0].Body)
+	}
+	return p.either(possible)
+}
+
+// test plans an arm's condition, and says what is known of its outcome.
+func (p *planner) test(arm plpgsql.Arm, mayBeSkipped bool) truth {
+	sql := "SELECT " + arm.Condition
+	if strings.Contains(sql, "(") {
+		p.frame.site.Line = arm.Line
+		p.step(&plpgsql.BodyStatement{SQL: sql, Lazy: mayBeSkipped})
+	}
+	lower := strings.ToLower(sql)
+	if p.frame.statics == nil || !strings.Contains(lower, "tg_") && !strings.Contains(lower, "old") {
+		return perhaps
+	}
+	p.bodyStatements++
+	if p.bodyStatements > maxBodyStatements {
+		return perhaps
+	}
+	return p.frame.truthOf(valueOf(parseWhole(sql)))
+}
+
+// either plans arms of which one is taken. If some of them return or raise an error, what follows belongs to the others.
+func (p *planner) either(arms []plpgsql.Arm) (returns bool) {
+	const lastBit = 63
+	p.choices++
+	rest := lock.Branch{Choice: p.choices}
+	endsWithLocks := false
+	for i, arm := range arms {
+		bit := uint64(1) << min(i, lastBit)
+		before := len(p.plan.targets)
+		if p.perhaps(arm.Body, lock.Branch{Choice: rest.Choice, Arms: bit}) {
+			endsWithLocks = endsWithLocks || len(p.plan.targets) > before
+		} else {
+			rest.Arms |= bit
+		}
+	}
+	if p.leaves {
+		p.frame.doubt()
+	}
+	if endsWithLocks {
+		p.frame.site.AddBranches(rest)
+	}
+	return rest.Arms == 0
+}
+
+// release keeps the latest session lock that a body has taken apart from all that follows its unlock.
+// The ledger applies unlocks only once the whole statement is on it.
+func (p *planner) release() {
+	for _, t := range slices.Backward(p.plan.targets) {
+		if t.untilUnlock && t.Via != nil {
+			p.choices++
+			held := *t.Via
+			held.AddBranches(lock.Branch{Choice: p.choices, Arms: 1})
+			t.Via = &held
+			t.untilUnlock = false
+			p.released = append(p.released, lock.Branch{Choice: p.choices, Arms: 2})
+			return
+		}
+	}
+}

@@ -1,0 +1,68 @@
+package planner
+
+import (
+	"slices"
+
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/policy/lock"
+)
+
+// This file plans the functions that a table calls other than by triggers: in policies, defaults and CHECK constraints.
+
+// policyEvents says which events each pg_policy.polcmd is for. Every statement is taken to read.
+var policyEvents = map[string]catalog.Events{"a": catalog.OnInsert, "w": catalog.OnUpdate, "d": catalog.OnDelete}
+
+// applyPolicies plans what a table's row security reads and calls. The event is 0 for a read.
+// Whether it applies to the role is not known.
+func (p *planner) applyPolicies(t *table, event catalog.Events) {
+	for _, policy := range t.Policies {
+		applies := policy.Command == "*" || policy.Command == "r" || policyEvents[policy.Command]&event != 0
+		seen := policyName{t.OID, policy.Name}
+		if !applies || p.onlyNames || slices.Contains(p.policies, seen) {
+			continue
+		}
+		p.policies = append(p.policies, seen)
+		enter := func() *frame {
+			f := p.enter()
+			f.site.Policy = policy.Name
+			f.doubt()
+			return f
+		}
+		p.addReads()
+		for _, oid := range policy.Reads {
+			if read := p.table(oid); read != nil {
+				target := p.add(p.tableLock(read, lock.AccessShare, lock.Read))
+				target.Via = &enter().site
+				target.Doubtful = true
+			}
+		}
+		for _, function := range policy.Functions {
+			p.runNamed(enter(), function)
+		}
+	}
+}
+
+type policyName struct {
+	table uint32
+	name  string
+}
+
+// applyDefaults plans the functions that fill in the columns which an INSERT leaves out.
+func (p *planner) applyDefaults(t *table, isGiven func(column string) bool) {
+	for _, d := range t.Defaults {
+		if !isGiven(d.Column) {
+			f := p.enter()
+			f.site.May = true
+			p.runNamed(f, d.Function)
+		}
+	}
+}
+
+// applyChecks plans the functions of CHECK constraints, which run for every row that is inserted or updated.
+func (p *planner) applyChecks(t *table) {
+	for _, function := range t.Checks {
+		f := p.enter()
+		f.site.May = true
+		p.runNamed(f, function)
+	}
+}

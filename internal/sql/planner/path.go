@@ -1,0 +1,53 @@
+package planner
+
+import (
+	"hash/maphash"
+	"slices"
+
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/internal/sql/lexer"
+)
+
+// A Path is what a session resolves unqualified names by. It is not changed once made.
+type Path struct {
+	schemas     []string // without the system's
+	user        string   // the one of them that "$user" stands for
+	readsSystem bool     // information_schema is on it
+	temporary   []string
+	hash        uint64
+}
+
+var seed = maphash.MakeSeed()
+
+// NewPath reads a search_path for a role, with the session's temporary tables in front of it.
+func NewPath(searchPath, role string, temporary []string) *Path {
+	p := &Path{temporary: temporary}
+	listed := lexer.Names(searchPath, ',')
+	for _, schema := range listed {
+		if schema == "$user" {
+			schema = role
+			p.user = role
+		}
+		p.readsSystem = p.readsSystem || schema == "information_schema"
+		if schema != "" && schema != "pg_temp" && !catalog.IsSystemSchema(schema) {
+			p.schemas = append(p.schemas, schema)
+		}
+	}
+	var h maphash.Hash
+	h.SetSeed(seed)
+	for _, name := range slices.Concat(listed, []string{"", p.user, ""}, temporary) {
+		maphash.WriteComparable(&h, name)
+	}
+	p.hash = h.Sum64()
+	return p
+}
+
+// withTemporary returns the path with more names in front of it. Its hash is not kept up, since only planning uses it.
+func (p *Path) withTemporary(names ...string) *Path {
+	if len(names) == 0 {
+		return p
+	}
+	more := *p
+	more.temporary = slices.Concat(p.temporary, names)
+	return &more
+}

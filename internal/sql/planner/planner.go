@@ -1,0 +1,300 @@
+package planner
+
+import (
+	"bytes"
+	"slices"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/internal/sql/lexer"
+	"pglockorder/internal/sql/plpgsql"
+	"pglockorder/policy/lock"
+)
+
+// Bounds on one plan, so that nested views and wide cascades cannot make it huge.
+const (
+	maxTargets = 1024
+	maxViews   = 100
+	maxScans   = 256
+	maxFacts   = 512  // equalities, and lists of values, of one query
+	maxOutputs = 1664 // PostgreSQL's own limit
+)
+
+// A planner builds one plan from one syntax tree.
+type planner struct {
+	resolver
+	plan *Plan
+	nesting
+	slotAt map[int32]int // nil inside a view, whose literals are not the statement's
+	reads  []*target     // that have not been added yet
+	views  int
+	scans  int
+
+	locksRows bool // even if of tables that are not known
+	// Whether it names relations that are temporary, and ones that others can see.
+	namesTemporary, namesLasting bool
+
+	outlines                  map[string]*plpgsql.Body // by their source
+	bodyStatements, bodySteps int
+	bodyChanges               []*catalog.Changes // of the DDL that bodies surely run
+	released                  []lock.Branch      // see release
+	changedPath               *string            // the search_path that a body has set; empty if that is not known
+	exits                     int
+	choices                   int
+	policies                  []policyName // that have been applied
+	onlyNames                 bool         // a query is looked at for the tables that it names, and does not run
+	commits                   bool         // a body ends the transaction
+}
+
+// nesting is the part of a planner that is put back when a body ends.
+type nesting struct {
+	frame  *frame // nil in the client's own statement
+	path   *Path
+	leaves bool // a RETURN or an EXIT has been passed
+}
+
+// parse returns the tree of a statement's shape, and which slot stands at each offset in it. The tree is nil if the parser refuses.
+func parse(st *lexer.Statement) (*pg.Node, map[int32]int) {
+	if st.Flaw != "" {
+		return nil, nil
+	}
+	if st.IsBlock() {
+		return parseWhole(string(st.Text)), nil
+	}
+	sql, slotAt := st.Sample()
+	tree, err := pg.Parse(sql)
+	if err != nil || len(tree.Stmts) != 1 {
+		return nil, nil
+	}
+	return tree.Stmts[0].Stmt, slotAt
+}
+
+func build(plan *Plan, st *lexer.Statement, s *Schema, path *Path) {
+	node, slotAt := parse(st)
+	if node == nil {
+		plan.MaySetRole = bytes.Contains(st.Shape, []byte("set_config"))
+		return
+	}
+	plan.Gap = ""
+	plan.Analysed = true
+	plan.Source.ShortForm = st.ShortForm()
+	plan.Source.DiscardsTables = node.GetTruncateStmt() != nil || node.GetDropStmt().GetRemoveType() == pg.ObjectType_OBJECT_TABLE
+	plan.Source.EmptiesTable = deletesAllRows(node.GetDeleteStmt())
+	plan.Hidden = false
+	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt, outlines: map[string]*plpgsql.Body{}}
+	p.statement(node)
+	p.addReads()
+	plan.basis = p.basis
+	if len(p.basis.Unread) > 0 {
+		p.dropLocks()
+	}
+	plan.Learns = len(plan.learners) > 0
+	if plan.DDL.Changes && plan.Changes == nil {
+		plan.Changes = changesOf(st, path)
+	}
+	for _, changes := range p.bodyChanges {
+		plan.DDL.Changes = true
+		plan.Changes = changes.With(plan.Changes)
+	}
+}
+
+func deletesAllRows(d *pg.DeleteStmt) bool {
+	return d != nil && d.WhereClause == nil && d.UsingClause == nil && d.WithClause == nil
+}
+
+// dropLocks leaves a plan that lacks some definitions with only what the statement does to its session.
+func (p *planner) dropLocks() {
+	plan := p.plan
+	plan.Unseen = p.locksRows
+	plan.Gap = NoCatalog
+	plan.Analysed = false
+	plan.Hidden = true
+	plan.targets = nil
+	plan.learners = nil
+}
+
+func (p *planner) statement(node *pg.Node) {
+	q := p.query(node, &scope{})
+	if q == nil {
+		p.utility(node)
+		return
+	}
+	for _, t := range q.locks {
+		p.prove(t, q)
+	}
+	if !q.open {
+		p.plan.columns = len(q.outputs)
+		p.learnFrom(q)
+	}
+}
+
+// indirect plans a statement whose tag and rows are not the client's, as under EXPLAIN ANALYZE.
+func (p *planner) indirect(node *pg.Node) {
+	first := len(p.plan.targets)
+	if p.query(node, &scope{}) == nil {
+		p.utility(node)
+	}
+	for _, t := range p.plan.targets[first:] {
+		if t.Proof != lock.Granted {
+			t.Proof = lock.Unknown
+		}
+	}
+}
+
+// prove says what the statement's row count shows of a target of its top level.
+func (p *planner) prove(t *target, q *query) {
+	if t.Proof == lock.Implied && t.Sequence != lock.Fed && slices.Contains(q.own, t) && len(q.all) == 1 {
+		t.Proof = lock.Counted
+	}
+}
+
+// learnFrom finds the result columns that name locked rows: those that give all of a key, as id does in
+// SELECT id, n FROM t WHERE n = 0 FOR UPDATE.
+func (p *planner) learnFrom(q *query) {
+	for _, s := range q.all {
+		if s.locked == nil || s.locked.Proof == lock.Unknown || q.reshaped {
+			continue
+		}
+		for _, k := range s.table.keys {
+			l := learner{part: s.locked.Part, key: k.lock}
+			for _, c := range k.columns {
+				at := slices.IndexFunc(q.outputs, func(o output) bool { return o.kind == columnTerm && o.column == columnRef{s, c} })
+				if at >= 0 && !slices.Contains(s.assigned, c) {
+					l.columns = append(l.columns, at)
+					l.types = append(l.types, s.table.types[c])
+				}
+			}
+			if len(l.columns) == len(k.columns) && !k.partial {
+				p.plan.learners = append(p.plan.learners, l)
+				if len(s.locked.parts) == 0 {
+					s.locked.Key = k.lock
+				}
+				break
+			}
+		}
+	}
+	for i, o := range q.outputs {
+		if o.try != nil && q.oneRow {
+			p.plan.learners = append(p.plan.learners, learner{part: o.try.Part, columns: []int{i}})
+		}
+	}
+}
+
+// addReads adds the table locks of what the statement only reads.
+func (p *planner) addReads() {
+	plan := p.plan
+	// A claim on rows implies its table lock, so a read of the same table adds nothing.
+	for _, read := range p.reads {
+		if !slices.ContainsFunc(plan.targets, func(t *target) bool { return t.Table == read.Table && t.TableMode().Covers(read.Mode) && !isUnsure(t) }) {
+			p.add(read)
+		}
+	}
+	p.reads = nil
+}
+
+func isUnsure(t *target) bool { return t.Via != nil && t.Via.May }
+
+func (p *planner) add(t *target) *target {
+	t.Part = uint16(len(p.plan.targets))
+	if t.Part >= maxTargets {
+		p.miss(TooComplex)
+		return t
+	}
+	p.plan.targets = append(p.plan.targets, t)
+	return t
+}
+
+// claim makes a target on rows of a table.
+func (p *planner) claim(t *table, mode lock.Mode, origin lock.Origin) *target {
+	return &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: origin, Proof: lock.Implied, Sequence: lock.Unordered}, limit: computed}
+}
+
+func (p *planner) tableLock(t *table, mode lock.Mode, origin lock.Origin) *target {
+	target := p.claim(t, mode, origin)
+	target.Proof = lock.Granted
+	return target
+}
+
+func (p *planner) read(t *table, mode lock.Mode) {
+	if len(p.reads) < maxTargets {
+		p.reads = append(p.reads, p.tableLock(t, mode, lock.Read))
+	}
+}
+
+// miss notes that the statement may take locks that the plan lacks.
+func (p *planner) miss(gap GapReason) {
+	p.plan.Hidden = true
+	if p.plan.Gap == "" {
+		p.plan.Gap = gap
+	}
+}
+
+// find resolves the name of a relation or an index. Its table is nil for what takes no part in deadlocks, and for what is unknown.
+func (p *planner) find(schema, name string) (*table, resolution) {
+	found := p.resolve(p.path, schema, name)
+	p.namesTemporary = p.namesTemporary || found.temporary
+	p.namesLasting = p.namesLasting || !found.temporary
+	if found.summary == nil {
+		return nil, found
+	}
+	return p.table(found.summary.OID), found
+}
+
+// relation resolves a name that must exist for the statement to run. It also reports whether the name is unknown.
+func (p *planner) relation(name *pg.RangeVar) (t *table, unknown bool) {
+	t, found := p.find(name.Schemaname, name.Relname)
+	if t != nil || found.temporary || found.system {
+		return t, false
+	}
+	p.plan.absent = append(p.plan.absent, found.absent...)
+	if p.plan.Gap == "" {
+		p.plan.Gap = UnknownTable
+	}
+	return nil, true
+}
+
+// walk visits the nodes under m from the top, and does not descend where visit returns false.
+func walk(m proto.Message, visit func(proto.Message) bool) {
+	message := m.ProtoReflect()
+	if !message.IsValid() || !visit(m) {
+		return
+	}
+	if node, ok := m.(*pg.Node); ok {
+		// A Node has hundreds of fields, of which one is set.
+		if field := message.WhichOneof(message.Descriptor().Oneofs().Get(0)); field != nil && node.Node != nil {
+			walk(message.Get(field).Message().Interface(), visit)
+		}
+		return
+	}
+	fields := message.Descriptor().Fields()
+	for i := range fields.Len() {
+		field := fields.Get(i)
+		switch {
+		case field.Kind() != protoreflect.MessageKind || !message.Has(field):
+		case field.IsList():
+			for list, n := message.Get(field).List(), 0; n < list.Len(); n++ {
+				walk(list.Get(n).Message().Interface(), visit)
+			}
+		default:
+			walk(message.Get(field).Message().Interface(), visit)
+		}
+	}
+}
+
+func names(nodes []*pg.Node) []string {
+	texts := make([]string, len(nodes))
+	for i, n := range nodes {
+		texts[i] = n.GetString_().GetSval()
+	}
+	return texts
+}
+
+func lastName(nodes []*pg.Node) string {
+	if len(nodes) == 0 {
+		return ""
+	}
+	return nodes[len(nodes)-1].GetString_().GetSval()
+}

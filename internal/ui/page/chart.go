@@ -1,0 +1,68 @@
+package page
+
+import (
+	"fmt"
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/telemetry/history"
+	"pglockorder/internal/ui/report"
+)
+
+// A chart has a unit of width for each sample, and a height of 100.
+type chart struct {
+	Width, MostWaiting, Deadlocks int
+	Bars                          []bar
+}
+
+type bar struct {
+	X, Y     int
+	Deadlock bool
+	Title    string
+	Incident *history.Incident // one that was going on
+}
+
+func drawChart(past history.Past) chart {
+	const height, tallest, lowest = 100, 85, 4 // the top is for the marks of deadlocks
+	c := chart{Width: len(past.Samples)}
+	for _, s := range past.Samples {
+		c.MostWaiting = max(c.MostWaiting, s.Waiting)
+		c.Deadlocks += s.Deadlocks
+	}
+	for x, s := range past.Samples {
+		if s.Waiting == 0 && s.Deadlocks == 0 {
+			continue
+		}
+		b := bar{X: x, Y: height, Deadlock: s.Deadlocks > 0}
+		if s.Waiting > 0 {
+			b.Y -= max(lowest, tallest*s.Waiting/c.MostWaiting)
+		}
+		b.Title = fmt.Sprintf("%s UTC: %d waiting, %s", s.Start.UTC().Format(time.TimeOnly), s.Waiting, report.Count(s.Deadlocks, "deadlock"))
+		for i, incident := range past.Incidents {
+			if incident.First.Before(s.Start.Add(history.Period)) && incident.Last.After(s.Start) {
+				b.Incident = &past.Incidents[i]
+			}
+		}
+		c.Bars = append(c.Bars, b)
+	}
+	return c
+}
+
+// A timeline says where, in percent of the time up to the deadlock, a party took its lock and began to wait.
+type timeline struct {
+	event.Party
+	Took, Asked int
+}
+
+func drawTimelines(d *event.Deadlock) []timeline {
+	const usable = 96 // the rest keeps the last wait visible
+	span := 1e-6
+	for _, p := range d.Cycle {
+		span = max(span, p.Holds.Age, p.Wants.Age)
+	}
+	lines := make([]timeline, len(d.Cycle))
+	for i, p := range d.Cycle {
+		lines[i] = timeline{p, int(usable * (1 - p.Holds.Age/span)), int(usable * (1 - p.Wants.Age/span))}
+	}
+	return lines
+}

@@ -1,0 +1,123 @@
+// Package page writes the admin page and the saved report, which is the same without its live part.
+// All text is put in by html/template. The script only shows, hides and fetches what that has made.
+package page
+
+import (
+	"crypto/sha256"
+	"embed"
+	"encoding/base64"
+	"fmt"
+	"html/template"
+	"io"
+	"maps"
+	"slices"
+	"time"
+
+	"pglockorder/config"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/event"
+	"pglockorder/internal/telemetry/history"
+	"pglockorder/internal/ui/report"
+)
+
+// shownFindings bounds the findings of a page. The JSON has all.
+const shownFindings = 2000
+
+var (
+	//go:embed *.html
+	sources embed.FS
+	//go:embed page.css
+	style string
+	//go:embed page.js
+	script string
+
+	templates = template.Must(template.New("").Funcs(functions).ParseFS(sources, "*.html"))
+
+	// Policy is the content security policy, which admits only the page's own style and script.
+	Policy = fmt.Sprintf("default-src 'none'; style-src '%s'; script-src '%s'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
+		digest(style), digest(script))
+)
+
+func digest(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return "sha256-" + base64.StdEncoding.EncodeToString(sum[:])
+}
+
+// Live is what only a running proxy can show.
+type Live struct {
+	Mode      config.ProxyMode
+	Roots     []event.RootBlocker
+	Unknown   string // why the server could not say who waits
+	Deadlocks []*event.Deadlock
+	Past      history.Past
+	// DSN is set until the first statement has come.
+	DSN string
+}
+
+// Write writes the live part alone, which the page fetches again and again.
+func (l *Live) Write(w io.Writer) error { return templates.ExecuteTemplate(w, "live.html", l) }
+
+// A Page needs nothing else.
+type Page struct {
+	*predict.Report
+	Live    *Live    // nil in a saved report
+	Sources []string // of a saved report
+}
+
+// Write writes the page.
+func (p Page) Write(w io.Writer) error {
+	return templates.ExecuteTemplate(w, "page.html", view{
+		Page:       p,
+		Policy:     Policy,
+		Style:      template.CSS(style),
+		Script:     template.JS(script),
+		At:         time.Now(),
+		Limit:      report.Incomplete(p.Report),
+		Shown:      p.Findings[:min(len(p.Findings), shownFindings)],
+		Picture:    drawGraph(p.Tables, p.Graph),
+		Neighbours: neighboursIn(p.Graph),
+	})
+}
+
+type view struct {
+	Page
+	Policy     string
+	Style      template.CSS
+	Script     template.JS
+	At         time.Time
+	Limit      string
+	Shown      []predict.Finding
+	Picture    *graph
+	Neighbours map[string]*neighbours
+}
+
+// A filter is one of the lists that narrow the findings down.
+type filter struct {
+	Name    string
+	Choices []string
+}
+
+// Filters has the names that facets uses.
+func (v view) Filters() []filter {
+	seen := map[string]map[string]bool{"table": {}, "application": {}, "database": {}}
+	for name := range v.Neighbours {
+		seen["table"][name] = true
+	}
+	for _, f := range v.Shown {
+		for name, values := range seen {
+			for _, value := range facets(f)[name] {
+				values[value] = true
+			}
+		}
+	}
+	var filters []filter
+	for _, name := range []string{"table", "application", "database"} {
+		delete(seen[name], "")
+		filters = append(filters, filter{name, slices.Sorted(maps.Keys(seen[name]))})
+	}
+	return append(filters, filter{"evidence", []string{string(predict.Observed), string(predict.Likely), string(predict.Possible)}})
+}
+
+func facets(f predict.Finding) map[string][]string {
+	return map[string][]string{"table": f.Tables, "application": f.Applications, "database": f.Databases, "evidence": {string(f.Evidence)}}
+}

@@ -1,0 +1,56 @@
+package page
+
+import (
+	"encoding/json"
+	"fmt"
+	"html/template"
+	"strings"
+	"time"
+
+	"pglockorder/internal/audit/baseline"
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/event"
+	"pglockorder/internal/telemetry/history"
+	"pglockorder/internal/ui/report"
+)
+
+var functions = template.FuncMap{
+	"applications": report.Applications,
+	"names":        func(names []string) string { return report.Applications(names...) },
+	"seen":         report.Seen,
+	"share":        report.Share,
+	"coverage":     report.Coverage,
+	"count":        report.Count[int],
+	"place":        func(f predict.Finding) string { return report.PlaceOf(f).Place() },
+	"ago":          event.Ago,
+	"join":         strings.Join,
+	"next":         func(i int) int { return i + 1 },
+	"time":         func(at time.Time) string { return at.UTC().Format(time.DateTime) + " UTC" },
+	"incidentID":   func(i history.Incident) string { return fmt.Sprint(i.First.UnixMilli(), "-", i.PID) },
+	"facets":       facetsAsJSON,
+	"ending":       ending,
+	"baseline":     baselineLines,
+	"chart":        drawChart,
+	"timelines":    drawTimelines,
+}
+
+func facetsAsJSON(f predict.Finding) (string, error) {
+	text, err := json.Marshal(facets(f))
+	return string(text), err
+}
+
+// ending gives the statement that ends a root's transaction.
+func ending(root event.RootBlocker) string {
+	if root.PID != 0 {
+		return fmt.Sprintf("SELECT pg_terminate_backend(%d);", root.PID)
+	}
+	return "ROLLBACK PREPARED E'" + strings.NewReplacer(`'`, `''`, `\`, `\\`).Replace(root.GID) + "';"
+}
+
+func baselineLines(f predict.Finding) string {
+	var lines []string
+	for _, step := range f.Steps {
+		lines = append(lines, baseline.Line(baseline.AcceptedStep{Step: step})+",")
+	}
+	return strings.Join(lines, "\n")
+}

@@ -1,0 +1,93 @@
+package report
+
+import (
+	"cmp"
+	"encoding/json"
+	"io"
+	"net/url"
+	"os"
+	"strings"
+
+	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
+)
+
+// The parts of SARIF 2.1.0 that are written.
+type (
+	sarifLog struct {
+		Schema  string     `json:"$schema"`
+		Version string     `json:"version"`
+		Runs    []sarifRun `json:"runs"`
+	}
+	sarifRun struct {
+		Tool struct {
+			Driver struct {
+				Name  string      `json:"name"`
+				Rules []sarifRule `json:"rules"`
+			} `json:"driver"`
+		} `json:"tool"`
+		Results []sarifResult `json:"results"`
+	}
+	sarifRule struct {
+		ID store.FindingKind `json:"id"`
+	}
+	sarifResult struct {
+		RuleID  store.FindingKind `json:"ruleId"`
+		Level   string            `json:"level"`
+		Message struct {
+			Text string `json:"text"`
+		} `json:"message"`
+		Locations    []sarifLocation    `json:"locations"`
+		Fingerprints map[string]string  `json:"partialFingerprints"`
+		Suppressions []sarifSuppression `json:"suppressions,omitempty"`
+	}
+	sarifLocation struct {
+		Physical struct {
+			Artifact struct {
+				URI string `json:"uri"`
+			} `json:"artifactLocation"`
+			Region struct {
+				StartLine int `json:"startLine"`
+			} `json:"region"`
+		} `json:"physicalLocation"`
+	}
+	sarifSuppression struct {
+		Kind          string `json:"kind"`
+		Justification string `json:"justification"`
+	}
+)
+
+// SARIF writes the report for code scanning. That needs a file for each result, so those without a call site are put at the top of fallback.
+func SARIF(w io.Writer, r *predict.Report, fallback string) error {
+	run := sarifRun{Results: []sarifResult{}}
+	run.Tool.Driver.Name = "pglockorder"
+	run.Tool.Driver.Rules = []sarifRule{}
+	for _, f := range r.Findings {
+		result := sarifResult{RuleID: f.Kind, Level: "note", Fingerprints: map[string]string{"pglockorder/v1": f.ID}}
+		if f.Severity == store.Error {
+			result.Level = "error"
+		}
+		if f.Note != "" {
+			result.Suppressions = []sarifSuppression{{Kind: "external", Justification: f.Note}}
+		}
+		result.Message.Text = Finding(f)
+		var location sarifLocation
+		place := PlaceOf(f)
+		location.Physical.Artifact.URI = relativeURI(cmp.Or(place.File, fallback))
+		location.Physical.Region.StartLine = max(1, place.Line)
+		result.Locations = []sarifLocation{location}
+		run.Results = append(run.Results, result)
+		run.Tool.Driver.Rules = store.Union(run.Tool.Driver.Rules, []sarifRule{{f.Kind}}, len(r.Findings))
+	}
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(sarifLog{Schema: "https://json.schemastore.org/sarif-2.1.0.json", Version: "2.1.0", Runs: []sarifRun{run}})
+}
+
+// relativeURI takes the present folder for the repository's root. Marginalia begins a path within that with a slash.
+func relativeURI(path string) string {
+	if root, err := os.Getwd(); err == nil {
+		path = strings.TrimPrefix(path, root+"/")
+	}
+	return (&url.URL{Path: strings.TrimLeft(path, "/")}).String()
+}

@@ -1,0 +1,83 @@
+package explain
+
+import (
+	"maps"
+	"strings"
+
+	"pglockorder/internal/event"
+)
+
+// An audience decides what a deadlock's error may show its victim. The log and the admin page have the rest.
+//
+//   - Another party's statements are shown only to a client that MaySee them, and never with their literals.
+//   - A key is shown only if one of the victim's own two statements has named it.
+//   - A table is shown only if a statement that the victim sees, or the server's own error, has named it.
+//
+// A function or a trigger does not count as naming either, since it may lock rows that the victim has no right to know of.
+type audience struct {
+	victim event.Party
+	tables map[string]bool
+}
+
+func audienceOf(d *event.Deadlock, where string) audience {
+	a := audience{victim: d.Cycle[0], tables: map[string]bool{"": true}}
+	for _, p := range d.Cycle {
+		for _, l := range []event.ShownLock{p.Holds, p.Wants} {
+			isInError := strings.Contains(where, `relation "`+l.Claim.Name+`"`)
+			if isInError || a.maySee(p.Client) && isNamedByClient(l) {
+				a.tables[l.Table] = true
+			}
+		}
+	}
+	return a
+}
+
+// isNamedByClient is false for the lock of a body, and for one that only the server has told of.
+func isNamedByClient(l event.ShownLock) bool { return !l.Via.InBody() && !l.Claim.Inferred }
+
+func (a audience) maySee(c event.Client) bool { return c.PID == a.victim.PID || a.victim.MaySee(c) }
+
+// maySeeFixFor goes by what a fix names: the party's two tables, and any body that takes one of its locks.
+func (a audience) maySeeFixFor(p event.Party) bool {
+	namesBody := p.Holds.Via.InBody() || p.Wants.Via.InBody()
+	return a.tables[p.Holds.Table] && a.tables[p.Wants.Table] && (a.maySee(p.Client) || !namesBody)
+}
+
+// party returns a party that the victim may see, without what it may not.
+func (a audience) party(p event.Party) event.Party {
+	shown := p
+	shown.Holds = a.lock(p.Client, p.Holds)
+	shown.Wants = a.lock(p.Client, p.Wants)
+	shown.Suspects = nil
+	for _, l := range p.Suspects {
+		shown.Suspects = append(shown.Suspects, a.lock(p.Client, l))
+	}
+	return shown
+}
+
+func (a audience) lock(holder event.Client, l event.ShownLock) event.ShownLock {
+	isOwn := holder.PID == a.victim.PID
+	if !isOwn {
+		l.Text = l.Redacted
+	}
+	namesRow := func(own event.ShownLock) bool {
+		return isNamedByClient(own) && own.Table == l.Table && maps.Equal(own.Key, l.Key)
+	}
+	knowsKey := isOwn && isNamedByClient(l) || namesRow(a.victim.Holds) || namesRow(a.victim.Wants)
+	if !knowsKey {
+		l.Key = nil
+	}
+	if a.tables[l.Table] {
+		return l
+	}
+	return WithoutBody(l)
+}
+
+// WithoutBody takes the table and the key from a lock that no client's statement has named.
+func WithoutBody(l event.ShownLock) event.ShownLock {
+	if !isNamedByClient(l) {
+		l.Table = ""
+		l.Key = nil
+	}
+	return l
+}

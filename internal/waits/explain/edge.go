@@ -1,0 +1,227 @@
+package explain
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/sql/catalog"
+	"pglockorder/internal/sql/keys"
+	"pglockorder/internal/waits/monitor"
+	"pglockorder/policy/lock"
+)
+
+// A WaitEdge is what the server says of one wait: in a line of a 40P01's Detail, in its Where, or in pg_locks.
+type WaitEdge struct {
+	PID     uint32
+	kind    waitKind
+	mode    lock.Mode // of a wait for a table
+	numbers []uint32  // those after the PID, among which is any table's OID or transaction's id
+	key     []string  // of an advisory lock
+
+	// These say which table it is, or whose row. Resolve turns them into relation.
+	oids     []uint32
+	name     string
+	relation *catalog.Summary
+
+	outermost bool // it is in the client's own statement, not in a function or a trigger
+}
+
+type waitKind uint8
+
+const (
+	anyWait waitKind = iota
+	rowWait
+	tupleWait // second in the queue for a row: the blocker waits for it too
+	advisoryWait
+	tableWait
+)
+
+// Only numbers, brackets and the names of modes are read, since the words depend on lc_messages.
+var (
+	numberPattern   = regexp.MustCompile(`\d+`)
+	tuplePattern    = regexp.MustCompile(`\(\d+, ?\d+\)`)
+	advisoryPattern = regexp.MustCompile(`\[\d+, ?(\d+), ?(\d+), ?(\d+)\]`)
+	virtualPattern  = regexp.MustCompile(`\d+/\d+`)
+	modePattern     = regexp.MustCompile(`(?:Access|Row|Share|Update|Exclusive)+Lock`)
+	quotedPattern   = regexp.MustCompile(`["«»“„][\s\x{a0}]?(.+?)[\s\x{a0}]?["«»“”][^"«»“”]*$`)
+)
+
+func numbersIn(text string) (numbers []uint32) {
+	for _, digits := range numberPattern.FindAllString(text, -1) {
+		n, _ := strconv.ParseUint(digits, 10, 32) // one too large matches nothing
+		numbers = append(numbers, uint32(n))
+	}
+	return numbers
+}
+
+// ParseDetail reads the cycle from a 40P01's Detail, victim first. It returns nil if that holds none.
+func ParseDetail(detail, where string) []WaitEdge {
+	var edges []WaitEdge
+	for line := range strings.Lines(detail) {
+		numbers := numbersIn(line)
+		mode := modePattern.FindString(line)
+		if len(numbers) < 3 || mode == "" {
+			break
+		}
+		e := WaitEdge{PID: numbers[0], numbers: numbers[1:], mode: monitor.ModeNamed(mode)}
+		switch {
+		case advisoryPattern.MatchString(line):
+			parts := numbersIn(advisoryPattern.FindString(line))
+			e.kind = advisoryWait
+			e.key = advisoryKey(parts[1], parts[2], parts[3])
+		case tuplePattern.MatchString(line):
+			e.kind = tupleWait
+			e.oids = numbersIn(tuplePattern.ReplaceAllString(line, ""))[1:]
+		case len(numbers) == 3:
+			e.kind = rowWait
+		case len(numbers) == 4 && !virtualPattern.MatchString(line):
+			e.kind = tableWait
+			e.oids = slices.Clone(numbers[1:])
+		}
+		edges = append(edges, e)
+	}
+	if len(edges) < 2 {
+		return nil
+	}
+	// What is left beside the blocker's pid is the table's OID and its database's, in the order of the language.
+	for i := range edges {
+		if at := slices.Index(edges[i].oids, edges[(i+1)%len(edges)].PID); at >= 0 {
+			edges[i].oids = slices.Delete(edges[i].oids, at, at+1)
+		}
+	}
+	edges[0].ReadWhere(where)
+	return edges
+}
+
+// advisoryKey spells a key that the lock manager has split in two.
+func advisoryKey(high, low, parts uint32) []string {
+	if parts == 1 {
+		return []string{fmt.Sprint(int64(high)<<32 | int64(low))}
+	}
+	return []string{fmt.Sprint(int32(high)), fmt.Sprint(int32(low))}
+}
+
+// ReadWhere takes in the Where of the error that ended the wait. Its first line names the relation of a row,
+// and any other line is a function, a trigger or a foreign key's check.
+func (e *WaitEdge) ReadWhere(where string) {
+	first, rest, _ := strings.Cut(where, "\n")
+	if e.kind != rowWait || !tuplePattern.MatchString(first) {
+		e.outermost = where == ""
+		return
+	}
+	e.outermost = rest == ""
+	if quoted := quotedPattern.FindStringSubmatch(first); quoted != nil {
+		e.name = quoted[1]
+	}
+}
+
+// EdgeOf reads a wait in pg_locks.
+func EdgeOf(w *monitor.Wait) WaitEdge {
+	e := WaitEdge{PID: w.PID, mode: w.Mode}
+	if w.Table != 0 {
+		e.oids = []uint32{w.Table}
+	}
+	switch w.Type {
+	case monitor.OnRelation:
+		e.kind = tableWait
+		e.numbers = e.oids
+	case monitor.OnTuple:
+		e.kind = tupleWait
+		e.numbers = e.oids
+	case monitor.OnTransaction:
+		e.kind = rowWait
+	case monitor.OnAdvisoryKey:
+		e.kind = advisoryWait
+		e.key = advisoryKey(w.Class, w.Object, w.Sub)
+	}
+	return e
+}
+
+// ReadPoll takes the table of a wait for a row from an earlier poll, if that shows the same wait. The Detail names only a transaction.
+func (e *WaitEdge) ReadPoll(poll *monitor.Poll) {
+	if w := poll.Waits[e.PID]; w != nil && e.kind == rowWait && w.Table != 0 && slices.Contains(e.numbers, w.Transaction) {
+		e.oids = []uint32{w.Table}
+	}
+}
+
+// Resolve finds the relation that the server has named. Find gives what the catalog has under a key; the snapshots may be nil.
+func (e *WaitEdge) Resolve(find func(catalog.EntryKey) catalog.Definition, waiter, holder *Snapshot) {
+	var known []catalog.Summary
+	for _, d := range []*Snapshot{waiter, holder} {
+		known = append(known, d.tables()...)
+	}
+	for _, table := range known {
+		if slices.Contains(e.oids, table.OID) || len(e.oids) == 0 && table.Name == e.name {
+			e.relation = &table
+			return
+		}
+	}
+	for _, oid := range e.oids {
+		if found := find(catalog.EntryKey{Kind: catalog.Defined, OID: oid}).Relation; found != nil {
+			e.relation = &found.Summary
+			return
+		}
+	}
+	if e.name != "" {
+		e.relation = resolveName(find, e.name, known)
+	}
+}
+
+// resolveName looks beside the tables that the parties are known to use, and then anywhere. It may be the name of an index.
+func resolveName(find func(catalog.EntryKey) catalog.Definition, name string, known []catalog.Summary) *catalog.Summary {
+	asked := map[string]bool{}
+	for _, table := range known {
+		if asked[table.Schema] {
+			continue
+		}
+		asked[table.Schema] = true
+		if found := find(catalog.EntryKey{Kind: catalog.Named, Schema: table.Schema, Name: name}).Named; found != nil {
+			return found
+		}
+	}
+	if found := find(catalog.EntryKey{Kind: catalog.Namesakes, Name: name}).Namesakes; len(found) == 1 {
+		return &found[0]
+	}
+	return nil
+}
+
+// keyOf spells an advisory lock's key, or returns nil if the server computes it.
+func keyOf(l SnapshotLock) []string {
+	if l.Origin != lock.Advisory || len(l.Key) == 0 || !strings.HasPrefix(l.Key[0].Name, "key") {
+		return nil
+	}
+	return keys.Format(l.Row)
+}
+
+// confirms reports whether the server says that the wait is on the table, or the advisory key, of a lock.
+func (e WaitEdge) confirms(l SnapshotLock) bool {
+	if e.relation != nil {
+		return l.Root == e.relation.Root
+	}
+	return e.key != nil && slices.Equal(e.key, keyOf(l))
+}
+
+// contradicts reports whether the server says that the wait is on something else.
+func (e WaitEdge) contradicts(l SnapshotLock) bool {
+	return (e.relation != nil || e.key != nil && len(keyOf(l)) > 0) && !e.confirms(l)
+}
+
+// inferred returns a lock on the table that the server has named, for a statement that is not known to take one. It has no claim if none was named.
+func (e WaitEdge) inferred(statement int) SnapshotLock {
+	l := SnapshotLock{Statement: statement}
+	switch {
+	case e.relation != nil:
+		l.SnapshotClaim = &SnapshotClaim{
+			LockKind: event.LockKind{Schema: e.relation.Schema, Name: e.relation.Name, Inferred: true},
+			Place:    Place{ID: e.relation.OID, Root: e.relation.Root},
+		}
+		l.Whole = e.kind == tableWait
+	case e.kind == advisoryWait:
+		l.SnapshotClaim = &SnapshotClaim{LockKind: event.LockKind{Name: lock.AdvisoryName, Origin: lock.Advisory, Inferred: true}}
+	}
+	return l
+}

@@ -1,0 +1,229 @@
+package explain
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"pglockorder/internal/event"
+	"pglockorder/internal/event/fix"
+	"pglockorder/policy/lock"
+)
+
+// A member is a party with the places of its two locks.
+type member struct {
+	event.Party
+	held, wanted position
+}
+
+// A Witness is what is known of one process of a cycle: its snapshot, or else what the server says of it.
+type Witness struct {
+	Snapshot *Snapshot
+	Client   event.Client
+	Query    event.ShownStatement
+}
+
+// A Bulk is a statement of a cycle that locks its rows in no set order.
+type Bulk struct {
+	event.Client
+	Lock event.ShownLock
+}
+
+// noStatement stands for the statement of a party that has no snapshot, or none that can have waited.
+const noStatement = -1
+
+// Explain finds the two locks of each party. The edges must have been resolved.
+func (c *ObservedCycle) Explain(order TableOrder, at time.Time) (*event.Deadlock, []Bulk) {
+	edges, witnesses := c.Edges, c.Witnesses
+	n := len(edges)
+	snapshot := func(i int) *Snapshot { return witnesses[i%n].Snapshot }
+	// A party's own wait shows which of its transactions is the one in the cycle.
+	waiting := make([]int, n)
+	transaction := slices.Repeat([]int{anyTransaction}, n)
+	for i, e := range edges {
+		waiting[i] = noStatement
+		if snapshot(i) == nil {
+			continue
+		}
+		if snapshot(0) != nil {
+			snapshot(i).cycle = snapshot(0).cycleSpan()
+		}
+		if likely := snapshot(i).waiting(); len(likely) > 0 {
+			waiting[i] = likely[0]
+		}
+		if m := e.matches(snapshot(i), snapshot(i+1), anyTransaction)[0]; m.quality == sameThing {
+			waiting[i] = m.waitingFrom
+		}
+		if waiting[i] >= 0 && snapshot(i).Statements[waiting[i]].Transaction != session {
+			transaction[i] = snapshot(i).Statements[waiting[i]].Transaction
+		}
+	}
+
+	candidates := make([][]match, n)
+	for i, e := range edges {
+		candidates[i] = e.matches(snapshot(i), snapshot(i+1), transaction[(i+1)%n])
+	}
+	members := make([]member, n)
+	var bulks []Bulk
+	for i, m := range agree(edges, snapshot, candidates) {
+		e, next := edges[i], (i+1)%n
+		waiter := snapshot(i)
+		holder := snapshot(next)
+		want, guess := e.wanted(waiter, m, waiting[i])
+		members[i].want(witnesses[i], want, guess)
+		if want.SnapshotClaim != nil && want.Bulk && (e.kind == rowWait || e.kind == tupleWait) {
+			bulks = append(bulks, Bulk{waiter.Client, waiter.show(SnapshotLock{SnapshotClaim: want.SnapshotClaim, Statement: want.Statement})})
+		}
+		members[next].hold(e.holding(waiter, holder, m, want, transaction[next]), holder)
+	}
+	return conclude(c.Source, members, order, at), bulks
+}
+
+// wanted returns the lock that a waiter asks for, and whether that is only a guess.
+func (e WaitEdge) wanted(waiter *Snapshot, m match, waiting int) (want SnapshotLock, guess bool) {
+	switch {
+	case m.quality == unexplained && waiting == noStatement:
+		return e.inferred(noStatement), false
+	case m.quality == unexplained:
+		return e.asks(waiter, waiting)
+	}
+	want = waiter.Locks[m.want]
+	want.Statement = m.waitingFrom
+	hidden := e.mayBeHidden(waiter, m.waitingFrom)
+	if m.quality == sameThing {
+		return want, (hidden || isUnsure(want)) && !e.confirms(want)
+	}
+	// The match says nothing of the row, so the statement itself must.
+	asked, guess := e.asks(waiter, m.waitingFrom)
+	if asked.SnapshotClaim == nil || asked.Inferred {
+		return asked, false
+	}
+	isOtherRow := func(l SnapshotLock) bool {
+		return l.Statement == want.Statement && l.Part == want.Part && l.KeyID == want.KeyID && l.Digest != want.Digest
+	}
+	if slices.ContainsFunc(waiter.Locks, isOtherRow) {
+		want.Row = nil
+	}
+	return want, guess
+}
+
+func isUnsure(l SnapshotLock) bool { return l.Via != nil && l.Via.May }
+
+// A holding is the locks that may be the one in an edge's way, the likeliest first.
+type holding struct {
+	suspects []SnapshotLock
+	certain  bool
+}
+
+// holding finds what a waiter, which wants a lock, waits for in one transaction of a holder. Either snapshot may be nil.
+func (e WaitEdge) holding(waiter, holder *Snapshot, m match, want SnapshotLock, transaction int) (h holding) {
+	if holder != nil {
+		h.suspects = e.suspects(holder, transaction, want.SnapshotClaim == nil || want.Inferred)
+	}
+	if m.quality != unexplained {
+		held := holder.Locks[m.hold]
+		h.suspects = slices.DeleteFunc(h.suspects, func(l SnapshotLock) bool {
+			return l.Statement == held.Statement || l.SnapshotClaim != nil && l.Root != held.Root
+		})
+		h.suspects = slices.Insert(h.suspects, 0, held)
+	}
+	if len(h.suspects) == 0 {
+		return holding{suspects: []SnapshotLock{e.inferred(noStatement)}}
+	}
+	held := h.suspects[0]
+	if held.SnapshotClaim == nil || held.Inferred {
+		return h
+	}
+	byRow := m.quality == sameThing && (e.confirms(held) || !e.mayBeHidden(waiter, m.waitingFrom))
+	byServer := (e.kind == tableWait || e.kind == advisoryWait) && e.confirms(held)
+	// A statement that hides locks may have taken it first, or in place of one that matched no row.
+	takenUnseen := holder.hidesBefore(held.Statement) || held.Doubtful && slices.ContainsFunc(h.suspects[1:], func(l SnapshotLock) bool { return l.SnapshotClaim == nil || l.Inferred })
+	h.certain = (byRow || byServer) && !takenUnseen && !isUnsure(held) && !holder.mayHaveTakenEarlier(held)
+	return h
+}
+
+func (m *member) want(w Witness, l SnapshotLock, guess bool) {
+	m.Wants = w.Snapshot.show(l)
+	m.WantsGuess = guess
+	if l.SnapshotClaim != nil {
+		m.wanted = position{l.Place, l.Row}
+	}
+	if w.Snapshot != nil {
+		m.Client = w.Snapshot.Client
+		return
+	}
+	m.Client = w.Client
+	m.Bypassed = true
+	m.Wants.ShownStatement = w.Query
+}
+
+func (m *member) hold(h holding, d *Snapshot) {
+	held := h.suspects[0]
+	m.Holds = d.show(held)
+	if held.SnapshotClaim != nil {
+		m.held = position{held.Place, held.Row}
+	}
+	m.Certain = h.certain
+	if !h.certain {
+		for _, l := range h.suspects[1:] {
+			m.Suspects = append(m.Suspects, d.show(l))
+		}
+	}
+}
+
+// falls reports whether the member asked for something that the configured or the key order puts before what it held.
+func (m *member) falls() bool {
+	held, wanted := m.held, m.wanted
+	if held.ID != wanted.ID {
+		return wanted.Rank > 0 && wanted.Rank < held.Rank
+	}
+	return held.KeyID == wanted.KeyID && wanted.row != nil && wanted.row.Before(held.row)
+}
+
+// conclude marks who is out of order, and picks the fix for the party whose change is likeliest to end the cycle.
+func conclude(source event.Detector, members []member, order TableOrder, at time.Time) *event.Deadlock {
+	blame, worst := &members[0], []bool(nil)
+	for i := range members {
+		m := &members[i]
+		m.OutOfOrder = m.falls()
+		m.Certain = m.Certain && !m.WantsGuess
+		m.Suspects = slices.DeleteFunc(m.Suspects, func(l event.ShownLock) bool {
+			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that
+		})
+		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
+		faults := []bool{migrates, m.OutOfOrder, m.goesBack(order)}
+		if slices.CompareFunc(faults, worst, compareBool) > 0 {
+			blame = m
+			worst = faults
+		}
+	}
+	blame.Change = true
+	d := &event.Deadlock{ID: event.NewID(), At: at, Source: source, Victim: members[0].PID, Remedy: blame.fix(order)}
+	for _, m := range members {
+		d.Cycle = append(d.Cycle, m.Party)
+	}
+	return d
+}
+
+// goesBack reports whether the member asked for a table that the audit's order puts before the one that it held.
+func (m *member) goesBack(order TableOrder) bool {
+	held, wanted := m.held, m.wanted
+	return held.ID != wanted.ID && m.Wants.Table != "" && m.Holds.Table != "" &&
+		order.ComesFirst(m.Wants.Claim, m.Holds.Claim, slices.Contains(held.Owners, wanted.ID), slices.Contains(wanted.Owners, held.ID))
+}
+
+func (m *member) fix(order TableOrder) event.Remedy {
+	wants, held := m.Wants.Claim, m.Holds.Claim
+	if m.wanted.Rank == 0 {
+		wants = order.Sorted(wants)
+	}
+	if m.Holds.Number == m.Wants.Number && m.held.ID != m.wanted.ID && wants.Origin == lock.Select && !wants.Inferred && wants.Via == nil && held.Name != "" {
+		return fix.ForOneStatement(wants, held)
+	}
+	sameRow := m.held.row != nil && m.held.KeyID == m.wanted.KeyID && slices.Equal(m.held.row, m.wanted.row)
+	remedy := fix.ForCrossing(wants, held, sameRow)
+	if via := cmp.Or(wants.Via, held.Via); via.InBody() {
+		remedy.Fix += " One of the two locks is taken in " + via.String() + "."
+	}
+	return remedy
+}

@@ -1,0 +1,44 @@
+package explain
+
+import (
+	"slices"
+
+	"pglockorder/internal/event"
+)
+
+// running returns the statement that a party is in, or noStatement. The snapshot may be nil.
+func (d *Snapshot) running() int {
+	if d == nil {
+		return noStatement
+	}
+	return slices.IndexFunc(d.Statements, func(s SnapshotStatement) bool { return s.Done == 0 && s.Ended == 0 })
+}
+
+// Wants names the lock that a waiter asks for. Its snapshot may be nil.
+func (e WaitEdge) Wants(waiter *Snapshot) event.ShownLock {
+	want, guess := e.wanted(waiter, match{}, waiter.running())
+	if guess {
+		want = e.inferred(want.Statement)
+	}
+	return waiter.show(want)
+}
+
+// Holds names the lock of a holder that a waiter most likely waits for, and says whether that is certain.
+// It returns nil if nothing is known. Either snapshot may be nil.
+func (e WaitEdge) Holds(waiter, holder *Snapshot) (held *event.ShownLock, certain bool) {
+	running := anyTransaction
+	if holder != nil {
+		for _, s := range holder.Statements {
+			if s.Ended == 0 && s.Transaction != session {
+				running = s.Transaction
+			}
+		}
+	}
+	m := e.matches(waiter, holder, running)[0]
+	want, _ := e.wanted(waiter, m, waiter.running())
+	h := e.holding(waiter, holder, m, want, running)
+	if h.suspects[0].Statement == noStatement {
+		return nil, false
+	}
+	return new(holder.show(h.suspects[0])), h.certain
+}
