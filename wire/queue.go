@@ -2,7 +2,8 @@ package wire
 
 import "slices"
 
-// Statement is the kind of the requests that stand for the statements of a Query, ahead of the Query's own.
+// Statement is a request kind that is not a client message type. A simple Query is queued as one Statement for each SQL
+// statement in it, followed by an entry of kind Query, which ReadyForQuery answers.
 const Statement = 's'
 
 // An Outstanding is a message that awaits its reply, with what its sender wants to remember of it.
@@ -61,7 +62,7 @@ func (q *Queue[T]) Push(kind byte, hidden bool) *Outstanding[T] {
 		q.items = slices.Delete(q.items, 0, q.head)
 		q.head = 0
 	}
-	// Whatever removes a request also zeroes its place, so the new one need not be written whole.
+	// Slots are zeroed when their requests are removed, so only Kind and Hidden need to be set.
 	q.items = slices.Grow(q.items, 1)[:len(q.items)+1]
 	pushed := &q.items[len(q.items)-1]
 	pushed.Kind = kind
@@ -72,7 +73,8 @@ func (q *Queue[T]) Push(kind byte, hidden bool) *Outstanding[T] {
 // EndCopy records a CopyDone or a CopyFail.
 func (q *Queue[T]) EndCopy() {
 	if !q.copying && q.Len() > 0 {
-		// It is ahead of the CopyInResponse, and marks where Syncs count again.
+		// The client has ended the COPY before the CopyInResponse arrived. Leave a marker, so that StartCopy knows from
+		// where on the server answers Syncs again.
 		q.items = append(q.items, Outstanding[T]{Kind: CopyDone})
 	}
 	q.copying = false
@@ -109,7 +111,8 @@ func (q *Queue[T]) Pop() {
 	}
 }
 
-// Completed returns the head if this reply, other than an error or ReadyForQuery, is its last.
+// Completed returns the head if a message of type reply is the last reply to it, and otherwise nil. ErrorResponse and
+// ReadyForQuery go to Fail and Ready instead.
 func (q *Queue[T]) Completed(reply byte) *Outstanding[T] {
 	head := q.Head()
 	if head == nil {
@@ -164,8 +167,8 @@ func (q *Queue[T]) Fail(drop func(*Outstanding[T])) {
 	}
 }
 
-// Ready records a ReadyForQuery and returns the request that it completes, for the caller to Pop.
-// It returns nil for the answer to a Sync that a failed COPY was expected to swallow.
+// Ready records a ReadyForQuery and returns the request that it completes, for the caller to Pop. It returns nil if there is
+// none: a Sync sent during COPY is not queued, but the server does answer it if the COPY has already failed.
 func (q *Queue[T]) Ready(drop func(*Outstanding[T])) *Outstanding[T] {
 	answered := q.answered
 	q.answered = false

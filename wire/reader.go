@@ -13,11 +13,12 @@ const HeaderSize = 5
 // Endless, as a size, makes a Reader pass everything that follows.
 const Endless = math.MaxInt
 
-// A Reader frames one direction of a connection. Feed lends it bytes, and Keep copies those not yet used.
+// A Reader splits one direction of a connection into messages. It uses the caller's buffer from Feed until Keep, which
+// copies the bytes that have not been consumed.
 type Reader struct {
 	data    []byte
 	owned   bool
-	used    int // bytes in front of data, in the same memory
+	used    int // consumed bytes that precede data in the same allocation
 	passing int // bytes still to come of a message that is being streamed
 }
 
@@ -33,7 +34,7 @@ func (r *Reader) Feed(data []byte) {
 	r.data = append(r.data, data...)
 }
 
-// Keep ends the loan of the bytes that were fed.
+// Keep copies any unconsumed bytes, so that the caller can reuse the buffer that it gave to Feed.
 func (r *Reader) Keep() {
 	if len(r.data) == 0 {
 		r.data = nil
@@ -44,7 +45,7 @@ func (r *Reader) Keep() {
 	r.shrink()
 }
 
-// shrink lets go of the memory of a large message that has been used, which the bytes behind it would keep alive.
+// shrink copies the remaining bytes to a new buffer after a large message, so that they do not keep its memory alive.
 func (r *Reader) shrink() {
 	const worthCopying = 256 << 10
 	if r.used >= max(worthCopying, 4*len(r.data)) {
@@ -68,7 +69,7 @@ func (r *Reader) Next(out *[]byte) (kind byte, size int, ok bool) {
 	return header(r.data)
 }
 
-// After reads the header of a later message, which starts so many bytes on.
+// After reads the header of a later message, which starts skipped bytes into the buffered data. It consumes nothing.
 func (r *Reader) After(skipped int) (kind byte, size int, ok bool) {
 	return header(r.data[min(skipped, len(r.data)):])
 }

@@ -24,7 +24,8 @@ const (
 	Routine       Field = 'R'
 )
 
-// An ErrorFields is an error or a notice. Unlike pgproto3's, it keeps unknown fields and the order of all.
+// ErrorFields is an ErrorResponse or a NoticeResponse. Unlike pgproto3's types, it keeps all fields, known or not, in their
+// order.
 type ErrorFields struct {
 	fields []reportField
 }
@@ -85,7 +86,7 @@ func (r *ErrorFields) Fatal() bool {
 	return severity == "FATAL" || severity == "PANIC"
 }
 
-// Append appends the report as a message of the given type.
+// Append appends the fields as a message of the given type.
 func (r *ErrorFields) Append(out []byte, kind byte) []byte {
 	var body []byte
 	for _, f := range r.fields {

@@ -62,7 +62,7 @@ func packet(code uint32, body []byte) []byte {
 }
 
 // Accept reads a client's start-up. With a certificate it offers TLS, by SSLRequest or directly.
-// The Startup is never nil, so that a Refusal can be sent over its TLS.
+// The Startup is never nil, so that a StartupError can be sent over its TLS connection.
 func Accept(ctx context.Context, socket PushbackConn, certificate *tls.Certificate) (*Startup, error) {
 	s := &Startup{}
 	asked := map[uint32]bool{}
@@ -71,7 +71,7 @@ func Accept(ctx context.Context, socket PushbackConn, certificate *tls.Certifica
 		if s.TLS != nil {
 			conn = s.TLS
 		}
-		// One byte more than a request for encryption shows whether anything was sent behind it.
+		// An SSLRequest or GSSENCRequest has 8 bytes. Reading 9 shows whether the client sent unencrypted data after it.
 		head := make([]byte, 9)
 		n, err := io.ReadAtLeast(conn, head, 8)
 		if err != nil {
@@ -127,7 +127,8 @@ func (s *Startup) startDirectTLS(ctx context.Context, socket net.Conn, certifica
 	return nil
 }
 
-// readPacket leaves the version to the server, which negotiates or refuses it.
+// readPacket reads the rest of a start-up packet. It does not check the protocol version: the server negotiates or refuses
+// that.
 func (s *Startup) readPacket(conn io.Reader, head []byte, length int) error {
 	s.Packet = append(head, make([]byte, length-len(head))...)
 	if _, err := io.ReadFull(conn, s.Packet[len(head):]); err != nil {

@@ -6,7 +6,7 @@ import (
 	"unicode/utf8"
 )
 
-// An Encoding is how a connection spells text, as the server has reported.
+// An Encoding holds a connection's character encodings, as the server has reported them.
 type Encoding struct {
 	Client      string // client_encoding
 	ServerASCII bool   // server_encoding is SQL_ASCII
@@ -18,7 +18,7 @@ func (e Encoding) IsUTF8() bool { return e.Client == "UTF8" || e.Client == "" }
 // CountsBytes reports whether positions in the client's SQL are best counted in bytes, not characters.
 func (e Encoding) CountsBytes() bool { return !e.IsUTF8() || e.ServerASCII }
 
-// In these, a byte in the middle of a character can look like a quote or a backslash.
+// In these encodings, a byte in the middle of a character can look like a quote or a backslash.
 var unsafeEncodings = []string{"SJIS", "SHIFT_JIS_2004", "BIG5", "GBK", "GB18030", "UHC", "JOHAB"}
 
 // CanRead reports whether SQL can be split into tokens without decoding it.

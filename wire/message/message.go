@@ -35,7 +35,7 @@ const ownRoutine = "pglockorder"
 // CodeOf returns the SQLSTATE of an error.
 func CodeOf(failure *wire.ErrorFields) Code { return Code(failure.Get(wire.Code)) }
 
-// IsLockTimeout tells a timeout from the same SQLSTATE for NOWAIT.
+// IsLockTimeout reports whether an error comes from lock_timeout. NOWAIT gives the same SQLSTATE, but from another routine.
 func IsLockTimeout(failure *wire.ErrorFields) bool {
 	return CodeOf(failure) == LockNotAvailable && failure.Get(wire.Routine) == "ProcessInterrupts"
 }
@@ -61,7 +61,7 @@ func Notice(code Code, text string) *pgproto3.NoticeResponse {
 	return (*pgproto3.NoticeResponse)(compose("NOTICE", code, text))
 }
 
-// AsWarning returns a warning that says what an error does.
+// AsWarning returns a WARNING notice with the same text and fields as an error.
 func AsWarning(e *pgproto3.ErrorResponse) *pgproto3.NoticeResponse {
 	warning := pgproto3.NoticeResponse(*e)
 	warning.Severity = "WARNING"
@@ -75,7 +75,7 @@ func Cancellation() *wire.ErrorFields {
 	return AsFields(Error(QueryCancelled, "canceling statement due to user request"))
 }
 
-// AsFields gives an error the form in which the server's are kept, so that it can take the place of one.
+// AsFields converts an error to the type used for the server's errors, so that it can replace one of them.
 func AsFields(e *pgproto3.ErrorResponse) *wire.ErrorFields {
 	return wire.ParseErrorFields(Append(nil, e)[wire.HeaderSize:])
 }

@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	// evictionTime is how long autovacuum gets to leave, once a wait has reached deadlock_timeout.
+	// evictionTime is how long an autovacuum worker gets to exit after the server cancels it, which happens once a wait for
+	// its lock reaches deadlock_timeout.
 	evictionTime = 500 * time.Millisecond
 	// largeTable is the size in bytes from which building an index blocks writes for long enough to mention.
 	largeTable = 2 << 20
@@ -57,7 +58,8 @@ func (m *Migration) newAttempt(st *lexer.Statement) *attempt {
 	return at
 }
 
-// failedAttempt returns nil if nothing has failed, or something that is not DDL.
+// failedAttempt returns the attempt that failed. It returns nil if there was no error, or if the failed statement was not
+// DDL.
 func (m *Migration) failedAttempt() *attempt {
 	if m.Dialogue.Mark == 0 {
 		return nil

@@ -15,8 +15,8 @@ type Execution struct {
 	Portal       string
 	SQL          []byte
 	DDL          lexer.DDL
-	Last         bool // nothing that runs comes between it and a Sync
-	SyncFollows  bool // directly
+	Last         bool // no other statement is executed between it and the next Sync
+	SyncFollows  bool // the very next message is a Sync
 	OtherPortals bool // the client has named portals, which a Sync would destroy
 }
 
@@ -26,7 +26,8 @@ func Execute(setup MigrationSetup, x Execution) *Migration {
 	x.SQL = bytes.Clone(x.SQL)
 	return start(setup, func(m *Migration) {
 		d := m.Dialogue
-		// The copy may run only if the portal would have: the end of a transaction or a rollback can drop that unseen.
+		// Run the copy only if the client's portal still exists, which Describe checks. The end of a transaction or a
+		// rollback can drop a portal without the proxy noticing.
 		d.Send(&pgproto3.Describe{ObjectType: dialogue.Portal, Name: x.Portal})
 		d.Send(&pgproto3.Close{ObjectType: dialogue.Portal, Name: x.Portal})
 		d.Flush()
@@ -65,7 +66,8 @@ func (m *Migration) executeAlone(x *Execution) {
 	}
 }
 
-// rejoinPipeline undoes the proxy's Syncs, as far as the rest of the client's pipeline can tell.
+// rejoinPipeline restores the state that the rest of the client's pipeline expects, which the proxy's own Syncs have reset:
+// skipping to the next Sync after an error, and otherwise inside an implicit transaction.
 func (m *Migration) rejoinPipeline() {
 	d := m.Dialogue
 	if d.Failed() {
@@ -109,7 +111,7 @@ func (m *Migration) executeInTransaction(x *Execution) {
 		}
 		d.Flush()
 		if saves && d.Failed() {
-			d.Sync() // the error comes before the attempt's locks are released
+			d.Sync() // the server sends the error before it releases the attempt's locks, so wait for that
 		}
 		if !m.retry() {
 			return

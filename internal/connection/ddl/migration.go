@@ -1,8 +1,8 @@
 // Package ddl runs a client's DDL under the configured timeouts, and tries it again where that is safe.
 //
 // DDL that waits for a lock makes every later query on that table wait behind it. So the proxy sets a lock_timeout
-// before the statement and puts the client's value back after it, in a hidden dialogue. DDL is rare: round trips
-// are spent freely on keeping the connection just as it would have been.
+// before the statement and puts the client's value back after it, in a hidden dialogue. DDL is rare, so extra round trips
+// are an acceptable price for leaving the connection in the state that it would have had without the proxy.
 package ddl
 
 import (
@@ -39,15 +39,16 @@ type ClientConn interface {
 	// Cancelled reports whether the client has sent a cancel request, and Left whether it will send no more.
 	Cancelled() bool
 	Left() bool
-	// Wake may be called from any goroutine, to have the dialogue's condition looked at.
+	// Wake makes the connection test the condition that the dialogue is waiting for. It may be called from any goroutine.
 	Wake()
-	// Unlocked runs work that blocks, or that looks at other connections.
+	// Unlocked runs work with the connection's mutex released. It is for work that blocks or that inspects other
+	// connections.
 	Unlocked(work func())
 }
 
 // A Submission says how a statement is sent.
 type Submission struct {
-	InQuery  bool // else by Execute
+	InQuery  bool // as part of a simple Query, rather than by an Execute
 	Mark     dialogue.StatementTag
 	Withhold bool // its CommandComplete is kept back
 }
@@ -61,20 +62,21 @@ type MigrationSetup struct {
 	Behaviour config.Behaviour
 }
 
-// A Migration is the dialogue around one message of the client's that holds DDL.
+// A Migration runs one client message that contains DDL, with the hidden statements that set timeouts and retry it.
 type Migration struct {
 	MigrationSetup
 	Dialogue *dialogue.Dialogue
-	// LockWait is the lock_timeout of the latest attempt, and Unbounded is set if any may lift its own.
+	// LockWait is the lock_timeout of the latest attempt. Unbounded is set if any attempted statement may change
+	// lock_timeout itself.
 	LockWait  time.Duration
 	Unbounded bool
 
 	deadlockTimeout    time.Duration
 	transactionTimeout time.Duration
 	checksClient       bool
-	attempts           []*attempt // by their marks, from 1
+	attempts           []*attempt // attempts[i] has mark i+1
 	retries            retries
-	advised            []uint32 // tables that a notice has been about
+	advised            []uint32 // OIDs of the tables already considered for the CREATE INDEX CONCURRENTLY notice
 }
 
 // Governs reports whether a connection's DDL needs migrations at all.
@@ -82,13 +84,14 @@ func Governs(b config.Behaviour) bool {
 	return b.Mode != config.Shadow || b.DDL.LockTimeout > 0 || b.DDL.StatementTimeout > 0
 }
 
-// IsLeftAlone reports whether a migration would do nothing for a statement. The lock monitor still ends it if traffic queues behind it.
+// IsLeftAlone reports whether a statement can be relayed directly, because a migration would neither set a timeout for it
+// nor retry it. The lock monitor still cancels it if other queries queue behind it.
 func IsLeftAlone(ddl lexer.DDL, limits config.DDLLimits) bool {
 	return ddl.Everyday && limits.IsDefault && limits.StatementTimeout == 0 && limits.RetryFor == 0
 }
 
-// IsDoomed reports whether the server will refuse a statement before it locks anything. A migration could change that,
-// so the statement must be relayed as it is.
+// IsDoomed reports whether the server will refuse a statement before it locks anything: in a failed transaction, or LOCK
+// outside a transaction block. A migration could change that outcome, so the statement must be relayed as it is.
 func IsDoomed(ddl lexer.DDL, in track.Position) bool {
 	if in.Exists() {
 		return in.Failed
@@ -107,16 +110,20 @@ func start(setup MigrationSetup, script func(*Migration)) *Migration {
 	return m
 }
 
-// ServerChecksClient reports whether the server ends a statement whose client has left. It then has to see it leave.
+// ServerChecksClient reports whether client_connection_check_interval is set, so that the server aborts a statement whose
+// client has disconnected. The proxy must then pass a disconnect on at once.
 func (m *Migration) ServerChecksClient() bool { return m.checksClient }
 
-// maySave reports whether the open transaction can pause at a savepoint without holding anyone up.
+// maySave reports whether DDL in the open transaction may be retried from a savepoint: retries are on, and the transaction
+// holds no lock that would block others during the pauses.
 func (m *Migration) maySave() bool {
 	return m.Behaviour.DDL.RetryFor > 0 && !m.Tracker.Sending().Failed && m.Tracker.HoldsUpNobody()
 }
 
-// rollBack undoes an attempt. Its error has stopped the timer of transaction_timeout, which a SET starts again,
-// unless it is running. So the first SET gives it the time that is left, and the second only puts the value back.
+// rollBack returns the statements that undo a failed attempt.
+//
+// The attempt's error has stopped the server's transaction_timeout timer. A SET of that setting starts the timer only if it
+// is not running. So the first SET restarts it with the time that is left, and the second only restores the setting's value.
 func (m *Migration) rollBack() []dialogue.OwnStatement {
 	statements := []dialogue.OwnStatement{dialogue.RollbackTo}
 	if m.transactionTimeout > 0 {
@@ -127,7 +134,8 @@ func (m *Migration) rollBack() []dialogue.OwnStatement {
 	return statements
 }
 
-// failPastSavepoint extends a failure to what came before the hidden savepoint, whose locks an error would have freed.
+// failPastSavepoint removes the hidden savepoint and makes the server fail again outside it. That releases the locks taken
+// before the savepoint, as the client's error would have done without the proxy.
 func (m *Migration) failPastSavepoint() {
 	m.Dialogue.Inject(dialogue.RollbackTo, dialogue.Release)
 	m.Dialogue.FailAgain()

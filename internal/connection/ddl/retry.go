@@ -16,21 +16,21 @@ import (
 )
 
 const (
-	// The pause between attempts starts at the timeout, within these bounds, and grows to the longer.
+	// The pause between attempts starts at the attempt's lock_timeout, clamped to these bounds, and grows to longestPause.
 	shortestPause = 50 * time.Millisecond
 	longestPause  = 2 * time.Second
-	// heartbeat is how often a pause shows the server that the session is not idle, which it may have a timeout for.
+	// heartbeat is how often a Sync is sent during a pause, so that the server's idle timeouts do not end the session.
 	heartbeat = 100 * time.Millisecond
 )
 
 // retries follows the attempts at one statement.
 type retries struct {
-	start     int // of the statement, in a script
+	start     int // the statement's byte offset, in a script
 	count     int
 	deadline  time.Time
 	pauses    *backoff.ExponentialBackOff
-	evict     bool     // only autovacuum was in the way
-	outlasted []uint32 // the workers that an attempt has waited that long for
+	evict     bool     // only autovacuum was blocking, so the next attempt waits until the server cancels it
+	outlasted []uint32 // PIDs of the autovacuum workers that have already had such an attempt
 }
 
 func (r *retries) note(at *attempt, retryFor time.Duration) {
@@ -81,7 +81,7 @@ func (m *Migration) retry() bool {
 	return true
 }
 
-// reportTimeout logs an attempt, and words its blockers for the client.
+// reportTimeout logs an attempt that timed out, and returns a description of its blockers for the client.
 func (m *Migration) reportTimeout(at *attempt, blockers []event.Blocker) string {
 	timeout := event.NewLockTimeout(m.Tracker.Client, m.Tracker.View.Statement(&lock.LedgerStatement{Text: at.text}, 0), blockers)
 	timeout.Attempt = m.retries.count
@@ -89,8 +89,9 @@ func (m *Migration) reportTimeout(at *attempt, blockers []event.Blocker) string 
 	return m.Conn.Encoding().Encodable(explain.RenderBlockers(timeout))
 }
 
-// planEviction decides whether the next attempt waits long enough for the server to cancel autovacuum. That stalls traffic,
-// so each worker gets one such attempt: if it stays, it is against wraparound, which not every role can see.
+// planEviction decides whether the next attempt waits long enough for the server to cancel a blocking autovacuum. Such a
+// wait stalls other queries, so each worker gets only one. A worker that survives it is vacuuming to prevent wraparound,
+// which the server does not cancel, and which not every role can see in pg_stat_activity.
 func (r *retries) planEviction(blockers []event.Blocker) {
 	stays := func(b event.Blocker) bool { return !b.Yields || slices.Contains(r.outlasted, b.PID) }
 	r.evict = len(blockers) > 0 && !slices.ContainsFunc(blockers, stays)
@@ -101,7 +102,7 @@ func (r *retries) planEviction(blockers []event.Blocker) {
 	}
 }
 
-// pause reports false if the client has cancelled or left.
+// pause waits between two attempts. It reports false if the client has cancelled or disconnected.
 func (m *Migration) pause(length time.Duration) bool {
 	interrupted := func() bool { return m.Conn.Cancelled() || m.Conn.Left() }
 	end := time.Now().Add(length)

@@ -19,10 +19,11 @@ type script struct {
 	sql     []byte
 	outline lexer.Outline
 
-	// trailing is what must follow the latest statement. Text added at the Query's end could change a syntax error,
-	// so what follows the last is sent apart.
+	// trailing holds the proxy's statements that must follow the client's latest one. Those that follow the Query's last
+	// statement are sent separately, since text appended to the Query could change a syntax error.
 	trailing []dialogue.OwnStatement
-	// wrapped is an implicit transaction that the proxy has made a block, since only blocks can have savepoints.
+	// wrapped is the implicit transaction, if any, that the proxy has turned into a block with BEGIN, to be able to use a
+	// savepoint.
 	wrapped track.TransactionID
 }
 
@@ -84,7 +85,8 @@ func (sc *script) send(repeated *attempt) {
 			as.Mark = sc.surround(text, &st, repeated).mark
 			repeated = nil
 		}
-		// The server commits an implicit transaction before it sends the last tag, and so must the proxy.
+		// The server commits an implicit transaction before it sends the last CommandComplete. So hold that message back
+		// until the proxy's own COMMIT has succeeded.
 		as.Withhold = sc.wrapped != 0 && st.Start == sc.outline.Last
 		if refusal := sc.Conn.Submit(&st, as); refusal != "" {
 			text.Insert(st.Start, refusal.SQL())
@@ -111,7 +113,7 @@ func (sc *script) surround(text *dialogue.Rewrite, st *lexer.Statement, repeated
 		sc.wrapped = in.ID
 		d.Splice(text, st.Start, dialogue.Begin, dialogue.Savepoint)
 	default:
-		saved = false // the client's own BEGIN or COMMIT would meet the proxy's
+		saved = false // a later BEGIN or COMMIT of the client's would clash with the proxy's BEGIN
 	}
 	at := sc.newAttempt(st)
 	at.start = st.Start

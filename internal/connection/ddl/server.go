@@ -11,18 +11,19 @@ import (
 	"pglockorder/internal/waits/monitor"
 )
 
-// askFor bounds a question to the server. A migration does without an answer that fails.
+// askFor is the timeout for a query on the proxy's own connection. If the query fails, the migration goes on without the
+// answer.
 const askFor = time.Second
 
 // A ServerView answers questions about one client's backend. Its methods may block.
 type ServerView interface {
-	// Blockers describes those that the client was waiting for at a poll, which may be nil.
+	// Blockers describes the sessions that were blocking the client at a poll, which may be nil.
 	Blockers(*monitor.Poll) []event.Blocker
-	// UseDatabase lends the proxy's own connection to the client's database.
+	// UseDatabase calls a function with the proxy's own connection to the client's database.
 	UseDatabase(context.Context, func(context.Context, *pool.Conn) error) error
 }
 
-// askServer lends the proxy's own connection to a question.
+// askServer runs question on the proxy's own connection, with the session's mutex released. Errors are ignored.
 func (m *Migration) askServer(question func(context.Context, *pool.Conn) error) {
 	m.Conn.Unlocked(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), askFor)
@@ -39,7 +40,8 @@ func ask[T any](m *Migration, sql string, id uint32) (answer T) {
 	return answer
 }
 
-// askForRolesTimeout does not use the client's connection, where any SELECT would take the transaction's snapshot.
+// askForRolesTimeout finds out whether lock_timeout is set for the client's role. It uses the proxy's own connection,
+// because any SELECT on the client's would take the transaction's snapshot.
 func (m *Migration) askForRolesTimeout() {
 	client := m.Tracker.Client
 	answer := track.NotAsked
@@ -57,14 +59,16 @@ func (m *Migration) askForRolesTimeout() {
 	m.Tracker.LoginLockTimeout = answer
 }
 
-// holdsTables asks the server what the ledger cannot know of tables that the catalog lacks.
+// holdsTables asks pg_locks whether the client holds a lock that blocks writes to a non-temporary table. The ledger misses
+// locks on tables that are not in the proxy's catalog.
 func (m *Migration) holdsTables() bool {
 	return ask[bool](m, `SELECT to_json(count(*) > 0) FROM pg_locks l WHERE pid = $1 AND locktype = 'relation' AND granted
 		AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
 		AND (SELECT relpersistence <> 't' FROM pg_class WHERE oid = l.relation)`, m.Tracker.Client.PID)
 }
 
-// tableSize is in bytes; as of the last ANALYZE if a lock is in the way, which may be the migration's own.
+// tableSize returns a table's size in bytes. If there is an ACCESS EXCLUSIVE lock on the table, possibly the migration's
+// own, pg_relation_size would block, so it returns the size as of the last ANALYZE.
 func (m *Migration) tableSize(table uint32) int64 {
 	return ask[int64](m, `SELECT CASE WHEN EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'AccessExclusiveLock')
 		THEN relpages * current_setting('block_size')::bigint ELSE pg_relation_size(oid) END FROM pg_class c WHERE oid = $1`, table)

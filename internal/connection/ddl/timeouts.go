@@ -20,7 +20,8 @@ type tightening struct {
 	client, own time.Duration
 }
 
-// askTimeouts reads the client's values, which a function may have changed unseen. It calls send to get the answers.
+// askTimeouts reads the session's timeouts with SHOW, since a function may have changed them without the proxy noticing.
+// send must flush the queries and wait for their replies.
 func (m *Migration) askTimeouts(send func()) {
 	d := m.Dialogue
 	questions := []dialogue.OwnStatement{
@@ -74,7 +75,7 @@ func (m *Migration) tighten(ownLockTimeout time.Duration) (limits []tightening, 
 	return limits, lockWait
 }
 
-// A setter spells the statement that gives a timeout a value.
+// A setter is the format string of a statement that sets a timeout.
 type setter string
 
 const (
@@ -95,7 +96,8 @@ func (at *attempt) apply(how setter) (statements []dialogue.OwnStatement) {
 	return statements
 }
 
-// restore brings back the client's values inside a transaction. A DO block that sets one itself has the last word.
+// restore returns the statements that restore the client's timeouts inside a transaction. If a DO block has set a timeout
+// itself, that value is kept.
 func (at *attempt) restore(how setter) (statements []dialogue.OwnStatement) {
 	const ifUnchanged = " WHERE pg_catalog.current_setting('%s')::pg_catalog.interval = '%dms'"
 	for _, l := range at.limits {
@@ -109,7 +111,8 @@ func (at *attempt) restore(how setter) (statements []dialogue.OwnStatement) {
 	return statements
 }
 
-// restoreSession undoes setForSession, and keeps the attempt's outcome. A late cancel request can fail it, so it insists.
+// restoreSession undoes setForSession, and preserves the attempt's error, if any. A late cancel request can make the
+// restoring statements fail, so it tries several times.
 func (m *Migration) restoreSession(at *attempt) {
 	const tries = 5
 	d := m.Dialogue
@@ -130,7 +133,7 @@ func (m *Migration) restoreVariable(l tightening, mayHaveChanged bool) {
 	if mayHaveChanged && m.showAfter(l.variable) != l.own {
 		return
 	}
-	// RESET is tried first, so that a value from the server's config goes on following that.
+	// Try RESET before SET, so that a value that came from the server's configuration still changes when that is reloaded.
 	reset := dialogue.OwnStatement{SQL: "RESET " + l.variable.String()}
 	if m.Tracker.IsSet(l.variable) || m.showAfter(l.variable, reset) != l.client {
 		m.showAfter(l.variable, setForSession.set(l.variable, l.client))

@@ -33,14 +33,14 @@ type Channel interface {
 	Status() wire.TxStatus
 }
 
-// A StatementTag is a number that a script gives one of the client's statements, to know it again if it fails. 0 is none.
+// A StatementTag is a number that a script gives one of the client's statements, to identify it if it fails. 0 is none.
 type StatementTag int
 
 // A FirstError is the first error since the script last cleared it.
 type FirstError struct {
 	Failure   *wire.ErrorFields // nil if there has been none
 	Mark      StatementTag      // of the statement that failed
-	Delivered bool              // it was too large to keep back
+	Delivered bool              // the error was too large to buffer, so the client already has it
 }
 
 // A Dialogue is a script under way. The connection calls Due, Resume, Stop and the Note methods, and the script all others.
@@ -55,10 +55,10 @@ type Dialogue struct {
 
 	values      []string // the first column of each hidden result row
 	withheldTag []byte
-	strayReady  int // answers to Syncs among a failed COPY's data, which must follow its error
+	strayReady  int // ReadyForQuery replies to Syncs sent during a failed COPY; delivered after its error
 }
 
-// abandoned unwinds the script of a connection that has closed.
+// abandoned is the panic value that unwinds the script when its connection has closed.
 type abandoned struct{}
 
 // Start returns a dialogue whose script begins at the first Resume.
@@ -110,7 +110,7 @@ func (d *Dialogue) NoteStrayReady() bool {
 	return true
 }
 
-// Await waits until a condition holds. The connection looks at it whenever it is called.
+// Await suspends the script until condition holds. The connection tests it each time its driver calls it.
 func (d *Dialogue) Await(condition func() bool) {
 	d.until = condition
 	if !d.yield(struct{}{}) {
@@ -145,7 +145,7 @@ func (d *Dialogue) DeliverWithheld() {
 	}
 }
 
-// EndQuery completes the answer to the client's Query.
+// EndQuery completes the reply to the client's Query: it sends the error that was kept back, if any, and then ReadyForQuery.
 func (d *Dialogue) EndQuery() {
 	d.DeliverFailure()
 	for range 1 + d.strayReady {

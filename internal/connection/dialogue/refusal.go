@@ -9,19 +9,19 @@ import (
 	"pglockorder/wire/message"
 )
 
-// A ForcedError is a reason, in plain ASCII, for which the server is made to fail in a statement's place. The transaction
-// then really ends, as after any error, and the server's log shows the reason.
+// A ForcedError is the reason, in plain ASCII, why the proxy replaces a statement with one that is sure to fail. The server
+// then really aborts the transaction, as after any error, and its log shows the reason.
 type ForcedError string
 
 func (r ForcedError) text() string { return OwnName + ": " + string(r) }
 
-// SQL returns a statement of a Query that fails.
+// SQL returns a statement for a simple Query that fails, by casting the reason to an integer.
 func (r ForcedError) SQL() string { return "SELECT '" + r.text() + "'::pg_catalog.int4" }
 
 // Execute returns an Execute that fails, since it names no portal that exists.
 func (r ForcedError) Execute() *pgproto3.Execute { return &pgproto3.Execute{Portal: r.text()} }
 
-// Caused reports whether an error is the one that the refusal asked for.
+// Caused reports whether a server error is the one that r.SQL or r.Execute provokes.
 func (r ForcedError) Caused(failure *wire.ErrorFields) bool {
 	code := message.CodeOf(failure)
 	return (code == message.NoSuchPortal || code == message.InvalidText) && strings.Contains(failure.Get(wire.Message), r.text())

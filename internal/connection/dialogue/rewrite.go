@@ -13,19 +13,19 @@ import (
 // A Rewrite is a client's Query with statements of the proxy's put in front of some of its own.
 type Rewrite struct {
 	text   []byte // the new Query so far
-	rest   []byte // of the client's
+	rest   []byte // the part not yet copied of the client's Query
 	offset int    // of rest in the client's Query
 
-	// Positions in errors count characters, and so do these.
+	// An error's Position counts characters, so the fields below do too, unless countBytes is set.
 	countBytes bool
-	skipped    int // of the client's Query, before the part that is sent
+	skipped    int // length of the client's Query before the part that is sent
 	written    int
 	insertions []insertion
 }
 
 type insertion struct{ start, length int }
 
-// NewRewrite starts on the part of a Query from an offset on. It uses sql until the call of Query.
+// NewRewrite starts a rewrite of sql[from:]. sql must stay unchanged until Query is called.
 func NewRewrite(sql []byte, from int, encoding message.Encoding) *Rewrite {
 	r := &Rewrite{rest: sql[from:], offset: from, countBytes: encoding.CountsBytes()}
 	r.skipped = r.count(sql[:from])
@@ -39,7 +39,7 @@ func (r *Rewrite) count(text []byte) int {
 	return utf8.RuneCount(text)
 }
 
-// Insert puts a statement, in ASCII, before the one that starts at an offset. Offsets must not fall from call to call.
+// Insert puts a statement, in ASCII, before the one that starts at an offset. Offsets must not decrease between calls.
 func (r *Rewrite) Insert(at int, sql string) {
 	kept := r.rest[:at-r.offset]
 	r.text = append(r.text, kept...)

@@ -18,7 +18,7 @@ const (
 	Portal            = 'P'
 )
 
-// An OwnStatement is one of the proxy's own, with its command if it controls the transaction.
+// An OwnStatement is a statement that the proxy itself sends. Command is set if it is transaction control.
 type OwnStatement struct {
 	SQL     string
 	Command lexer.Command
@@ -52,8 +52,8 @@ func (d *Dialogue) Flush() {
 	d.AwaitReplies()
 }
 
-// Query runs statements as one Query, and waits for its replies. That destroys the client's unnamed statement,
-// so it is for a connection that has none yet. The comment tells whoever reads the server's log where it comes from.
+// Query runs statements as one simple Query, and waits for its replies. A Query destroys the unnamed prepared statement, so
+// use it only before the client has made one. A leading SQL comment identifies the proxy in the server's log.
 func (d *Dialogue) Query(statements ...OwnStatement) {
 	texts := make([]string, len(statements))
 	for i, s := range statements {
@@ -70,9 +70,10 @@ func (d *Dialogue) Inject(statements ...OwnStatement) {
 	}
 }
 
-// InOwnPortal binds SQL under OwnName, which leaves the client's unnamed statement and portal alone, for execute to run.
+// InOwnPortal parses and binds sql under the name OwnName, calls execute to run that portal, and closes both. Using a name
+// leaves the client's unnamed statement and portal intact.
 func (d *Dialogue) InOwnPortal(sql string, execute func()) {
-	// An error skips the last Close messages, so they also come first.
+	// After an error the server skips the final Close messages, so close first whatever an earlier call has left.
 	d.closeOwn()
 	d.Send(&pgproto3.Parse{Name: OwnName, Query: sql})
 	d.Send(&pgproto3.Bind{DestinationPortal: OwnName, PreparedStatement: OwnName})
@@ -93,5 +94,6 @@ func (d *Dialogue) Splice(into *Rewrite, at int, statements ...OwnStatement) {
 	}
 }
 
-// FailAgain makes the server fail, after the proxy has had to clear the failure that the client is about to get.
+// FailAgain puts the server back into a failed state. It is for when the proxy's own Sync or ROLLBACK TO has cleared an
+// error that the client is about to receive.
 func (d *Dialogue) FailAgain() { d.Send(ForcedError("an earlier statement failed").Execute()) }

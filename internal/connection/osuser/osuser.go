@@ -1,7 +1,7 @@
 // Package osuser finds out which OS user is at the other end of a TCP connection.
 //
-// PostgreSQL sees the proxy's address and OS user, not the client's. So what the server grants to those alone,
-// the proxy may pass on only to a client that has the same rights on this host anyway.
+// PostgreSQL sees the proxy's address and OS user, not the client's. So a login that the server allows on those grounds
+// alone (trust, peer or ident) may be passed on only to a local client that could have logged in that way itself.
 package osuser
 
 import (
@@ -29,8 +29,8 @@ const root = 0
 // An Identifier identifies the callers of one listener.
 type Identifier struct{ systemTells bool }
 
-// NewIdentifier tests whether the system tells who owns a socket, by asking about the listener itself.
-// That is settled once, so that no client can pass for an UnknownUser by making a later question fail.
+// NewIdentifier tests whether the OS reports who owns a socket, by looking up the listener's own. It is tested only once, so
+// that a client cannot get itself classed as UnknownUser by making a later lookup fail.
 func NewIdentifier(listener net.Listener) Identifier {
 	own := addressOf(listener.Addr())
 	nobody := netip.IPv6Unspecified()

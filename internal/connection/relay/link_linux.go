@@ -9,7 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A link is one connection under the event loops. Only the loop that has adopted it touches its plain fields.
+// A link is one proxied connection in the event-loop driver. Only the loop that has adopted it touches its non-atomic
+// fields.
 type link struct {
 	id             uint32
 	client, server side
@@ -37,8 +38,8 @@ type side struct {
 	broken    bool   // nothing more can be written
 }
 
-// newLink takes two sockets out of the runtime's poller, which would otherwise wake for them too.
-// If the process has no file to spare for that, it leaves them alone and returns nil.
+// newLink duplicates both sockets and closes the originals, which removes them from the Go runtime's poller; that would
+// otherwise wake up for them too. If the process has run out of file descriptors, it leaves them alone and returns nil.
 func newLink(client, server Leg, m Machine) *link {
 	k := &link{machine: m}
 	k.client = side{Leg: client, link: k, fd: duplicate(client.Socket)}
@@ -69,7 +70,8 @@ func (k *link) wake() { k.owner.Load().post(k, wake) }
 
 func (k *link) release() {
 	if k.client.broken {
-		// A plain close would queue behind what the server has not read, and it would go on holding the client's locks.
+		// Reset the connection. A normal close would queue behind data that the server has not read, and the server would go
+		// on holding the client's locks.
 		_ = unix.SetsockoptLinger(k.server.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
 	}
 	closeAll(k.client.fd, k.server.fd)
@@ -119,7 +121,8 @@ func emptied(buffer []byte) []byte {
 	return buffer[:0]
 }
 
-// deliver gives received bytes to the machine. TLS is read until it has none left, since epoll cannot see those it holds.
+// deliver gives received bytes to the machine. With TLS it reads until crypto/tls has nothing left, since epoll does not
+// report bytes that are buffered there.
 func (l *loop) deliver(s *side, data []byte) {
 	if s.TLS == nil {
 		l.feed(s, data)

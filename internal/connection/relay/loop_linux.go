@@ -58,7 +58,7 @@ func newLoop(d *loops, batching bool) (*loop, error) {
 		return nil, fmt.Errorf("starting an event loop: %w; try --driver portable", err)
 	}
 	if batching {
-		l.batch.ring, _ = newRing(maxBatchedSends) // without one, it only costs more
+		l.batch.ring, _ = newRing(maxBatchedSends) // without io_uring, each transfer takes its own system call
 	}
 	return l, nil
 }
@@ -80,7 +80,8 @@ func (l *loop) post(k *link, e command) {
 	}
 }
 
-// yieldEvery is under the 10 ms after which the runtime takes the loop for a runaway, and then watches it at great cost.
+// yieldEvery is how often a loop calls runtime.Gosched. After 10 ms without yielding, the Go runtime treats a goroutine as
+// long-running and keeps trying to preempt it, which is expensive.
 const yieldEvery = 8 * time.Millisecond
 
 // run serves rounds: it reads each socket that is ready once, sends what the machines gave, and then reads its inbox.
@@ -100,7 +101,8 @@ func (l *loop) run() {
 			}
 		}
 		l.readBatched()
-		// Messages come last, so that no event of this round can be taken for a new link with the same descriptor.
+		// The inbox is read last, so that an event of this round cannot be applied to a new link that reuses the same
+		// descriptor.
 		l.endRound()
 		if signalled && !l.readInbox() {
 			return
@@ -112,7 +114,7 @@ func (l *loop) run() {
 	}
 }
 
-// endRound sends the round's batch. Only then is it known what each socket has refused, and so what to wait for.
+// endRound sends the round's batch, then updates what each link waits for, which depends on how much its sockets accepted.
 func (l *loop) endRound() {
 	l.batch.flush()
 	for _, k := range l.served {
@@ -144,7 +146,7 @@ func (l *loop) readInbox() (running bool) {
 		case message.command == adopt:
 			l.adopt(k)
 		case l.owns(k):
-			// A link that is away is looked at when it is next adopted.
+			// A wake for a link that this loop is not serving can be dropped: adopt resumes the link anyway.
 			l.resume(k)
 		}
 	}
@@ -161,7 +163,7 @@ func (l *loop) sideOf(fd int) *side {
 	return l.sides[fd]
 }
 
-// adopt starts serving a link, and sends what its machine made while it was away.
+// adopt starts serving a link, and sends any output that its machine produced during slow work on a goroutine.
 func (l *loop) adopt(k *link) {
 	if l.received == nil {
 		l.received = make([]byte, readSize)
@@ -205,7 +207,7 @@ func (l *loop) leave(k *link) {
 	}
 }
 
-// watch removes a socket that nothing is wanted of, since epoll would go on reporting its errors.
+// watch sets the epoll events for a socket. With none it removes the socket, since epoll would still report its errors.
 func (l *loop) watch(s *side, events uint32) {
 	if events == s.watched {
 		return

@@ -12,7 +12,8 @@ import (
 
 const (
 	balanceEvery = 250 * time.Millisecond
-	// A loop is added above busyShare of a core each, and dropped once the rest would stay under calmShare.
+	// Loops are added when the process uses more than busyShare of a CPU core per active loop. One is dropped when the
+	// remaining loops would each use less than calmShare.
 	busyShare = 0.8
 	calmShare = 0.5
 )
@@ -21,7 +22,7 @@ const (
 // several sockets ready at once saves the wake-ups that cost the most.
 type loops struct {
 	all      []*loop
-	fallback Driver // for connections that arrive when files have run out
+	fallback Driver // for connections that arrive when file descriptors have run out
 	active   atomic.Uint32
 	stop     chan struct{}
 	run      sync.WaitGroup
@@ -33,9 +34,8 @@ type loops struct {
 	live   sync.WaitGroup
 }
 
-// New returns the best driver for this system. It leaves one of GOMAXPROCS to the rest of the
-// program: with none idle, the runtime takes a loop's processor away at each wait.
-// With batching, it sends through io_uring where that is allowed.
+// New returns the best driver for this system. It starts at most GOMAXPROCS-1 loops, because without an idle P the Go
+// runtime takes a loop's P away at each epoll_wait. With batching, it sends through io_uring where that is allowed.
 func New(batching bool) (Driver, error) { return newLoops(max(1, runtime.GOMAXPROCS(0)-1), batching) }
 
 func newLoops(count int, batching bool) (*loops, error) {

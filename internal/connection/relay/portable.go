@@ -10,7 +10,8 @@ import (
 	"time"
 )
 
-// idleReadSize is the buffer that a goroutine waits with. Reads that fill it move on to a lent, larger one.
+// idleReadSize is the size of the buffer that an idle connection reads into. After a read fills it, a larger one is
+// borrowed.
 const idleReadSize = 2 << 10
 
 var buffers = sync.Pool{New: func() any { return new([readSize]byte) }}
@@ -122,7 +123,7 @@ func (d *portable) Close() {
 	d.live.Wait()
 }
 
-// abort passes a client's reset on. A plain close would queue behind what the server has not read.
+// abort resets the server connection after the client has reset its own. A normal close would queue behind unread data.
 func (l *pumpedLink) abort() {
 	if tcp, isTCP := l.server.Socket.Conn.(*net.TCPConn); isTCP {
 		_ = tcp.SetLinger(0) // it is closed either way
@@ -190,8 +191,8 @@ func (l *pumpedLink) pumpServer() {
 	l.close()
 }
 
-// call runs the machine. The caller then waits for its own outbox only, since the other socket's
-// peer may be waiting for the caller to read.
+// call runs step, which calls the machine, and writes the output. It blocks only on writing to own. The other outbox is
+// flushed on a new goroutine, since that socket's peer may be waiting for the caller to read, which would deadlock.
 func (l *pumpedLink) call(own *outbox, step func()) {
 	l.mu.Lock()
 	for !l.closed {
@@ -229,7 +230,7 @@ func (l *pumpedLink) flush(o *outbox) {
 	if len(data) > 0 {
 		_, err = o.Conn().Write(data)
 	}
-	// Memory is kept for the next write only while it is well used.
+	// Keep a large buffer for the next write only if this write filled at least a quarter of it, and it is not huge.
 	o.spare = data[:0]
 	if cap(data) > idleReadSize && (len(data) < cap(data)/4 || cap(data) > 2*readSize) {
 		o.spare = nil

@@ -1,7 +1,7 @@
 package relay
 
 const (
-	// maxBatchedReads bounds the reads of one call of the ring, and batchedReadSize what each takes.
+	// maxBatchedReads bounds the reads in one io_uring submission, and batchedReadSize the bytes in each.
 	maxBatchedReads = 32
 	batchedReadSize = 16 << 10
 )

@@ -7,7 +7,7 @@ import (
 	"net"
 )
 
-// readSize is the most that one read takes. A direction holds little more than that for a slow receiver.
+// readSize is the most bytes that one read takes. Little more than that is buffered per direction when the receiver is slow.
 const readSize = 64 << 10
 
 // A Machine is the logic of one connection. A driver makes one call at a time.
@@ -19,8 +19,9 @@ type Machine interface {
 	FromServer(data []byte, out *Output)
 	// ClientClosed says that the client will send no more. It may still be reading.
 	ClientClosed(out *Output)
-	// Resume follows a wake; or, with mayBlock, an Output that was Slow. It is also called once before the
-	// server's socket is read, so that what the machine started with is sent even if the server has left.
+	// Resume is called after a wake, and with mayBlock set after an Output with Slow. It is also called once before the
+	// server's socket is first read, so that the machine's initial output is sent even if the server has already
+	// disconnected.
 	Resume(mayBlock bool, out *Output)
 	// Close comes last.
 	Close()
@@ -76,7 +77,8 @@ func NewSocket(conn net.Conn) *Socket { return &Socket{Conn: conn} }
 // Unread makes data the next thing to be read.
 func (s *Socket) Unread(data []byte) { s.unread = append(data[:len(data):len(data)], s.unread...) }
 
-// wouldBlock is temporary, so crypto/tls keeps its state and can be called again.
+// wouldBlock is the error from reading a detached Socket that has no data. It is a temporary net.Error, so crypto/tls keeps
+// its state and can be called again.
 type wouldBlock struct{}
 
 func (wouldBlock) Error() string   { return "no more bytes have arrived" }

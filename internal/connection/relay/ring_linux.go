@@ -110,7 +110,8 @@ func (r *ring) close() {
 	closeAll(r.fd)
 }
 
-// submit tries at most as many transfers as the ring's size, and returns how many of the first have their outcome.
+// submit runs transfers, of which there must be no more than the ring's size. On return, transfers[:tried] have their
+// outcome and the rest have not been attempted.
 func (r *ring) submit(op opcode, transfers []transfer) (tried int) {
 	first := r.submitted.Load()
 	for i, t := range transfers {

@@ -56,7 +56,7 @@ func (b *batch) flush() {
 	b.bytes = b.bytes[:0]
 }
 
-// unsent returns what the socket may take later, and marks a socket that never will.
+// unsent returns the bytes that remain to be sent. After a permanent error it marks the side as broken and returns nil.
 func (t *transfer) unsent() []byte {
 	if t.errno != 0 && !t.mayRetry() {
 		t.side.broken = true

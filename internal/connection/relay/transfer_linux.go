@@ -20,7 +20,8 @@ func (s *side) transfer(data []byte) transfer { return transfer{side: s, fd: s.f
 func (t *transfer) send()    { t.call(unix.SYS_SENDTO, unix.MSG_NOSIGNAL) }
 func (t *transfer) receive() { t.call(unix.SYS_RECVFROM, 0) }
 
-// call skips the scheduler's bookkeeping, since the sockets never block.
+// call makes the system call with RawSyscall6, which skips the Go scheduler's bookkeeping. That is safe since the sockets
+// never block.
 func (t *transfer) call(number, flags uintptr) {
 	n, _, errno := unix.RawSyscall6(number, uintptr(t.fd), uintptr(unsafe.Pointer(&t.data[0])), uintptr(len(t.data)), flags, 0, 0)
 	t.errno = errno

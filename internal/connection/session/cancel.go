@@ -5,18 +5,19 @@ import (
 	"time"
 )
 
-// cancelRequests follows the client's cancel requests, which arrive on other connections.
+// cancelRequests tracks the client's cancel requests, which arrive on other connections.
 //
-// The server ignores one for a statement that the session still holds, so the session fails that statement itself.
-// And it would apply one that is late to the next statement, so nothing new is sent while one is on its way.
+// The server ignores a cancel request for a statement that the session has not forwarded yet, so the session fails that
+// statement itself. A cancel request that arrives late would cancel the next statement instead, so nothing new is sent to
+// the server while one is on its way.
 type cancelRequests struct {
 	begun        atomic.Uint32
-	inFlight     atomic.Int32 // the proxy's own too
+	inFlight     atomic.Int32 // cancel requests on their way to the server, including the proxy's own
 	interruption atomic.Pointer[Interruption]
 
 	interruptedAt time.Duration // when the proxy last began a cancel of its own
-	noticed       uint32        // of those begun
-	pending       bool          // one is meant for the message that the session holds, or for its migration
+	noticed       uint32        // the value of begun when noticeCancel last ran
+	pending       bool          // a cancel request applies to the message being held back, or to the running migration
 }
 
 // BeginCancel notes a cancel request on its way to the server. Any goroutine may call it, and must then call EndCancel.
@@ -31,7 +32,8 @@ func (s *Session) EndCancel() {
 	s.wake()
 }
 
-// noticeCancel looks for cancel requests since it last did, during all of which time a message was held, or none.
+// noticeCancel checks for cancel requests that have begun since its last call. heldMessage says whether the session was
+// holding back a client message during that time, in which case the request applies to that message.
 func (s *Session) noticeCancel(heldMessage bool) {
 	begun := s.cancel.begun.Load()
 	if begun != s.cancel.noticed {
@@ -40,7 +42,9 @@ func (s *Session) noticeCancel(heldMessage bool) {
 	}
 }
 
-// awaitCancel holds the next message until a cancel request has landed, and then until the replies show whether it hit something earlier.
+// awaitCancel holds back the client's next message while a cancel request is on its way to the server. If that request may
+// apply to the held message, it also waits for outstanding replies, which show whether an earlier statement was cancelled
+// instead.
 func (s *Session) awaitCancel() wait {
 	switch {
 	case s.cancel.inFlight.Load() > 0:

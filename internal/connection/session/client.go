@@ -10,7 +10,8 @@ import (
 	"pglockorder/wire"
 )
 
-// prefixSize is how much of a message that is too large is read, for the names at its start.
+// prefixSize is how many bytes are read of a message too large to buffer: enough for the statement and portal names at its
+// start.
 const prefixSize = 1024
 
 // A request is what the session remembers of a message until its reply.
@@ -19,7 +20,8 @@ type request struct {
 	formats planner.ResultFormats // of its result
 	gap     gap
 
-	// What a Parse, Bind or Describe is about. The unnamed ones are reused, so each use has an edition.
+	// The statement or portal that a Parse, Bind or Describe refers to. The structs of the unnamed statement and portal are
+	// reused, so edition records which use of the struct this request meant.
 	prepared *prepared
 	portal   *portal
 	edition  uint32
@@ -27,7 +29,7 @@ type request struct {
 	rare *rareRequest
 }
 
-// rareRequest holds what few requests need.
+// rareRequest holds the fields that most requests do not need, to keep request small.
 type rareRequest struct {
 	undo      *undo
 	rejection *rejection
@@ -46,7 +48,7 @@ func (r *request) extra() *rareRequest {
 // push records a request of the client's. The result is valid until the queue changes.
 func (s *Session) push(kind byte) *request { return &s.queue.Push(kind, false).Note }
 
-// A clientMessage is a message of which the session has read the body, or its start.
+// A clientMessage is a message from the client. Unless whole is set, body holds only its first bytes.
 type clientMessage struct {
 	body  []byte
 	size  int // with the header
@@ -85,11 +87,11 @@ func (s *Session) readClient() wait {
 	return notWaiting
 }
 
-// reasonToHold says whether the next message must wait, whatever it holds.
+// reasonToHold returns why the client's next message must wait regardless of its contents, or notWaiting.
 func (s *Session) reasonToHold(kind byte) wait {
 	switch {
 	case s.queue.Copying() || s.queryAt > 0:
-		return notWaiting // the server cannot go on without it
+		return notWaiting // the server needs the COPY data, or the queue already holds part of this Query
 	case s.dialogue != nil:
 		return forDialogue
 	case s.wait == forReplies && s.queue.Len() > 0:
@@ -100,7 +102,7 @@ func (s *Session) reasonToHold(kind byte) wait {
 	return s.awaitCancel()
 }
 
-// awaitReplies makes the server send what it owes, if it owes anything.
+// awaitReplies sends a Flush and returns forReplies if any request is still unanswered.
 func (s *Session) awaitReplies() wait {
 	if s.queue.Len() == 0 {
 		return notWaiting
@@ -166,7 +168,8 @@ func (s *Session) readRequest(kind byte, size int) wait {
 // pass sends the client's next message to the server as it is.
 func (s *Session) pass(size int) { s.fromClient.Pass(&s.call.out.ToServer, size) }
 
-// pushSync records a request that ReadyForQuery answers. It returns nil for a Sync that COPY will swallow.
+// pushSync records a request that ReadyForQuery answers. It returns nil for a Sync sent during COPY, which the server
+// ignores.
 func (s *Session) pushSync(kind byte, hidden bool) *request {
 	pushed := s.queue.Push(kind, hidden)
 	if pushed == nil {

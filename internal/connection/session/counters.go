@@ -8,24 +8,27 @@ import (
 	"pglockorder/internal/sql/planner"
 )
 
-// A Counters counts what has come through the proxy to one database. Check compares it with the server's own counters.
+// Counters counts what has passed through the proxy to one database. The check command compares it with the server's
+// statistics.
 type Counters struct {
 	Logins atomic.Int64
 	// Writers counts the transactions and savepoints that may have written, each of which can take a transaction id.
 	Writers atomic.Int64
-	// Rows counts those that INSERT, UPDATE, DELETE, MERGE and COPY have reported.
+	// Rows sums the row counts in the command tags of INSERT, UPDATE, DELETE, MERGE and COPY.
 	Rows atomic.Int64
-	// Deadlocks counts those that the server found.
+	// Deadlocks counts the deadlocks that the server detected.
 	Deadlocks atomic.Int64
 }
 
-// counting is a session's part in a Tally. Outside check it has none, and counts nothing.
+// counting adds one session's activity to its database's Counters. Outside the check command, counters is nil and nothing is
+// counted.
 type counting struct {
 	counters   *Counters
 	lastWriter track.TransactionID
 }
 
-// sent counts a statement of a transaction. The plan is nil if the statement was not read.
+// sent counts a transaction as a writer at its first statement that may write. plan is nil if the statement could not be
+// read.
 func (t *counting) sent(plan *planner.Plan, in track.TransactionID) {
 	if t.counters != nil && in != t.lastWriter && (plan == nil || plan.MayWrite()) {
 		t.lastWriter = in
@@ -33,7 +36,7 @@ func (t *counting) sent(plan *planner.Plan, in track.TransactionID) {
 	}
 }
 
-// sentSavepoint begins a subtransaction, whose first write takes an id of its own.
+// sentSavepoint counts a subtransaction as a writer, since its first write takes a transaction id of its own.
 func (t *counting) sentSavepoint() {
 	if t.counters != nil {
 		t.counters.Writers.Add(1)

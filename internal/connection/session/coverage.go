@@ -7,14 +7,14 @@ import (
 	"pglockorder/internal/sql/planner"
 )
 
-// A gap is a statement whose locks are not all known. The audit hears of it only with the server's reply,
-// since the text of SQL with a syntax error must not be kept.
+// A gap is a statement whose locks are not all known. It is reported to the audit only once the server has replied, because
+// the reply shows whether the SQL has a syntax error, and the text of such SQL must not be stored.
 type gap struct {
 	plan   *planner.Plan // nil if there is no gap
 	reason planner.GapReason
 }
 
-// count adds a statement to the coverage.
+// count adds a statement to the audit's coverage figures, as fully, partly or not analysed, and stores any gap in r.
 func (s *Session) count(r *request, plan *planner.Plan, keysUnknown bool) {
 	reason := plan.Gap
 	if reason == "" && keysUnknown {
@@ -33,7 +33,7 @@ func (s *Session) count(r *request, plan *planner.Plan, keysUnknown bool) {
 	}
 }
 
-// noteGap tells the audit of a statement whose syntax is known to be sound.
+// noteGap reports the request's gap, if any, to the audit. The statement's syntax must be known to be valid.
 func (s *Session) noteGap(r *request) {
 	if g := r.gap; g.plan != nil {
 		s.shared.Auditor.Gap(g.plan.Fingerprint, g.plan.Shape, string(g.reason))

@@ -22,7 +22,8 @@ func (s *Session) ddlSetup() ddl.MigrationSetup {
 	return ddl.MigrationSetup{Conn: conn{s}, Tracker: &s.tracker, Server: s.host, Reporter: s.shared.Reporter, Behaviour: s.behaviour}
 }
 
-// migrate hands the client's next message, and the connection, to a migration.
+// migrate consumes the client's next message, which contains DDL, and lets m run it. Later messages wait until m has
+// finished.
 func (s *Session) migrate(size int, m *ddl.Migration) wait {
 	s.fromClient.Skip(size)
 	s.migration = m
@@ -30,8 +31,8 @@ func (s *Session) migrate(size int, m *ddl.Migration) wait {
 	return notWaiting
 }
 
-// isDialogueDue reports whether a dialogue can go on. It writes to both sides, so neither may be in the middle
-// of a message, and a cancel request must not hit what it sends next.
+// isDialogueDue reports whether the dialogue can be resumed. A dialogue writes to both sockets, so neither may be in the
+// middle of a message. No cancel request may be on its way either, since that could cancel what the dialogue sends next.
 func (s *Session) isDialogueDue() bool {
 	return s.dialogue != nil && s.phase != ended && s.cancel.inFlight.Load() == 0 && !s.fromServer.Streaming() && !s.fromClient.Streaming() && s.dialogue.Due()
 }
@@ -54,7 +55,7 @@ func (s *Session) resumeDialogue() wait {
 	return notWaiting
 }
 
-// A conn is a session as a dialogue sees it. It implements ddl.Conn.
+// A conn is a session as a dialogue sees it. It implements ddl.ClientConn.
 type conn struct{ s *Session }
 
 func (c conn) SendHidden(m pgproto3.FrontendMessage, command lexer.Command) {
@@ -103,7 +104,7 @@ func (c conn) Submit(st *lexer.Statement, as ddl.Submission) dialogue.ForcedErro
 
 func (c conn) resolved(st *lexer.Statement) execution {
 	x := execution{statement: st, command: st.Command()}
-	c.s.resolve(&x) // a migration runs only where it may block
+	c.s.resolve(&x) // never has to wait: a migration always runs with mayBlock set
 	return x
 }
 

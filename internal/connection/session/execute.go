@@ -37,7 +37,7 @@ func (s *Session) startPortal(name []byte, p *portal, size int) wait {
 		return reason
 	}
 	p.prepared.plan = x.plan
-	// Real DDL can have no parameters.
+	// PostgreSQL does not allow parameters in DDL, so a statement that has some needs no migration.
 	if s.needsMigration(x.ddl) && !x.statement.HasParameters() {
 		if reason := s.awaitReplies(); reason != notWaiting {
 			return reason
@@ -66,7 +66,7 @@ func (s *Session) startPortal(name []byte, p *portal, size int) wait {
 func (s *Session) migratePortal(name []byte, source *prepared, what lexer.DDL, size int) wait {
 	last, known := s.endsPipeline(size, what.MayCommit)
 	if !known && !s.tracker.Sending().Exists() {
-		return forBytes // whether it is a transaction by itself depends on what follows
+		return forBytes // the next message decides whether the statement is alone in its transaction
 	}
 	next, _, _ := s.fromClient.After(size)
 	s.prepared.unexecuted = nil

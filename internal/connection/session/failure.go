@@ -11,7 +11,7 @@ import (
 	"pglockorder/wire/message"
 )
 
-// failed handles an ErrorResponse. One that is not whole is relayed as it is.
+// failed handles an ErrorResponse. Unless whole is set, the message was too large to buffer, and is relayed unchanged.
 func (s *Session) failed(body []byte, whole bool) fate {
 	failure := wire.ParseErrorFields(body)
 	why := s.interruptionOf(failure)
@@ -22,7 +22,7 @@ func (s *Session) failed(body []byte, whole bool) fate {
 		failure = s.explain(failure, why)
 	}
 	if s.dialogue == nil && message.CodeOf(failure) == message.QueryCancelled {
-		s.cancel.pending = false // it was meant for this statement
+		s.cancel.pending = false // the cancel request hit this statement, not the held message
 	}
 	var failing rareRequest
 	if head := s.queue.Head(); head != nil {
@@ -35,7 +35,7 @@ func (s *Session) failed(body []byte, whole bool) fate {
 	s.tracker.Failed()
 	isSyntaxError := message.CodeOf(failure) == message.SyntaxError
 	s.queue.Fail(func(dropped *wire.Outstanding[request]) { s.drop(dropped, isSyntaxError) })
-	// Of a Query, only its own request is left by now.
+	// If a Query failed, Fail has removed the entries for its statements, and the head is the entry for the Query itself.
 	if head := s.queue.Head(); head != nil && head.Note.rare != nil && head.Note.rare.rewrite != nil {
 		head.Note.rare.rewrite.RestorePosition(failure)
 	}
@@ -51,7 +51,8 @@ func isDeadlock(failure *wire.ErrorFields) bool {
 	return message.CodeOf(failure) == message.Deadlock && failure.Get(wire.Routine) == "DeadLockReport"
 }
 
-// explain adds the cycle to a deadlock, and the blockers to a lock timeout. Why is set if the proxy has caused the error. It blocks.
+// explain adds the lock cycle to a deadlock error, or the blockers to a lock timeout error. why is non-nil if the proxy
+// cancelled the statement itself; the cancellation is then reworded as one of those two errors. explain may block.
 func (s *Session) explain(failure *wire.ErrorFields, why *Interruption) *wire.ErrorFields {
 	poll := s.watch.TakeSeen()
 	where := failure.Get(wire.Where)
@@ -91,7 +92,8 @@ func (s *Session) addCycle(failure *wire.ErrorFields, cycle *explain.ObservedCyc
 	}
 }
 
-// addBlockers names who was in the way at a poll, which may be nil. A migration does that itself for its own statements.
+// addBlockers adds to a lock timeout error the sessions that were blocking the statement at the given poll, which may be
+// nil. For a migration's DDL it only saves the poll, since the migration reports the blockers itself.
 func (s *Session) addBlockers(failure *wire.ErrorFields, poll *monitor.Poll, byProxy bool) {
 	if head := s.queue.Head(); head != nil && head.Note.rare != nil && head.Note.rare.mark != 0 {
 		s.timedOutAt = poll
@@ -111,7 +113,7 @@ func (s *Session) addBlockers(failure *wire.ErrorFields, poll *monitor.Poll, byP
 	}
 }
 
-// reportBulk reports a statement of a cycle that locks its rows in no set order.
+// reportBulk reports a statement that was part of a deadlock and that locks several rows in no defined order.
 func (s *Session) reportBulk(bulk explain.Bulk) {
 	if s.behaviour.Policy.Action(policy.UnorderedBulk) == policy.Off || s.config.Ignore[uint64(bulk.Lock.Fingerprint)] {
 		return

@@ -8,7 +8,7 @@ import (
 	"pglockorder/wire"
 )
 
-// This file is what other goroutines may ask of a session.
+// This file holds the methods through which other goroutines read a session's state.
 
 // shownLocks is how many of a transaction's latest locks are listed.
 const shownLocks = 20
@@ -16,7 +16,7 @@ const shownLocks = 20
 // ClientHost is the address that the client has connected from.
 func (s *Session) ClientHost() string { return s.clientHost }
 
-// Snapshot copies the session's ledgers, to explain a wait by.
+// Snapshot copies the session's ledgers, for use in explaining a deadlock or a lock wait.
 func (s *Session) Snapshot() *explain.Snapshot {
 	d := s.copyLedgers()
 	d.AddLateLocks() // it may wait for the catalog, so it must not hold the mutex

@@ -14,17 +14,19 @@ import (
 	"pglockorder/wire/message"
 )
 
-// Standing is what decides whether the statement that a session has in flight may be cancelled.
+// Standing holds the facts that decide whether the proxy may cancel a session's running statement.
 type Standing struct {
 	Guarded bool
-	// MayCatch is set if it may be running a body with an exception handler. WHEN OTHERS catches a deadlock, and not a cancel.
+	// MayCatch is set if the statement may be running a function, trigger or DO block with an exception handler. EXCEPTION
+	// WHEN OTHERS catches a deadlock error but not a cancellation, so cancelling would change the outcome.
 	MayCatch bool
-	// BodySetsTimeout is set if it may be under a lock_timeout that a body has set, and LockTimeout does not show.
+	// BodySetsTimeout is set if a function, trigger or DO block may have set a lock_timeout that LockTimeout does not
+	// reflect.
 	BodySetsTimeout bool
 	// InSavepoint is set if an error would not free all of its transaction's locks.
 	InSavepoint bool
 
-	LockTimeout     time.Duration // the server's; 0 if there is none
+	LockTimeout     time.Duration // the lock_timeout in force on the server; 0 if there is none
 	DeadlockTimeout time.Duration // 0 if it is not known
 	DDL             DDLStanding
 
@@ -34,9 +36,9 @@ type Standing struct {
 
 // DDLStanding says how ddl.lock_timeout applies to a wait for a lock that blocks traffic.
 type DDLStanding struct {
-	Timeout   time.Duration // 0 if it does not
+	Timeout   time.Duration // 0 if ddl.lock_timeout does not apply
 	IsDefault bool
-	Lifted    bool // it is a migration that changes lock_timeout itself
+	Lifted    bool // the statement is part of a migration that changes lock_timeout itself
 }
 
 // IsSafeToCancel reports whether a cancel that came late could fail nothing but the present transaction.
@@ -47,7 +49,7 @@ func (s Standing) IsSafeToCancel(poll *monitor.Poll) bool {
 	return !s.laterWorkSent && !(s.mayCommit && poll.SynchronousStandby)
 }
 
-// Standing may be called from any goroutine.
+// Standing returns the session's current Standing. It may be called from any goroutine.
 func (s *Session) Standing() Standing {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -56,7 +58,7 @@ func (s *Session) Standing() Standing {
 
 func (s *Session) standing() Standing {
 	if s.phase != following {
-		return Standing{laterWorkSent: true} // nothing is known of it
+		return Standing{laterWorkSent: true} // the connection is not being tracked, so treat it as unsafe to cancel
 	}
 	standing := Standing{
 		Guarded:         s.behaviour.Mode != config.Shadow,
@@ -89,7 +91,8 @@ func (s *Session) hasSentLaterWork() bool {
 	if s.tracker.Serving().ID == s.tracker.Sending().ID {
 		return false
 	}
-	// The end of the transaction has been sent. The tracker does not hear of a Parse or a Bind behind that until its Execute.
+	// The end of the transaction has been sent. The tracker learns of a Parse or Bind sent after that only at its Execute,
+	// so look for one in the queue.
 	for r := range s.queue.Newest {
 		if r.Note.step.Started() {
 			break
@@ -104,10 +107,10 @@ func (s *Session) hasSentLaterWork() bool {
 // An Interruption is the reason for which the proxy cancels a statement.
 type Interruption struct {
 	Cycle *explain.ObservedCycle // nil for a lock timeout
-	Poll  *monitor.Poll          // at which it was decided
+	Poll  *monitor.Poll          // the poll that led to the decision
 
 	transaction    track.TransactionID
-	clientsCancels uint32 // begun before it
+	clientsCancels uint32 // how many cancel requests the client had begun by then
 }
 
 // BeginInterruption reports whether the statement in flight is still safe to cancel. If so, the session sends the server
@@ -126,7 +129,7 @@ func (s *Session) BeginInterruption(why *Interruption) bool {
 	return true
 }
 
-// EndInterruption says whether the statement has been cancelled.
+// EndInterruption lets the session send to the server again. cancelled says whether the proxy did cancel the statement.
 func (s *Session) EndInterruption(cancelled bool) {
 	if !cancelled {
 		s.cancel.interruption.Store(nil)
@@ -134,36 +137,39 @@ func (s *Session) EndInterruption(cancelled bool) {
 	s.EndCancel()
 }
 
-// forgetInterruption drops one that came too late to hit anything.
+// forgetInterruption drops an interruption whose cancel request reached the server after the statement had finished.
 func (s *Session) forgetInterruption() {
 	if why := s.cancel.interruption.Load(); why != nil && s.queue.Len() == 0 && s.cancel.inFlight.Load() == 0 {
 		s.cancel.interruption.CompareAndSwap(why, nil)
 	}
 }
 
-// interruptionOf returns the reason behind an error that the proxy has caused, or nil. A client's own cancel stays one.
+// interruptionOf returns the Interruption that caused an error, or nil if the proxy did not cause it. If the client has also
+// sent a cancel request since, the error counts as the client's own cancellation.
 func (s *Session) interruptionOf(failure *wire.ErrorFields) *Interruption {
 	why := s.cancel.interruption.Load()
 	if why == nil || message.CodeOf(failure) != message.QueryCancelled || why.clientsCancels != s.cancel.begun.Load() {
 		return nil
 	}
 	if why.transaction != 0 && why.transaction != s.tracker.Serving().ID {
-		return nil // its description is of another transaction
+		return nil // the interruption was meant for another transaction
 	}
 	return why
 }
 
-// cancelMayLand reports whether a cancel of the proxy's is recent enough that it may yet arrive, however long it was held up.
+// cancelMayLand reports whether the proxy sent a cancel request so recently that, if delayed, it could still reach the
+// server.
 func (s *Session) cancelMayLand() bool {
 	const longestDelay = 30 * time.Second
 	return s.cancel.interruptedAt != 0 && event.Now()-s.cancel.interruptedAt < longestDelay
 }
 
-// noticed handles a notice that has followed a cancel of the proxy's.
+// noticed checks whether a notice says that the proxy's cancel request interrupted a commit's wait for a synchronous
+// standby.
 //
-// IsSafeToCancel goes by the last poll, and a standby can have become synchronous since. If the server now says that it has
-// given up waiting for one, its next word is a success that a failover could lose. An error would be untrue as well,
-// since the commit has happened. So the connection ends, which tells the client that the outcome is unknown.
+// IsSafeToCancel relies on the last poll, and a standby can have become synchronous since. After such a notice the server
+// reports the commit as a success, although a failover could lose it. Sending an error would be wrong too, since the commit
+// has happened locally. So the connection is closed, which tells the client that the outcome is unknown.
 func (s *Session) noticed(body []byte) {
 	if wire.ParseErrorFields(body).Get(wire.Routine) != "SyncRepWaitForLSN" {
 		return

@@ -16,7 +16,7 @@ import (
 	"pglockorder/wire/message"
 )
 
-// Login is what matters only until the server is first ready.
+// Login holds the state that is needed only until the server's first ReadyForQuery.
 type Login struct {
 	Address              string // the client's
 	Trusted              bool   // it may log in without a challenge
@@ -25,7 +25,7 @@ type Login struct {
 
 	replication bool
 	challenged  bool // the server is waiting for the client's answer
-	proven      bool // it has had one
+	proven      bool // the client has answered at least one challenge
 	timer       *time.Timer
 }
 
@@ -35,7 +35,8 @@ func (l *Login) stopTimer() {
 	}
 }
 
-// isReplication reads the start-up parameter as the server does, which takes any start of a word for the whole.
+// isReplication parses the replication start-up parameter as the server does, which accepts prefixes such as "f" for
+// "false".
 func isReplication(value string) bool {
 	value = strings.ToLower(value)
 	return !strings.HasPrefix("false", value) && !strings.HasPrefix("no", value) && value != "of" && value != "off" && value != "0"
@@ -55,7 +56,7 @@ func (s *Session) logIn() {
 		return
 	}
 	l := s.login
-	// Whatever answers a challenge is the server's to judge, but only one message per challenge.
+	// Forward exactly one client message per authentication challenge, whatever its type. The server validates it.
 	_, size, arrived := s.fromClient.Next(&s.call.out.ToServer)
 	if arrived && l.challenged {
 		s.fromClient.Pass(&s.call.out.ToServer, size)
@@ -197,7 +198,7 @@ func (s *Session) admitted() {
 
 // askDefaults reads the settings that the session has started with. They can come from the server's config, the role,
 // the database, the start-up packet or a login trigger, so only the session itself knows them for sure.
-// It overlaps the client's first round trip.
+// The query runs while ReadyForQuery and the client's first message are in transit. client's first round trip.
 func (s *Session) askDefaults(d *dialogue.Dialogue) {
 	var questions []dialogue.OwnStatement
 	for v := range track.VariableCount {

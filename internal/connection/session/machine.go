@@ -18,7 +18,7 @@ import (
 	"pglockorder/wire/message"
 )
 
-// A call is what a session has only while its driver is calling it.
+// A call holds the state that exists only for the duration of one call from the relay driver.
 type call struct {
 	out      *relay.Output
 	mayBlock bool
@@ -73,7 +73,8 @@ func (s *Session) FromServer(data []byte, out *relay.Output) {
 	s.received(out)
 }
 
-// received handles new bytes. A huge ledger or a long pipeline is followed off the event loop, since growing or ending it takes milliseconds.
+// received processes newly fed bytes. With a huge ledger or a long pipeline it moves the work from the event loop to a
+// goroutine, since growing or ending either takes milliseconds, which would delay other connections.
 func (s *Session) received(out *relay.Output) {
 	if s.memory.huge || s.queue.Len() >= longPipeline {
 		s.wait = forGoroutine
@@ -119,7 +120,8 @@ func (s *Session) run(mayBlock bool, out *relay.Output) {
 	}
 }
 
-// enter takes the mutex. A call that may not block does nothing if another goroutine has that, or if slow work is owed.
+// enter locks the session's mutex and reports true. A call that may not block gets false instead, and is repeated on a
+// goroutine, if the mutex is already held or if the session is already waiting for such a goroutine.
 func (s *Session) enter(mayBlock bool) bool {
 	switch {
 	case mayBlock:
@@ -150,7 +152,7 @@ func (s *Session) hasSentAll() bool {
 	return s.dialogue == nil && !s.holdsMessage()
 }
 
-// advanceOrGiveUp keeps a bug in the proxy from costing the client its connection.
+// advanceOrGiveUp calls advance and recovers from a panic in it, so that a bug in the proxy need not close the connection.
 func (s *Session) advanceOrGiveUp() {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -213,7 +215,7 @@ func (s *Session) isIdle() bool {
 		s.queue.Len() == 0 && !s.queue.Unsynced() && quiet(&s.fromClient) && quiet(&s.fromServer)
 }
 
-// unlocked runs work that blocks, or that looks at other sessions.
+// unlocked runs work with the session's mutex released. It is for work that blocks or that locks other sessions.
 func (s *Session) unlocked(work func()) {
 	s.mu.Unlock()
 	defer func() {
@@ -228,7 +230,7 @@ func (s *Session) sendToServer(m pgproto3.FrontendMessage) {
 	s.call.out.ToServer = message.Append(s.call.out.ToServer, m)
 }
 
-// sendToClient must come between two of the server's messages.
+// sendToClient sends a message of the proxy's own. It must not be called while a server message is only partly relayed.
 func (s *Session) sendToClient(m pgproto3.BackendMessage) {
 	s.call.out.ToClient = message.Append(s.call.out.ToClient, m)
 }
@@ -251,7 +253,8 @@ func (s *Session) notePanic(cause any) {
 		telemetry.Who(s.tracker.Client, zap.String("panic", fmt.Sprint(cause)), zap.ByteString("stack", debug.Stack()))...)
 }
 
-// giveUp falls back on relaying bytes. Messages are read before they are passed on, so none is lost or doubled.
+// giveUp stops all analysis after a panic and relays raw bytes from then on. No message is lost or sent twice, because each
+// is analysed before it is passed on.
 func (s *Session) giveUp(cause any) {
 	s.notePanic(cause)
 	s.planner.endMakingWay()
@@ -263,6 +266,7 @@ func (s *Session) giveUp(cause any) {
 		s.passEverything()
 		return
 	}
-	// The login is not yet checked, or the server owes replies that the client never asked for.
+	// Relaying is not safe: either the login has not been checked yet, or replies to the proxy's hidden statements are still
+	// due.
 	s.end(message.Fatal(message.InternalError, "internal error in pglockorder; see its log"))
 }

@@ -7,7 +7,7 @@ const overBudget = "the memory budget is used up"
 
 // Estimates, in bytes.
 const (
-	perRequest  = 600 // in flight, with the transaction that it may be
+	perRequest  = 600 // per request in flight, including the transaction that it may start
 	perPrepared = 160 // apart from its source, which is shared
 	perPortal   = 200
 )
@@ -15,11 +15,12 @@ const (
 // memory is a session's share of the budget.
 type memory struct {
 	account budget.Account
-	// reserved is the size of a large message that is being gathered, so that it need not be given up half way.
+	// reserved is the memory set aside for a large message that is still arriving, so that the budget cannot run out half
+	// way.
 	reserved int
 	// inTransit is the size of the large messages that the server has not answered, and so may not have read.
 	inTransit int
-	huge      bool // the ledger is
+	huge      bool // the running transaction's ledger is too large to handle on the event loop
 }
 
 // footprint estimates the memory that the session holds for messages and statements.

@@ -16,28 +16,30 @@ const (
 	usualCatalogWait        = 250 * time.Millisecond
 	catalogWaitWhileHolding = 20 * time.Millisecond // others may be waiting for the transaction's rows
 
-	// Each is longer by the round trips that a read takes: of a table with its parents and triggers, and of a login before that.
+	// Each wait is extended by the network round trips that it needs: those to read a table with its parents and triggers,
+	// and those to log in first.
 	readRoundTrips  = 8
 	loginRoundTrips = 10
 )
 
-// A SchemaSource is one database's catalog, with the order applied.
+// A SchemaSource provides one database's catalog, combined with the configured lock order.
 type SchemaSource interface {
 	Schema() *planner.Schema
-	// Counters returns nil outside check.
+	// Counters returns nil unless the proxy is running under the check command.
 	Counters() *Counters
 }
 
-// planning is a session's part in finding plans.
+// planning is the state that a session needs to look up and make plans.
 type planning struct {
 	database       SchemaSource
 	off            bool          // planning has panicked
-	firstRoundTrip time.Duration // the session's own, for when the monitor has measured none
-	// madeWay lets the proxy's own connections back into databases, once the statements that name them have ended.
+	firstRoundTrip time.Duration // measured at login; used until the monitor has measured a round trip
+	// madeWay holds the done functions of Host.MakeWay. Calling them lets the proxy connect to those databases again, once
+	// statements such as DROP DATABASE have finished.
 	madeWay []func()
 }
 
-// resolve finds an execution's plans.
+// resolve fills in x.plan, x.ddl and, for EXECUTE, x.runs. If it returns anything but notWaiting, it must be called again.
 func (s *Session) resolve(x *execution) (reason wait) {
 	if x.command.Verb != lexer.Ordinary {
 		return notWaiting
@@ -53,7 +55,7 @@ func (s *Session) resolve(x *execution) (reason wait) {
 	}
 	if x.ddl.Procedural {
 		x.ddl = x.statement.Block(s.tracker.View.Dialect)
-		// Keywords cannot tell that its DDL is all on temporary tables.
+		// The block's keywords cannot show that all its DDL is on temporary tables, but its plan can.
 		x.ddl.Blocks = x.ddl.Blocks && (x.plan == nil || x.plan.Hidden || x.plan.BodiesBlock)
 	}
 	if x.ddl.OnDatabase {
@@ -76,7 +78,7 @@ func (s *Session) resolveAndAwaitCancel(x *execution) wait {
 	return s.awaitCancel()
 }
 
-// planOf returns the plan for a statement, which may be the one that it had before.
+// planOf returns the plan for a statement. known is the plan that it last ran with, or nil, and is reused if still valid.
 func (s *Session) planOf(st *lexer.Statement, known *planner.Plan) (*planner.Plan, wait) {
 	if s.planner.off {
 		return nil, notWaiting
@@ -87,7 +89,8 @@ func (s *Session) planOf(st *lexer.Statement, known *planner.Plan) (*planner.Pla
 	if plan == nil || !plan.Fits(schema, path) {
 		plan = s.shared.Plans.Find(st, schema, path)
 	}
-	// A transaction may have made tables that the proxy's connection cannot see yet, so looking again is of no use.
+	// Do not recheck the catalog in a transaction that has run DDL: the proxy's own connection cannot see its uncommitted
+	// tables.
 	if plan != nil && !s.tracker.Sending().ChangesCatalog && plan.Recheck() {
 		plan = nil
 	}
@@ -129,7 +132,8 @@ func (s *Session) makePlan(st *lexer.Statement, schema *planner.Schema, path *pl
 	return plan
 }
 
-// makeWay closes the proxy's own connections to the databases that a statement names.
+// makeWay closes the proxy's own connections to the databases that a statement names, which would make DROP DATABASE and the
+// like fail.
 func (s *Session) makeWay(st *lexer.Statement) wait {
 	if !s.call.mayBlock {
 		return forGoroutine

@@ -7,19 +7,19 @@ import (
 	"pglockorder/wire"
 )
 
-// Limits on the named portals of one connection. What is past them runs unanalysed.
+// Limits on the named portals of one connection. Portals beyond them run without analysis.
 const (
 	maxPortals     = 1_000
 	maxPortalBytes = 32 << 20
 )
 
-// A portal is a statement with its values.
+// A portal is a prepared statement bound to parameter values.
 type portal struct {
 	prepared *prepared // nil if it is not known
 	values   []byte    // the Bind message from its formats on; empty if that was too large
 	edition  uint32
 
-	// From its first Execute on.
+	// These are set by the portal's first Execute.
 	started track.Portal
 	formats planner.ResultFormats
 }
@@ -38,7 +38,7 @@ func (ps *portals) find(name []byte) *portal {
 	return ps.named[string(name)]
 }
 
-// mayRun reports whether some portal may yet need a statement, whose memory then cannot be reused.
+// mayRun reports whether some portal may still execute p, in which case p's memory must not be reused.
 func (ps *portals) mayRun(p *prepared) bool {
 	return len(ps.named) > 0 || ps.unnamed.prepared == p && !ps.unnamed.started.Started()
 }
@@ -60,14 +60,15 @@ func (ps *portals) close(name []byte) {
 	}
 }
 
-// closeAll follows the end of a transaction.
+// closeAll forgets all portals, as the server does at the end of a transaction.
 func (ps *portals) closeAll() {
 	ps.unnamed.prepared = nil
 	ps.named = nil
 	ps.bytes = 0
 }
 
-// open returns a portal of a name, in place of any that had it. Values are nil if they are not known.
+// open creates the portal with the given name, replacing any existing one. values is nil if the parameter values are not
+// known.
 func (ps *portals) open(name []byte, source *prepared, values []byte) *portal {
 	p := &ps.unnamed
 	if len(name) > 0 {

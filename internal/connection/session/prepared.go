@@ -11,11 +11,11 @@ import (
 	"pglockorder/wire"
 )
 
-// Limits on what one connection has prepared. What is past them runs unanalysed.
+// Limits on the prepared statements of one connection. Statements beyond them run without analysis.
 const (
 	maxPrepared      = 10_000
 	maxPreparedBytes = 32 << 20
-	// reusable is the most memory that the unnamed statement and portal keep for their successors.
+	// reusable is the largest buffer that the unnamed statement or portal keeps for the next Parse or Bind.
 	reusable = 4 << 10
 )
 
@@ -26,7 +26,7 @@ type prepared struct {
 	types     []uint32      // of its parameters, from Parse or Describe
 	typeNames []string      // or from PREPARE
 	edition   uint32
-	refused   bool // its Parse failed or was skipped, so what was bound under its name is another
+	refused   bool // its Parse failed or was skipped, so a Bind of its name got some other statement
 }
 
 func (p *prepared) read(sql []byte, d lexer.Dialect) {
@@ -73,9 +73,9 @@ type preparedStatements struct {
 	unnamed *prepared
 	named   map[string]*prepared
 	bytes   int // of the named ones
-	// unexecuted has been parsed or bound since the last Execute.
+	// unexecuted is the statement that has been parsed or bound since the last Execute, or nil.
 	unexecuted *prepared
-	latest     *prepared // that was parsed or bound
+	latest     *prepared // the statement most recently parsed or bound
 }
 
 // An undo restores named statements if the request that changed them fails.
@@ -92,7 +92,7 @@ func (ps *preparedStatements) find(name []byte) *prepared {
 	return ps.named[string(name)]
 }
 
-// put gives a name to a statement, or with nil to none.
+// put stores p under name, replacing any statement of that name. A nil p only removes the old one.
 func (ps *preparedStatements) put(name string, p *prepared) {
 	if old := ps.named[name]; old != nil {
 		ps.bytes -= old.size()
@@ -102,7 +102,7 @@ func (ps *preparedStatements) put(name string, p *prepared) {
 	if p == nil {
 		return
 	}
-	// Transaction control and DDL matter most, so they have as much room again.
+	// Transaction control and DDL are the most important to track, so their limits are twice as high.
 	room := 1
 	if ddl := p.statement.DDL(); p.command.Controls() || ddl.Blocks || ddl.Procedural {
 		room = 2
@@ -143,7 +143,7 @@ func (ps *preparedStatements) clear() {
 	ps.bytes = 0
 }
 
-// disown undoes what a request that failed or was skipped did to the statements.
+// disown reverts the changes that a failed or skipped request made to the prepared statements.
 func (ps *preparedStatements) disown(kind byte, r *request) {
 	if r.rare != nil && r.rare.undo != nil {
 		ps.restore(r.rare.undo)

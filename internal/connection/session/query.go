@@ -66,7 +66,8 @@ func (s *Session) queryOfOne(st *lexer.Statement, sql []byte, size int) wait {
 	return s.passQuery(size)
 }
 
-// queryOfSeveral submits a Query's statements one by one. If one needs slow work, it goes on from there when called again.
+// queryOfSeveral submits a Query's statements one by one. If one has to wait for slow work, the next call resumes at
+// s.queryAt.
 func (s *Session) queryOfSeveral(sql []byte, size int) wait {
 	st := &s.call.borrow().statement
 	for s.queryAt < len(sql) {
@@ -92,7 +93,7 @@ func (s *Session) passQuery(size int) wait {
 	return notWaiting
 }
 
-// refuseQuery sends a Query that fails just before the statement at an offset. Those ahead of it run as they would have.
+// refuseQuery sends the Query with a failing statement inserted at byte offset at. The statements before it run as usual.
 func (s *Session) refuseQuery(sql []byte, size, at int, refusal dialogue.ForcedError) wait {
 	s.queryAt = 0
 	text := dialogue.NewRewrite(sql, 0, s.encoding)

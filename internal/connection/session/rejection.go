@@ -10,8 +10,8 @@ import (
 	"pglockorder/wire/message"
 )
 
-// A rejection is a statement that must not run. The server is made to fail in its place, so that the
-// transaction really ends, and that failure is then reworded.
+// A rejection is the reason why a statement must not run. The proxy sends something that fails in the statement's place, so
+// that the server really aborts the transaction, and then replaces the server's error with its own.
 type rejection struct {
 	violation *event.Violation
 	cancelled bool
@@ -53,7 +53,7 @@ func (s *Session) wordViolation(v *event.Violation) *pgproto3.ErrorResponse {
 	failure.Detail = encodable(detail)
 	failure.ConstraintName = v.Rule.String()
 	if involvesBody {
-		// The summary and the fix would name the body's table.
+		// Leave out the summary and the fix, which would reveal to the client a table that the function or trigger uses.
 		failure.Message += "a function or a trigger takes one of the locks"
 		failure.Hint = "pglockorder's log has the fix."
 		return failure

@@ -14,7 +14,7 @@ import (
 // Limits on the statements that are kept, with their values, to be analysed again. Past them an explanation has to guess.
 const (
 	maxReplanBytes      = 8 << 10 // of one statement
-	maxReplanStatements = 200     // it must be among a transaction's first
+	maxReplanStatements = 200     // only a transaction's first so many statements are kept
 )
 
 // replanOf keeps what is needed to analyse a statement again when a deadlock or a wait has to be explained, by which

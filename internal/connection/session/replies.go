@@ -11,7 +11,7 @@ type fate uint8
 const (
 	relayed  fate = iota // the client gets it as it is
 	kept                 // the client gets nothing, or something else
-	deferred             // it needs slow work, and is handled again
+	deferred             // handling it may block, so it is handled again on a goroutine
 )
 
 // readServer handles the server's messages, and returns forGoroutine if one needs slow work.
@@ -51,7 +51,7 @@ func (s *Session) readServer() wait {
 	return notWaiting
 }
 
-// readLimit says up to what size a message is read. With 0 it is only relayed. The head may be nil.
+// readLimit returns how many bytes of a server message to buffer and inspect; 0 means relay it unread. head may be nil.
 func readLimit(kind byte, head *wire.Outstanding[request]) int {
 	hidden := head != nil && head.Hidden
 	switch kind {
@@ -71,7 +71,8 @@ func readLimit(kind byte, head *wire.Outstanding[request]) int {
 	return maxMessage
 }
 
-// hidesNotices holds for a hidden Parse, whose notices the client's own has had, and for a hidden Query.
+// hidesNotices reports whether notices for the request at head are kept from the client. That is so for a hidden Query, and
+// for a hidden Parse, whose notices the client has already received for its own Parse of the same SQL.
 func hidesNotices(head *wire.Outstanding[request]) bool {
 	return head != nil && head.Hidden && (head.Kind == wire.Parse || head.Kind == wire.Query)
 }
@@ -110,7 +111,8 @@ func (s *Session) reply(kind byte, body []byte, whole bool, head *wire.Outstandi
 	return relayed
 }
 
-// dataRow takes a value for the dialogue from a hidden row, and the keys of locked rows from the client's.
+// dataRow handles a DataRow. For a hidden statement it gives the first column to the dialogue. For a client's statement it
+// reads the keys of the rows that were locked.
 func (s *Session) dataRow(head *wire.Outstanding[request], body []byte, whole bool) {
 	sc := s.call.borrow()
 	fields := wire.Read(body)

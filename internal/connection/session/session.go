@@ -31,7 +31,8 @@ const (
 	largeMessage = 64 << 10
 	// maxRequests bounds the requests in flight. Past it the client waits, as it would for a busy server.
 	maxRequests = 50_000
-	// longPipeline is the number of them from which a connection is followed off the event loop, where it would delay others.
+	// longPipeline is the number of requests in flight from which a connection is handled on a goroutine, because on the
+	// event loop it would delay other connections.
 	longPipeline = 256
 	// maxWaiting bounds what is read from a client whose messages have to wait.
 	maxWaiting = 64 << 10
@@ -81,10 +82,10 @@ type Session struct {
 	clientClosed bool
 	queue        wire.Queue[request]
 	status       wire.TxStatus
-	queryAt      int // how far the statements of a Query that had to pause have been submitted
+	queryAt      int // byte offset at which to resume submitting a Query that had to pause; else 0
 	cancel       cancelRequests
 	dialogue     *dialogue.Dialogue
-	migration    *ddl.Migration // if the dialogue is one
+	migration    *ddl.Migration // set if the dialogue is running DDL
 
 	config    *config.Config
 	behaviour config.Behaviour
@@ -98,12 +99,12 @@ type Session struct {
 	memory    memory
 
 	watch         monitor.Watch
-	heard         bool          // from the server, since the watch was last updated
+	heard         bool          // the server has sent something since the watch was last updated
 	timedOutAt    *monitor.Poll // the last poll before a migration's lock timeout
 	serverVersion uint8         // major
 }
 
-// New returns the session of a client whose start-up packet the server has answered with a greeting.
+// New returns the session for a client whose start-up packet has been forwarded. greeting is the server's first reply to it.
 func New(shared *Shared, host Host, parameters map[string]string, greeting []byte, login Login) *Session {
 	login.replication = isReplication(parameters["replication"])
 	client := event.Client{
@@ -125,10 +126,10 @@ func New(shared *Shared, host Host, parameters map[string]string, greeting []byt
 	return s
 }
 
-// Wake may be called from any goroutine, to have the session look at the time and at Shared.Draining.
+// Wake makes the session check its deadlines and Shared.Draining. It may be called from any goroutine.
 func (s *Session) Wake() { s.wake() }
 
-// Tidy may be called from any goroutine, about once a second. It passes over a session that is busy.
+// Tidy does the tracker's periodic work, unless the session is busy. Call it about once a second, from any goroutine.
 func (s *Session) Tidy() {
 	if s.mu.TryLock() {
 		defer s.mu.Unlock()
@@ -137,7 +138,7 @@ func (s *Session) Tidy() {
 	}
 }
 
-// configure applies a config, or the present one to a client that has changed its name.
+// configure applies a config. It is also called with the current config when application_name changes.
 func (s *Session) configure(c *config.Config) {
 	client := s.tracker.Client
 	s.config = c

@@ -27,7 +27,8 @@ type Shared struct {
 	Plans     *planner.Cache
 	Container panics.Container
 	Budget    budget.Budget
-	// Accepted are the steps of the baseline, each with the id of its entry. They are stored before the config that names them.
+	// Accepted holds the steps that the baseline accepts; see track.Rules.Accepted. Store it before storing the Config that
+	// names the baseline, since sessions reread it when Config changes.
 	Accepted atomic.Pointer[map[event.Step]string]
 
 	sources sources
@@ -44,8 +45,8 @@ type Host interface {
 	Database(event.Client) SchemaSource
 	// MakeWay keeps the proxy's own connections out of some databases, which may be about to change, until done. It blocks.
 	MakeWay(databases []string) (done func())
-	// Explain finds the locks of a cycle whose victim the client is, and logs and counts it. It blocks.
-	// The poll is the last in which the client was waiting, or nil.
+	// Explain works out the locks in a deadlock whose victim is this client, and logs and counts the deadlock. It blocks.
+	// The poll is the last one in which the client was waiting, or nil.
 	Explain(*explain.ObservedCycle, *monitor.Poll) (*event.Deadlock, []explain.Bulk)
 
 	ddl.ServerView

@@ -8,8 +8,8 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// A source is the SQL of a prepared statement, as read. An application prepares the same SQL on each of its
-// connections, so named statements share their sources, which are then never changed.
+// A source is the SQL text of a prepared statement, with the lexer's results. An application prepares the same SQL on each
+// of its connections, so named statements share one source, which must not be modified once shared.
 type source struct {
 	text      []byte
 	dialect   lexer.Dialect
@@ -33,7 +33,7 @@ func (s *source) scan(sql []byte, d lexer.Dialect) {
 // size estimates the memory that a source holds.
 func (s *source) size() int { return 256 + len(s.text) + s.statement.Size() }
 
-// sources lists those that named statements use.
+// sources indexes the sources that the named prepared statements of all sessions use.
 type sources struct {
 	mu     sync.Mutex
 	byHash map[sourceKey]*source
@@ -46,7 +46,9 @@ type sourceKey struct {
 
 var seed = maphash.MakeSeed()
 
-// share returns the source that is to stand for s, until release. It returns nil if that is new, is not vital, and the budget has no room.
+// share returns the shared source with the same SQL as s, registering s if there is none. The caller must release the
+// result. share returns nil on a hash collision, or if s is new and does not fit the memory budget. A small, vital source
+// may exceed the budget.
 func (sh *Shared) share(s *source, vital bool) *source {
 	shared := sh.addUser(s, maphash.Bytes(seed, s.text), vital)
 	if shared != nil && !bytes.Equal(shared.text, s.text) {

@@ -20,14 +20,15 @@ func (s *Session) parameterStatus(body []byte) {
 		s.tracker.Client.Application = value
 		s.configure(s.config)
 	case "search_path":
-		// PostgreSQL 18 reports it. With more statements in flight, the report may be behind what has been followed.
+		// PostgreSQL 18 reports search_path. With further statements in flight, the report may be older than a SET that the
+		// tracker has already applied, so it is ignored.
 		if s.phase == following && s.queue.Len() <= 1 {
 			s.tracker.CorrectPath(value)
 		}
 	case "session_authorization":
 		s.tracker.Client.ChangedRole = s.tracker.Client.ChangedRole || s.phase == following && value != s.tracker.Client.Role
 	case "server_version":
-		_, _ = fmt.Sscanf(value, "%d", &s.serverVersion) // an odd one counts as old
+		_, _ = fmt.Sscanf(value, "%d", &s.serverVersion) // an unparsable version stays 0, and so counts as old
 	case "TimeZone":
 		s.values.Zone = zoneNamed(value)
 	case "standard_conforming_strings":
@@ -44,7 +45,7 @@ var zones = otter.Must(&otter.Options[string, *time.Location]{MaximumSize: 1000}
 
 func zoneNamed(name string) *time.Location {
 	zone, _ := zones.ComputeIfAbsent(name, func() (*time.Location, bool) {
-		zone, _ := time.LoadLocation(name) // nil makes local times unknown
+		zone, _ := time.LoadLocation(name) // with a nil zone, timestamps without an offset count as unknown
 		return zone, false
 	})
 	return zone

@@ -64,7 +64,7 @@ func (s *Session) submit(x *execution, r *request) dialogue.ForcedError {
 	return refusal
 }
 
-// submitLocks is the way of every statement that may lock something: bind, judge, record.
+// submitLocks handles a statement that may take locks: it binds the plan, checks the rules and records the locks.
 func (s *Session) submitLocks(x *execution, r *request) dialogue.ForcedError {
 	bound := s.bindPlan(x)
 	s.count(r, bound.Plan, bound.Blind)
@@ -93,7 +93,7 @@ func (s *Session) bindPlan(x *execution) *planner.Bound {
 		}
 		return bound
 	}
-	// EXECUTE hands its arguments to the prepared statement, and both are shown.
+	// EXECUTE passes its arguments to the prepared statement. Reports show the text of both statements.
 	args.Parameters = sc.binder.Forward(nil, x.plan, args)
 	for i := range args.Parameters {
 		x.runs.declare(&args.Parameters[i], i, s.planner.database.Schema())

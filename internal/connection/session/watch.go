@@ -29,7 +29,7 @@ func (s *Session) updateWatch(now time.Duration) {
 	s.heard = false
 }
 
-// soonerOf compares two timeouts, of which 0 is none.
+// soonerOf returns the shorter of two timeouts, where 0 means no timeout.
 func soonerOf(a, b time.Duration) time.Duration {
 	if a == 0 || b == 0 {
 		return a + b

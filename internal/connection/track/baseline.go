@@ -8,8 +8,9 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// stepsOf lists the steps that a baseline must accept for a violation to be spared. The rules name one lock that is
-// held, but a table is out of order with every later one that is.
+// stepsOf lists the steps ("held this, then asked for that") that the baseline must accept for a violation not to be
+// rejected. A violation names only one held lock. But a table_order violation is out of order with every held table that
+// comes later in the configured order, so each of those adds a step.
 func stepsOf(found *policy.Breach, shortForm string, in *scope) []event.Step {
 	wants := event.ClaimOf(found.Claim)
 	held := wants
@@ -29,7 +30,9 @@ func stepsOf(found *policy.Breach, shortForm string, in *scope) []event.Step {
 	return steps
 }
 
-// spare has a violation only logged if the baseline accepts all its steps, and their gates are held.
+// spare downgrades a violation to a log entry if the baseline accepts all its steps. A step may be accepted only behind a
+// gate, a table that transactions lock first so that they cannot overlap. The transaction must then hold a lock in that
+// table.
 func (t *Tracker) spare(found *policy.Breach, steps []event.Step, in *scope) {
 	for _, step := range steps {
 		gate, accepted := t.Rules.Accepted[step]

@@ -5,11 +5,11 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// commitFingerprint stands for the statements that run deferred checks.
+// commitFingerprint is the fingerprint recorded for statements that run deferred checks, such as COMMIT and SET CONSTRAINTS.
 const commitFingerprint = 1
 
-// SentCommand records a statement that its keywords explain: transaction control, SET and the like.
-// The statement is nil if the proxy has sent the command itself.
+// SentCommand records a statement that needs no plan: transaction control, SET and the like. st is nil if the proxy has sent
+// the command itself.
 func (t *Tracker) SentCommand(command lexer.Command, st *lexer.Statement, step *InFlight) {
 	txn := t.join(step)
 	step.verb = command.Verb
@@ -48,7 +48,8 @@ func (t *Tracker) chain(command lexer.Command) {
 	}
 }
 
-// sentDeferredChecks records the statement in which deferred foreign keys and triggers can wait.
+// sentDeferredChecks adds a COMMIT or the like to the ledger, since it can wait for locks as it runs deferred foreign key
+// checks and triggers.
 func (t *Tracker) sentDeferredChecks(st *lexer.Statement, step *InFlight) {
 	if st == nil || step.scope.statements == 0 || step.txn.failed {
 		return

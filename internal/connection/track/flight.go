@@ -23,7 +23,8 @@ func (t *Tracker) inFlight(yield func(*transaction, *lock.LedgerStatement) bool)
 	}
 }
 
-// MayCatch reports whether the server may be running a body with an exception handler, or one that was not read.
+// MayCatch reports whether the server may be running a function, trigger or DO block that has an exception handler, or whose
+// code the proxy could not read.
 func (t *Tracker) MayCatch() bool {
 	known := false
 	for txn, s := range t.inFlight {
@@ -32,17 +33,19 @@ func (t *Tracker) MayCatch() bool {
 		}
 		known = true
 	}
-	// Without a statement, it is in a FETCH, or in the deferred triggers of an implicit transaction.
+	// With no ledger statement in flight, the server is running a FETCH, or the deferred triggers of an implicit
+	// transaction.
 	return !known && t.running != nil && (t.running.catching > 0 || t.running.mayCatchAtCommit())
 }
 
-// BodySetsTimeout reports whether the running transaction has run a body that sets lock_timeout.
+// BodySetsTimeout reports whether the running transaction has run a function, trigger or DO block that sets lock_timeout.
 func (t *Tracker) BodySetsTimeout() bool { return t.running != nil && t.running.bodySetsTimeout }
 
 func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 
-// MayCloseCycle guesses whether the statement in flight can wait while its session holds something.
-// A COMMIT waits for a lock only if something was deferred, and a transaction that has asked for only one row holds none yet.
+// MayCloseCycle guesses whether the running statement could complete a deadlock, by waiting for one lock while its session
+// holds another. A COMMIT waits for a lock only if a check was deferred. A transaction that has asked for just one row holds
+// nothing while it waits for that row.
 func (t *Tracker) MayCloseCycle() bool {
 	if t.running == nil {
 		return false

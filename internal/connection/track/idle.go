@@ -6,7 +6,7 @@ import (
 	"pglockorder/internal/event"
 )
 
-// idleLimit is how long a client may sit on its locks before that is a finding.
+// idleLimit is how long a client may be idle in a transaction that holds locks before the audit reports it.
 const idleLimit = time.Second
 
 // Active notes that the client has sent something.
@@ -17,7 +17,7 @@ func (t *Tracker) Active() {
 	}
 }
 
-// Tidy does what only the passing of time calls for. It should come about once a second.
+// Tidy reports an idle transaction and frees old finished ones. Call it about once a second.
 func (t *Tracker) Tidy() {
 	t.checkIdle()
 	for i, txn := range t.recent {

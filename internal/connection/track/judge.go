@@ -11,7 +11,7 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// maxIfCommitted bounds the violations that wait to see whether their transaction was a test's wrapper.
+// maxIfCommitted bounds transaction.ifCommitted: the violations that are reported only if their transaction commits.
 const maxIfCommitted = 100
 
 // A Ruling is what the rules say of one statement. Judge reuses its memory.
@@ -22,7 +22,7 @@ type Ruling struct {
 	others      []*event.Violation
 	ifCommitted []*event.Violation
 	rejectable  bool
-	watched     partSet // the requests whose result may show more
+	watched     partSet // the requests to check again when the statement's result arrives
 	found       policy.Verdict
 }
 
@@ -30,7 +30,7 @@ func (v *Ruling) reset() {
 	*v = Ruling{found: policy.Verdict{Violations: v.found.Violations[:0]}}
 }
 
-// A partSet is a set of a statement's claims, by Part. It has room for the first 64.
+// A partSet is a bit set of a statement's claims, indexed by their Part. It has room for the first 64.
 type partSet uint64
 
 func (s partSet) has(part uint16) bool { return s&(1<<part) != 0 }
@@ -55,7 +55,7 @@ func (t *Tracker) Judge(b *planner.Bound, v *Ruling) {
 	}
 	held := t.held(txn.scope)
 	if len(requests) > 1 || requests[0].Origin == lock.Cascade {
-		// Each request is also judged against the statement's earlier ones, so they go on the ledgers for now.
+		// Each request is also judged against the statement's earlier ones, so add them to the ledgers until Judge returns.
 		defer held.Transaction.Rewind(held.Transaction.Mark())
 		defer held.Session.Rewind(held.Session.Mark())
 		asking := lock.LedgerStatement{Number: txn.scope.statements + 1, At: t.now, Fingerprint: b.Plan.Fingerprint, Shape: b.Plan.Shape}
@@ -90,17 +90,18 @@ func ledgerFor(held policy.Held, r *lock.Request) *lock.Ledger {
 	return held.Transaction
 }
 
-// source is what a ledger remembers of a statement.
+// source builds the ledger's record of a statement.
 func (t *Tracker) source(b *planner.Bound, number int) lock.LedgerStatement {
 	text := b.Text
 	if len(text) > 2*lexer.MaxShown {
-		// Cutting SQL anywhere could leave part of a literal looking like something else.
+		// Redact long SQL before it is truncated: a cut inside a literal could leave a value that is not recognised as one.
 		text = lexer.Redact(nil, text, t.View.Dialect)
 	}
 	return lock.LedgerStatement{Number: number, At: t.now, Fingerprint: b.Plan.Fingerprint, Shape: b.Plan.Shape, Text: text, Hidden: b.Plan.Hidden, Replan: b.Replan}
 }
 
-// word turns what the policy has found, which points into the ledgers, into events that stand by themselves.
+// word converts the policy's findings, which point into the ledgers, to self-contained event.Violations, and stores them in
+// v.
 func (t *Tracker) word(v *Ruling, txn *transaction, in *scope, source *lock.LedgerStatement, shortForm string) {
 	steps := make([][]event.Step, len(v.found.Violations))
 	for i := range v.found.Violations {
@@ -119,7 +120,8 @@ func (t *Tracker) word(v *Ruling, txn *transaction, in *scope, source *lock.Ledg
 			violation.Fix += fix.BulkComesLate
 		}
 		if t.inWrapper(txn, in) && found.Holder != nil {
-			// If this is a test's wrapper, the two statements would have been in different transactions.
+			// If a test suite wraps each test in this transaction, the two statements would be in separate transactions in
+			// production. Such a wrapper is rolled back, so report the violation only on commit.
 			violation.Action = policy.Log
 			v.ifCommitted = append(v.ifCommitted, violation)
 			continue
@@ -160,12 +162,12 @@ func (t *Tracker) violation(found *policy.Breach, asking event.ShownStatement) *
 	return v
 }
 
-// isAsking recognises the record that Judge makes of the statement being judged, which has no text.
+// isAsking reports whether s is the temporary ledger entry, without text, that Judge makes for the statement being judged.
 func isAsking(s *lock.LedgerStatement, asking event.ShownStatement) bool {
 	return len(s.Text) == 0 && s.Number == asking.Number && event.Fingerprint(s.Fingerprint) == asking.Fingerprint
 }
 
-// carryOut reports a verdict's violations, once its statement has been sent.
+// carryOut reports a ruling's violations, once its statement has been sent.
 func (t *Tracker) carryOut(v *Ruling, step *InFlight) {
 	step.scope.rejectable = step.scope.rejectable || v.rejectable
 	if len(step.txn.ifCommitted) < maxIfCommitted {

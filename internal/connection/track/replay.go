@@ -10,8 +10,8 @@ import (
 type replay struct {
 	held     policy.Held
 	requests []lock.Request
-	marks    [2]lock.Mark // just after the statement was opened
-	added    int          // requests before this one are on the ledgers, but for those that context excludes
+	marks    [2]lock.Mark // of the transaction and session ledgers, before any request was added
+	added    int          // requests[:added] are on the ledgers, except those that context excludes
 	context  *lock.BodySite
 }
 

@@ -8,17 +8,17 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// result follows a statement whose reply may show more than its SQL did.
+// result collects what a statement's reply reveals about its locks beyond what its SQL did: which rows, or how many.
 type result struct {
 	counted partSet   // claims without keys, which are judged again by their count of rows
-	top     lock.Lock // the highest row held before, in the table of the claim topPart
+	top     lock.Lock // the highest row locked before this statement, in the table of claim topPart
 	topPart uint16
 	unread  bool  // some row's keys could not be read
 	rows    int64 // result rows
-	fresh   int64 // those that were not held before
+	fresh   int64 // result rows that the transaction had not already locked
 }
 
-// watch prepares to judge a request again when its result shows more.
+// watch arranges for a lock request to be checked again once the result shows which rows it locked, or how many.
 func (s *InFlight) watch(r *lock.Request) {
 	if !r.Named && !r.Single {
 		s.result.counted |= 1 << r.Part
@@ -35,7 +35,7 @@ func (s *InFlight) Learns() bool { return s.plan != nil && s.plan.Learns && !s.r
 // Plan returns the statement's plan, or nil.
 func (s *InFlight) Plan() *planner.Plan { return s.plan }
 
-// Row records what one result row has shown. Unless complete, later rows are of no use.
+// Row records the locks that one result row has revealed. If complete is false, the statement's later rows are ignored.
 func (t *Tracker) Row(step *InFlight, learned []planner.Learned, complete bool) {
 	step.result.rows++
 	step.result.unread = !complete || step.scope.Full()
@@ -87,7 +87,7 @@ func (t *Tracker) reportLate(v *Ruling, step *InFlight) {
 	}
 	t.word(v, step.txn, step.scope, step.scope.Statement(at), "")
 	t.carryOut(v, step)
-	step.result.top = lock.Lock{} // once is enough
+	step.result.top = lock.Lock{} // report only the statement's first out-of-order row
 }
 
 // NoCount is the count of rows of a reply that gives none.
@@ -97,7 +97,7 @@ const NoCount = -1
 type Completion struct {
 	Rows       int64 // from the command tag, or NoCount
 	Suspended  bool  // more rows may follow
-	RolledBack bool  // the tag is ROLLBACK, as that of a failed transaction's COMMIT is too
+	RolledBack bool  // the command tag is ROLLBACK, which a COMMIT of a failed transaction also returns
 }
 
 // Done settles a request that has succeeded.
@@ -162,7 +162,7 @@ func (t *Tracker) Dropped(step *InFlight) {
 	t.undoStackChange(step)
 }
 
-// ReplaceText has the ledger remember other words for a statement than its SQL.
+// ReplaceText makes the ledger store words instead of a statement's SQL, for example when that has a syntax error.
 func (t *Tracker) ReplaceText(step *InFlight, words string) {
 	if step.txn == nil {
 		return
@@ -185,7 +185,7 @@ const (
 	InFailedBlock
 )
 
-// Ready settles the request of SentSync.
+// Ready handles the ReadyForQuery that answers a request recorded by SentSync.
 func (t *Tracker) Ready(step *InFlight, status BlockStatus) {
 	t.settle(step, lock.Outcome{Rows: NoCount})
 	if txn := step.txn; status == Idle && txn != nil && !txn.finished {
@@ -194,7 +194,7 @@ func (t *Tracker) Ready(step *InFlight, status BlockStatus) {
 	}
 }
 
-// Reconcile corrects what was assumed of transactions by the server's status. Nothing may be in flight.
+// Reconcile corrects the tracker's transaction state to match the status in ReadyForQuery. No request may be in flight.
 func (t *Tracker) Reconcile(status BlockStatus) {
 	if status == Idle {
 		for t.running != nil {

@@ -12,8 +12,8 @@ const (
 	OwnSavepoint uint64 = 1
 )
 
-// A savepoint is never changed, and points to the one around it. So the innermost stands for them all,
-// and a command that the server skips is undone by going back to the innermost before it.
+// A savepoint is an immutable node in a linked stack, and points to the enclosing savepoint. A pointer to the innermost one
+// therefore captures the whole stack, and a command that the server skips is undone by restoring the earlier pointer.
 type savepoint struct {
 	name  uint64
 	outer *savepoint
@@ -27,7 +27,8 @@ type savepoint struct {
 	settings Settings
 }
 
-// A stackChange is what a savepoint command did, for when the server has run or skipped it.
+// A stackChange records how a SAVEPOINT or RELEASE changed the savepoint stack, so that the change can be completed or
+// undone when the server replies.
 type stackChange struct {
 	before, after *savepoint
 	scopeBefore   *scope
@@ -46,7 +47,8 @@ func (t *Tracker) HasOwnSavepoint() bool {
 	return t.running != nil && t.running.findSavepoint(OwnSavepoint) != nil
 }
 
-// mayBeWrapper reports whether txn may be what a test suite puts around a test, rather than the application's own.
+// mayBeWrapper reports whether txn may be a wrapper: a transaction that a test suite opens around each test and then rolls
+// back, with the application's own transactions turned into savepoints.
 func (t *Tracker) mayBeWrapper(txn *transaction) bool {
 	return t.Rules.SavepointDepth > 0 && txn.explicit
 }
@@ -101,7 +103,8 @@ func (t *Tracker) sentRelease(name uint64, step *InFlight) {
 	}
 }
 
-// released ends the scope of a savepoint that stood in for a transaction, now that all its statements are settled.
+// released completes a RELEASE. If the savepoint counted as a transaction (Rules.SavepointDepth), its scope goes to the
+// audit.
 func (t *Tracker) released(step *InFlight) {
 	change := step.stackChange()
 	if change == nil || change.scopeBefore == &step.txn.own {
@@ -112,7 +115,7 @@ func (t *Tracker) released(step *InFlight) {
 	}
 }
 
-// undoStackChange follows a SAVEPOINT or RELEASE that the server has refused or skipped.
+// undoStackChange reverts the effect of a SAVEPOINT or RELEASE that the server has refused or skipped.
 func (t *Tracker) undoStackChange(step *InFlight) {
 	txn, change := step.txn, step.stackChange()
 	switch {
@@ -121,7 +124,7 @@ func (t *Tracker) undoStackChange(step *InFlight) {
 		txn.savepoint = change.before
 		txn.scope = change.scopeBefore
 	default:
-		txn.unjudged = true // later commands have built on it
+		txn.unjudged = true // later savepoint commands depend on this one, so the stack is uncertain
 	}
 }
 
@@ -136,7 +139,8 @@ func (t *Tracker) sentRollbackTo(name uint64, txn *transaction) {
 	t.variables.Settings = to.settings
 	txn.failed = false
 	if to.scope != &txn.own && (to.outer == nil || to.outer.scope != to.scope) {
-		// A savepoint that stood in for a transaction is over, though the server keeps it.
+		// The savepoint counted as a transaction (Rules.SavepointDepth). Treat that as ended, though the server keeps the
+		// savepoint.
 		t.leaveStandIn(txn)
 		txn.savepoint = to.outer
 		return
@@ -147,13 +151,14 @@ func (t *Tracker) sentRollbackTo(name uint64, txn *transaction) {
 	txn.scope.Rewind(to.mark)
 	txn.scope.recorder.Rewind(to.held)
 	txn.scope.hides = to.hides
-	// The ledger may have kept rows from behind the mark, which the next rollback need not look at again.
+	// Rewind may have kept some rows that were added after the mark. Move the mark past them, so that the next ROLLBACK TO
+	// need not scan them again.
 	again := *to
 	again.mark = txn.scope.Mark()
 	txn.savepoint = &again
 }
 
-// leaveStandIn ends the scope of the savepoint that stands in for txn, if there is one.
+// leaveStandIn ends the scope of the open savepoint that counts as a transaction (Rules.SavepointDepth), if there is one.
 func (t *Tracker) leaveStandIn(txn *transaction) {
 	if txn.scope != &txn.own {
 		t.audit(txn.scope)

@@ -14,13 +14,15 @@ import (
 const (
 	// maxSessionLocks bounds a session's ledger of advisory locks. Past it they are forgotten.
 	maxSessionLocks = 10_000
-	// maxChanges bounds the DDL statements of a transaction that are told apart. Past it, anything may have changed.
+	// maxChanges bounds the DDL statements per transaction whose catalog changes are recorded separately. Beyond it, the
+	// whole catalog is assumed to have changed.
 	maxChanges = 200
 	// maxUnread bounds the statements of a transaction that are recorded as unread.
 	maxUnread = 100
 )
 
-// An InFlight is what the tracker needs to remember of a request until its reply. The zero value stands for one that it was not told of.
+// An InFlight is what the tracker needs to remember of a request until its reply. The zero value stands for a request that
+// the tracker was not told about.
 type InFlight struct {
 	Portal
 	inSession lock.Ref // its statement in the ledger of session locks
@@ -29,7 +31,7 @@ type InFlight struct {
 	rare      *rareStep
 }
 
-// A Portal ties a statement to its place in a ledger. A portal that returns its rows in several goes keeps it between them.
+// A Portal ties a statement to its entry in a ledger. The session keeps it between the Executes of a suspended portal.
 type Portal struct {
 	txn   *transaction
 	id    TransactionID // of txn, whose memory may since have been reused
@@ -41,7 +43,7 @@ type Portal struct {
 // Started reports whether the statement has been sent.
 func (p Portal) Started() bool { return p.txn != nil }
 
-// rareStep holds what few steps need.
+// rareStep holds the fields that most InFlight values do not need, to keep InFlight small.
 type rareStep struct {
 	warnings []*event.Violation
 	stack    *stackChange
@@ -135,7 +137,7 @@ func (t *Tracker) applyEffects(b *planner.Bound, in *scope) {
 		t.Client.ChangedRole = true
 	}
 	if b.Plan.Unseen {
-		t.sending.unjudged = true // later statements would seem to take its locks anew
+		t.sending.unjudged = true // its locks are unknown, so later statements would wrongly seem to take them first
 	}
 	if b.Plan.CreatesTemporary != "" || len(b.Plan.DropsTemporary) > 0 {
 		t.followTemporary(b.Plan)
@@ -145,7 +147,8 @@ func (t *Tracker) applyEffects(b *planner.Bound, in *scope) {
 	}
 }
 
-// unlock forgets all session locks if it cannot tell which is meant, since a lock wrongly kept could raise a false alarm.
+// unlock handles pg_advisory_unlock and the like. If it cannot tell which lock is meant, it forgets all session-level locks,
+// since a lock wrongly kept could cause a false violation.
 func (t *Tracker) unlock(r *lock.Request) {
 	known := r.Named
 	for _, row := range r.Rows {
@@ -174,7 +177,7 @@ func (t *Tracker) SentDDL(changes *catalog.Changes) {
 // SentUnread records SQL that could not be read at all. It may even have ended the transaction.
 func (t *Tracker) SentUnread(why string, step *InFlight) {
 	txn := t.join(step)
-	t.Client.ChangedRole = true // it may have done that too
+	t.Client.ChangedRole = true // the SQL may have run SET ROLE
 	txn.unjudged = true
 	txn.referenced = true
 	txn.scope.hides = true
@@ -196,7 +199,7 @@ func (t *Tracker) SentAgain(p Portal, step *InFlight) {
 }
 
 // SentUnexecuted records a statement that was parsed or bound, and not run. It has still locked its tables,
-// and may be waiting for them. The step is that of the Sync behind it.
+// and may be waiting for them. step belongs to the Sync that follows it.
 func (t *Tracker) SentUnexecuted(plan *planner.Plan, text []byte, step *InFlight) {
 	if plan.Claim(0) == nil && !plan.LacksDefinitions() {
 		return

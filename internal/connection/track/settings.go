@@ -62,7 +62,7 @@ func (o *overrides) with(change func(*overrides)) *overrides {
 // Settings is what a session has changed, at one moment.
 type Settings struct {
 	local   *overrides // in force
-	lasting *overrides // in force once the transaction has committed
+	lasting *overrides // without SET LOCAL: in force once the transaction has committed
 }
 
 type variables struct {
@@ -70,10 +70,10 @@ type variables struct {
 	defaults unique.Handle[Defaults] // nearly all sessions have the same
 
 	path    *planner.Path
-	pathFor *overrides // that path was made under
+	pathFor *overrides // the settings from which path was computed
 
 	lockTimeout     time.Duration
-	lockTimeoutText string // that it was read from
+	lockTimeoutText string // the text from which lockTimeout was parsed
 }
 
 // change applies a change as SET LOCAL or as SET does.
@@ -96,7 +96,7 @@ func (t *Tracker) SetDefaults(defaults Defaults) {
 	t.noteRole(defaults[Role])
 }
 
-// noteRole takes a value that role or session_authorization has been given.
+// noteRole sets Client.ChangedRole if name, a new value of role or session_authorization, differs from the login role.
 func (t *Tracker) noteRole(name string) {
 	if name != "" && name != "none" && name != t.Client.Role {
 		t.Client.ChangedRole = true
@@ -150,7 +150,7 @@ func (t *Tracker) LockTimeout() time.Duration {
 	return v.lockTimeout
 }
 
-// Set follows a SET, a RESET or a call of set_config.
+// Set records the effect of a SET, a RESET or a call of set_config.
 func (t *Tracker) Set(to lexer.Setting) {
 	if to.Reset && to.Name == "all" {
 		t.variables.change(false, func(o *overrides) {
@@ -184,14 +184,14 @@ func (t *Tracker) Set(to lexer.Setting) {
 	})
 }
 
-// CorrectPath takes the server's word for the search_path, which also shows what functions did to it.
+// CorrectPath adopts the search_path that the server has reported, which includes changes made inside functions.
 func (t *Tracker) CorrectPath(reported string) {
 	if !slices.Equal(lexer.Names(reported, ','), lexer.Names(t.Value(SearchPath), ',')) {
 		t.Set(lexer.Setting{Name: SearchPath.String(), Value: reported, Local: t.Sending().Explicit})
 	}
 }
 
-// Path returns what the next statement's unqualified names are resolved by.
+// Path returns the search path against which the next statement's unqualified names are resolved.
 func (t *Tracker) Path() *planner.Path {
 	v := &t.variables
 	if v.path != nil && v.pathFor == v.local {
@@ -210,7 +210,7 @@ func (t *Tracker) Path() *planner.Path {
 	return v.path
 }
 
-// Describe tells args what binding a statement needs to know of its transaction.
+// Describe fills in the fields of args that depend on the session's settings and on the open transaction.
 func (t *Tracker) Describe(args *planner.Args) {
 	args.NoForeignKeys = strings.EqualFold(t.Value(ReplicationRole), "replica")
 	args.Deferring = false
@@ -235,7 +235,7 @@ func (t *Tracker) followTemporary(plan *planner.Plan) {
 	})
 }
 
-// ParseTimeout reads a timeout as SET takes it. What it cannot read counts as none.
+// ParseTimeout parses a timeout in the syntax of SET, such as "500", "5s" or "1min". It returns 0, no timeout, if it cannot.
 func ParseTimeout(value string) time.Duration {
 	value = strings.NewReplacer(" ", "", "min", "m").Replace(value)
 	if days, inDays := strings.CutSuffix(value, "d"); inDays {

@@ -4,10 +4,10 @@
 // One UPDATE takes these calls:
 //
 //	Judge   compares its locks with those held. It leaves the ledgers as they were.
-//	Sent    records them as pending, and fills in a Step, which the caller keeps until the reply.
-//	Row     for each result row, if Step.Learns.
+//	Sent    records them as pending, and fills in an InFlight, which the caller keeps until the reply.
+//	Row     for each result row, if InFlight.Learns.
 //	Done    settles them. After an error, Failed and then Dropped come instead.
-//	Ready   for the ReadyForQuery, with the Step that SentSync gave.
+//	Ready   for the ReadyForQuery, with the InFlight that SentSync gave.
 //
 // In a pipeline, many statements are Sent before the first is Done.
 package track
@@ -29,22 +29,23 @@ type Rules struct {
 	Ignore map[uint64]bool // fingerprints
 	// SavepointDepth, if not 0, makes savepoints at that depth count as transactions.
 	SavepointDepth int
-	// Accepted gives the steps that a baseline spares, each with the table that must be held as its gate, or "".
+	// Accepted holds the steps that the baseline accepts. Each maps to its gate, a table in which the transaction must
+	// already hold a lock, or to "" if it has none.
 	Accepted map[event.Step]string
-	Checking bool // the audit's limits are higher
+	Checking bool // running under the check command, where the audit's limits are higher
 }
 
-// An Observer hears what a tracker notices. It must not call back.
+// An Observer receives a tracker's events. Its methods must not call the tracker.
 type Observer interface {
-	// Violation is a statement that broke a rule, and was not rejected.
+	// Violation reports a statement that broke a rule, and was not rejected.
 	Violation(*event.Violation)
-	// Finished is a transaction that has ended, however it did. Its parts are valid only during the call.
+	// Finished reports a transaction that has ended, however it did. Its parts are valid only during the call.
 	Finished(record.EndedTransaction)
-	// Wrapper is a transaction that looked like one that a test suite puts around each test.
+	// Wrapper reports a transaction that looked like one that a test suite puts around each test.
 	Wrapper()
-	// Idle is a lock that was held while the client sent nothing for longer than limit.
+	// Idle reports a lock that was held while the client sent nothing for longer than limit.
 	Idle(held event.ShownLock, limit time.Duration)
-	// CatalogChanged is DDL that has committed.
+	// CatalogChanged reports DDL that has committed.
 	CatalogChanged(*catalog.Changes)
 }
 

@@ -17,7 +17,7 @@ type scope struct {
 	TimedLedger
 	recorder   record.Recorder
 	statements int
-	rejectable bool // enforce would reject one of its statements
+	rejectable bool // enforce mode would reject one of its statements
 	hides      bool // a statement that was sent may take unseen locks
 }
 
@@ -39,21 +39,21 @@ type progress struct {
 	failed         bool
 	finished       bool
 	unjudged       bool // something unread may have taken or released locks
-	referenced     bool // after an error or unread SQL, steps may outlive it, so its memory is not reused
+	referenced     bool // an InFlight may outlive it (after an error or unread SQL), so it is not recycled
 	deferring      bool // SET CONSTRAINTS ... DEFERRED is in force
-	wasIdle        bool // that has been reported
+	wasIdle        bool // it has already been reported as idle
 	usedSavepoints bool
 
 	changes []*catalog.Changes // what its DDL may change
 	unread  int                // statements that could not be read
 
 	catching        int  // statements in flight that run a body with an exception handler
-	catchesAtCommit bool // a deferred trigger has one
+	catchesAtCommit bool // a deferred trigger has an exception handler
 	bodySetsTimeout bool // a body has set lock_timeout
 
 	settingsBefore *overrides // the lasting settings at its start
-	settingsAfter  *overrides // and when its end was sent
-	// ifCommitted holds violations that count only if the transaction is not a test's wrapper.
+	settingsAfter  *overrides // the lasting settings when its end was sent
+	// ifCommitted holds violations to report only on commit, which shows that the transaction is not a test suite's wrapper.
 	ifCommitted []*event.Violation
 }
 
@@ -139,12 +139,12 @@ func (t *Tracker) finish(committed bool) {
 		t.sentEnd(committed)
 	}
 	if !committed && t.variables.lasting == txn.settingsAfter && txn.settingsAfter != txn.settingsBefore {
-		// Its COMMIT was sent in good faith, and failed.
+		// sentEnd assumed that the commit would succeed and kept the transaction's settings. It failed, so revert them.
 		t.variables.Settings = Settings{local: txn.settingsBefore, lasting: txn.settingsBefore}
 	}
 	t.leaveStandIn(txn)
 	if t.mayBeWrapper(txn) && !committed {
-		txn.own.recorder.Reset() // each statement of a test's wrapper would have stood alone
+		txn.own.recorder.Reset() // outside the tests, each of these statements would be its own transaction
 	}
 	if txn.usedSavepoints && !committed && !txn.failed {
 		t.observer.Wrapper()
@@ -171,7 +171,8 @@ func (t *Tracker) audit(s *scope) {
 	}
 }
 
-// remember keeps the last transaction, and the slowest of those just before it, which may have waited in a cycle.
+// remember keeps txn in t.recent, along with the longest-running of the transactions just before it, which is the likeliest
+// to have waited in a deadlock.
 func (t *Tracker) remember(txn *transaction) {
 	spare, slowest := t.recent[0], t.recent[1]
 	if spare != nil && (slowest == nil || spare.length() > slowest.length() || t.isOld(slowest)) {
