@@ -41,7 +41,7 @@ func Of(sql string) (site Location) {
 	var place []string
 	for _, comment := range lexer.Comments(sql) {
 		if !strings.ContainsAny(comment, ":=") {
-			continue // much sooner than the patterns would
+			continue // no tags; this test is much faster than the patterns
 		}
 		for _, tag := range tagPattern.FindAllStringSubmatch(comment, -1) {
 			tags[tag[1]] = unescape(tag[2] + tag[3])
@@ -56,7 +56,7 @@ func Of(sql string) (site Location) {
 		place = []string{"", tags["file"], tags["line"]}
 	}
 	site.File = strings.TrimPrefix(place[1], "./")
-	site.Line, _ = strconv.Atoi(place[2]) // it may have none
+	site.Line, _ = strconv.Atoi(place[2]) // 0 if there is no line number
 	return site
 }
 

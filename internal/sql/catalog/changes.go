@@ -31,7 +31,7 @@ func (c *Changes) With(other *Changes) *Changes {
 	}
 }
 
-// Doubt makes what DDL may have changed Unread. It reads nothing.
+// Doubt invalidates the entries that DDL may have changed, by marking them Unread. It does not read them again.
 func (c *Catalog) Doubt(changes *Changes) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -83,7 +83,8 @@ func (c *Catalog) doubtKey(key EntryKey) *Entry {
 	return e
 }
 
-// doubtName doubts a name, the relation that it stood for, and that relation's neighbours.
+// doubtName invalidates a name, the relation that it stood for, that relation's partition root, and the tables linked to it by
+// foreign keys.
 func (c *Catalog) doubtName(key EntryKey) {
 	named := c.doubtKey(key)
 	if named == nil || named.Named == nil {
@@ -100,7 +101,8 @@ func (c *Catalog) doubtName(key EntryKey) {
 	}
 }
 
-// doubtSchema forgets a schema's relations as well, since a test suite that drops a schema never names it again.
+// doubtSchema invalidates a schema, and deletes the entries of its relations and routines. They would otherwise pile up, since
+// a test suite that drops a schema never names it again.
 func (c *Catalog) doubtSchema(schema string) {
 	c.doubtKey(EntryKey{Kind: Schema, Name: schema})
 	var names []EntryKey

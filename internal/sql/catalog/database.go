@@ -14,13 +14,14 @@ import (
 )
 
 const (
-	// checkEvery is the shortest time between two looks for changes that have bypassed the proxy.
+	// checkEvery is the shortest time between two checks for DDL that did not pass through the proxy.
 	checkEvery = 10 * time.Second
-	// checkShare keeps those looks to a 200th of the time, however many tables and databases are in use.
+	// checkShare spaces those checks so that they take about 1/200 of elapsed time, however many tables and databases are in
+	// use.
 	checkShare = 200
 
 	readTimeout = time.Minute
-	// The pause after a read that has failed starts at the first of these, and grows to the second.
+	// The pause after a failed read starts at firstPause, and doubles up to longestPause.
 	firstPause   = 100 * time.Millisecond
 	longestPause = 5 * time.Minute
 
@@ -39,15 +40,16 @@ type Database struct {
 	stop     context.CancelFunc
 	retry    chan struct{}
 	clients  atomic.Int32
-	left     time.Time // when a client last did
+	left     time.Time // when a client last disconnected
 
 	wantsReadAhead atomic.Bool
 	wantsCheck     atomic.Bool
 	checkAt        atomic.Int64 // on the clock of event.Now
-	// A client's login shows that the server is up and that the database exists, so it ends a pause after such a failure.
+	// loginHelps is set if the last read failed because the server or the database was unavailable. A client's login shows that
+	// both are back, so it ends the pause before the next try.
 	loginHelps atomic.Bool
 
-	stamp string // of the catalogs at the last check; only the reader uses it
+	stamp string // the result of stampSQL at the last check; only the reader goroutine uses it
 }
 
 func (d *Database) noteLogin(first bool) {
@@ -58,7 +60,7 @@ func (d *Database) noteLogin(first bool) {
 		return
 	}
 	if d.isCheckDue() {
-		// Nobody has looked for a while, and the database may even be another by now.
+		// The database has not been checked for a while, and may even have been dropped and created again.
 		d.Doubt(Everything)
 		d.wantsReadAhead.Store(true)
 	}
@@ -94,7 +96,8 @@ func (d *Database) isCrowded() bool {
 	return limited && int(d.clients.Load())+spareSlots >= limit
 }
 
-// Use lends the database's connection. It is kept afterwards only while that is in no client's way.
+// Use runs work on the proxy's own connection to the database. The connection stays open afterwards only if the database has
+// clients and is not near its CONNECTION LIMIT.
 func (d *Database) Use(ctx context.Context, work func(context.Context, *pool.Conn) error) error {
 	keep := func() bool { return d.clients.Load() > 0 && !d.isCrowded() }
 	return d.registry.pool.Use(ctx, d.Name, keep, work)
@@ -124,7 +127,7 @@ func (d *Database) hasWork() bool {
 	return d.clients.Load() > 0 && (len(d.queue) > 0 || d.wantsReadAhead.Load() || d.wantsCheck.Load())
 }
 
-// run is the database's reader.
+// run is the database's reader: the goroutine that serves queued reads and periodic checks.
 func (d *Database) run(ctx context.Context) {
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstPause, MaxInterval: longestPause, Multiplier: 2, RandomizationFactor: 0.2}
 	failed := false
@@ -169,7 +172,7 @@ func (d *Database) pauseAfter(ctx context.Context, err error, first bool, pauses
 	}
 }
 
-// work does what statements wait for first, and then what nobody does.
+// work reads the queued entries first, since statements wait for those. Read-ahead and the periodic check come after.
 func (d *Database) work(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
@@ -190,7 +193,8 @@ func (d *Database) work(ctx context.Context) error {
 	})
 }
 
-// check reads again what is in use, if the server's catalogs have changed at all.
+// check does the read-ahead if one is wanted. Otherwise it reads the entries in use again, if the system catalogs have changed
+// since the last check.
 func (d *Database) check(ctx context.Context, conn *pool.Conn) error {
 	stamp, err := pool.Query[string](ctx, conn, stampSQL)
 	switch {

@@ -12,11 +12,11 @@ const (
 	Schema                        // whether there is a schema with a name
 	Function                      // whether a user has written a function with a name, in any schema
 	Routines                      // the functions and procedures with a schema and a name
-	BodyQuery                     // the SQL of the function with an OID that was written in the standard's form; Name is its revision
+	BodyQuery                     // the SQL-standard (BEGIN ATOMIC) body of the function with an OID; Name is its revision
 	TriggerQuery                  // the CREATE TRIGGER of the trigger with an OID; Name is its revision
 	UserType                      // the enums and domains with a name, in any schema
-	// plainlyDefined is a way to read Defined for a table with only columns and keys. The server plans its query in a third
-	// of the time, which counts because making or dropping any schema has it plan every query again.
+	// plainlyDefined is a shorter query for a Defined entry, for a table with only columns and keys. The server plans it in a
+	// third of the time. That matters because creating or dropping any schema makes the server plan every prepared query again.
 	plainlyDefined
 	kindCount
 )
@@ -33,7 +33,7 @@ type EntryKey struct {
 // It is not changed once read.
 type Definition struct {
 	Named      *Summary
-	SeemsPlain bool // of a name: see plainlyDefined
+	SeemsPlain bool // with Named: the table can probably be read as plainlyDefined
 	Relation   *Relation
 	ViewQuery  string // or the body of a function, or the definition of a trigger
 	Namesakes  []Summary
@@ -77,18 +77,19 @@ type Relation struct {
 	Columns     []Column
 	Keys        []UniqueKey  // the primary key first
 	ForeignKeys []ForeignKey // its own
-	Referrers   []ForeignKey // those that lead to it, or to one of its partitions
+	Referrers   []ForeignKey // foreign keys that reference it or one of its partitions
 	Triggers    []Trigger    // its own and its partitions', in the order in which they fire
 	Policies    []RowPolicy
 	Defaults    []Default
 	Checks      []RoutineName // users' functions that its CHECK constraints call
 
-	// Owners lists the tables that its foreign keys lead to. SharedBy lists those of which several rows can lead
-	// to one of its own, directly or through a link table.
+	// Owners lists the tables that its foreign keys reference. SharedBy lists the tables in which several rows can refer to one
+	// row of this table, directly or through a link table.
 	Owners, SharedBy []uint32
 }
 
-// neighbours lists the relations whose definitions mention r, or that r's mentions.
+// neighbours lists the relations whose entries DDL on r may also change: its partition root, and the tables at the other end of
+// foreign keys from or to it.
 func (r *Relation) neighbours() []uint32 {
 	oids := []uint32{r.Root}
 	for _, fk := range r.ForeignKeys {
@@ -105,10 +106,10 @@ type Column struct {
 	Name       string
 	Type       uint32
 	UserType   *TypeDefinition // nil for one of PostgreSQL's own
-	StartsNull bool            // nothing gives it a default
+	StartsNull bool            // it has no default, so it is NULL if an INSERT leaves it out
 	Generated  bool
 	Linguistic bool // its collation is not bytewise
-	Fuzzy      bool // its collation can call different bytes equal
+	Fuzzy      bool // its collation is nondeterministic: different bytes can compare equal
 }
 
 // A UniqueKey is a unique index on plain columns.
@@ -129,7 +130,7 @@ const (
 	SetDefault ReferentialAction = "d"
 )
 
-// A ForeignKey is one that is in force.
+// A ForeignKey is a foreign key constraint that is being enforced.
 type ForeignKey struct {
 	Name                   string
 	Child, Parent          uint32 // the parent is the root of its partition tree
@@ -164,10 +165,11 @@ type Trigger struct {
 	Conditional          bool   // it has a WHEN, or is on only some partitions
 	Always               bool   // it fires under session_replication_role = replica too
 	Deferrable, Deferred bool
-	Transitions          []string // the names that it gives the old and the new rows
+	Transitions          []string // the names of its transition tables (REFERENCING OLD TABLE, NEW TABLE)
 }
 
-// A RowPolicy is a row security policy, known by what it depends on. Spelling its expressions out would wait behind DDL.
+// A RowPolicy is a row security policy, described by the tables and functions that it depends on. Its expressions are not read,
+// since decompiling them takes table locks and would wait behind DDL.
 type RowPolicy struct {
 	Name      string
 	Command   string // as in pg_policy.polcmd
@@ -191,10 +193,10 @@ type RoutineName struct {
 type Routine struct {
 	RoutineName
 	Language    string
-	Source      string // empty if it is in the standard's form, or too long
-	Revision    string // set if it is in the standard's form
+	Source      string // empty if the body is SQL-standard (BEGIN ATOMIC or RETURN), or too long
+	Revision    string // set if the body is SQL-standard; see BodyKey
 	Parameters  []RoutineParameter
-	Optional    int // how many of the last have a default
+	Optional    int // how many of the last parameters have a default
 	Variadic    bool
 	Strict      bool
 	ReturnsSet  bool
@@ -202,7 +204,7 @@ type Routine struct {
 	SearchPath  *string // of its SET clause
 }
 
-// A RoutineParameter is one that a call gives a value.
+// A RoutineParameter is an input parameter of a routine.
 type RoutineParameter struct {
 	Name string
 	Type uint32
@@ -217,13 +219,13 @@ type TypeDefinition struct {
 	Array         bool
 }
 
-// Key finds the routine, with the others of its name in its schema.
+// Key returns the key of the entry that lists the routine, with the others of its name in its schema.
 func (n RoutineName) Key() EntryKey { return EntryKey{Kind: Routines, Schema: n.Schema, Name: n.Name} }
 
-// BodyKey finds the body of a routine that has a Revision.
+// BodyKey returns the key of the entry with the routine's body. The routine must have a Revision.
 func (r *Routine) BodyKey() EntryKey { return EntryKey{Kind: BodyQuery, OID: r.OID, Name: r.Revision} }
 
-// WhenKey finds the definition of a trigger that has a Revision.
+// WhenKey returns the key of the entry with the trigger's CREATE TRIGGER, which has its WHEN. The trigger must have a Revision.
 func (t *Trigger) WhenKey() EntryKey {
 	return EntryKey{Kind: TriggerQuery, OID: t.OID, Name: t.Revision}
 }

@@ -10,7 +10,7 @@ import (
 // An Entry is what the catalog has under a key. Its definition counts only while its version is Current.
 type Entry struct {
 	Definition
-	// Version is apart from the definition, so that a plan which watches it does not keep that in memory.
+	// Version is allocated separately, so that a plan which holds on to it does not keep the definition in memory.
 	Version *Version
 	digest  uint64
 }
@@ -25,7 +25,7 @@ const (
 	Replaced // the key has another entry now, or none
 )
 
-// The pause before something that was not found is looked for again starts at the first of these, and doubles up to the second.
+// The pause before searching again for something that was not found starts at firstRecheck, and doubles up to lastRecheck.
 const (
 	firstRecheck = 50 * time.Millisecond
 	lastRecheck  = 10 * time.Second
@@ -63,8 +63,8 @@ func (v *Version) confirm() {
 	v.set(Current)
 }
 
-// Recheck is for an entry that says that there is no such thing, when a client seems to know better.
-// Unless it was read lately, the entry becomes Unread, and Recheck reports true.
+// Recheck is for an entry that says an object does not exist, when a client's statement suggests that it does. Unless the entry
+// was read recently, it becomes Unread, and Recheck reports true.
 func (v *Version) Recheck() bool {
 	return event.Now() >= time.Duration(v.recheckAt.Load()) && v.doubt()
 }

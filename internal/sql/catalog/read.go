@@ -15,7 +15,7 @@ import (
 	"pglockorder/internal/sql/keys"
 )
 
-// batchSize bounds the keys of one read, so that one which a statement waits for is never far behind.
+// batchSize bounds the keys of one read, so that a key which a statement is waiting for never queues behind a long read.
 const batchSize = 64
 
 var seed = maphash.MakeSeed()
@@ -55,7 +55,8 @@ func (c *Catalog) takeQueued() (keys []EntryKey) {
 	return keys
 }
 
-// read looks keys up and stores the answers. A name brings its relation with it and, withParents, that relation's parents.
+// read looks keys up and stores the answers. It also reads what they lead to (see leadsTo), such as the relation that a name
+// stands for and, if withParents is set, the tables that its foreign keys reference.
 func (c *Catalog) read(ctx context.Context, conn *pool.Conn, keys []EntryKey, withParents bool) error {
 	c.beginRead()
 	var answers []answer
@@ -136,7 +137,7 @@ func (c *Catalog) endRead(answers []answer) {
 		delete(c.queue, a.key)
 		c.put(a.key, a.Definition, a.digest)
 	}
-	// DDL finds a relation by its name, so one that was read by its OID needs an entry for that too.
+	// DDL invalidates relations by name, so a relation that was read by OID needs an entry under its name too.
 	for _, a := range answers {
 		if r := a.Relation; r != nil {
 			c.put(EntryKey{Kind: Named, Schema: r.Schema, Name: r.Name}, Definition{Named: &r.Summary}, summaryDigest(&r.Summary))
@@ -157,7 +158,7 @@ func (c *Catalog) endRead(answers []answer) {
 	}
 }
 
-// announce wakes those who wait.
+// announce wakes the goroutines that wait for a read to end.
 func (c *Catalog) announce() {
 	close(c.progress)
 	c.progress = make(chan struct{})
@@ -203,7 +204,8 @@ func lookUpPlainFirst(ctx context.Context, conn *pool.Conn, keys []EntryKey, pla
 	return append(answers, found...), err
 }
 
-// lookUp asks for each kind of key in one query. A name that is not ASCII goes by itself, since the server may be unable to spell it.
+// lookUp sends one query for each kind of key. A name that is not ASCII gets a query of its own, since that query fails if the
+// database's encoding cannot represent the name.
 func lookUp(ctx context.Context, conn *pool.Conn, wanted []EntryKey) (answers []answer, err error) {
 	var groups [kindCount][]EntryKey
 	var apart [][]EntryKey
@@ -249,7 +251,7 @@ func lookUpAlike(ctx context.Context, conn *pool.Conn, keys []EntryKey) ([]answe
 			return nil, err
 		}
 		if a.Relation != nil {
-			// Two queries read these, and must give one digest.
+			// Both relation.sql and plain.sql read relations. Encode it again, so that either gives the same digest.
 			row, _ = json.Marshal(a.Relation) // it has just been decoded
 		}
 		a.digest = maphash.Bytes(seed, row)
@@ -260,8 +262,10 @@ func lookUpAlike(ctx context.Context, conn *pool.Conn, keys []EntryKey) ([]answe
 	return answers, nil
 }
 
-// meansNotFound reports whether an error concerns only the keys that were asked for: a name that the database's encoding
-// lacks, or a view. Spelling one out locks its tables, so it times out behind DDL, and fails if they have just been dropped.
+// meansNotFound reports whether an error concerns only the keys that were asked for, so that they count as not found and the
+// read has not failed. That is so for a name that the database's encoding cannot represent, and for any error in decompiling a
+// view, a body or a trigger. Decompiling locks the tables involved, so it times out behind DDL, and fails if they have just
+// been dropped.
 func meansNotFound(err error, kind EntryKind) bool {
 	failure, fromServer := errors.AsType[*pgconn.PgError](err)
 	if !fromServer || failure.SeverityUnlocalized != "ERROR" {
@@ -310,7 +314,8 @@ func (c *Catalog) readAhead(ctx context.Context, conn *pool.Conn) error {
 		if err := c.readAll(ctx, conn, keys); err != nil {
 			return err
 		}
-		// Any statement may call count() or cast to jsonb. A relation that is not known is always worth a look.
+		// Statements often name built-in functions and types, such as count() or jsonb, and marking these kinds complete saves
+		// a read for each. Relations are never marked: an unknown one is always looked up.
 		if kind == Function || kind == UserType {
 			c.markComplete(kind, before)
 		}
@@ -318,14 +323,16 @@ func (c *Catalog) readAhead(ctx context.Context, conn *pool.Conn) error {
 	return nil
 }
 
-// markComplete says that all things of a kind have been read, unless DDL may have made another since the count was taken.
+// markComplete records that all objects of a kind have been read, unless DDL may have created another since the caller loaded
+// c.routineChanges.
 func (c *Catalog) markComplete(kind EntryKind, routineChanges uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.complete[kind] = c.routineChanges.Load() == routineChanges
 }
 
-// refresh reads again all that is in use, for changes that have bypassed the proxy. Meanwhile the old entries serve.
+// refresh reads all Current entries again, to find DDL that did not pass through the proxy. The old entries stay usable
+// meanwhile.
 func (c *Catalog) refresh(ctx context.Context, conn *pool.Conn) error {
 	c.mu.Lock()
 	c.complete = [kindCount]bool{}

@@ -25,7 +25,8 @@ type Registry struct {
 	databases map[string]*Database
 }
 
-// A ReadObserver hears of each read that fails, and of the first that succeeds again. First is set if the read before had succeeded.
+// A ReadObserver is called for each read that fails, and with a nil error for the first read that succeeds afterwards. The
+// argument first is set for the first failure of a series.
 type ReadObserver func(database string, first bool, err error)
 
 // NewRegistry returns an empty registry.
@@ -69,7 +70,7 @@ func (d *Database) Release() {
 	d.left = time.Now()
 	r.mu.Unlock()
 	if last {
-		// A login that is under way gets time to fail, or each brief client would start another.
+		// Give the proxy's own login, if one is under way, time to fail. Otherwise each short-lived client would start another.
 		r.pool.Bar(100*time.Millisecond, d.Name)()
 	}
 }
@@ -91,7 +92,7 @@ func (r *Registry) IsCrowded(name string) bool {
 	return d.isCrowded()
 }
 
-// Forget doubts all that is known of some databases, which may have been dropped or made anew.
+// Forget invalidates all entries of the named databases, which may have been dropped or created again.
 func (r *Registry) Forget(names ...string) {
 	for _, name := range names {
 		if d := r.find(name); d != nil {
@@ -110,7 +111,7 @@ func (r *Registry) Retry() {
 	}
 }
 
-// Tidy starts the periodic checks that are due, and forgets databases that nobody uses. It should come about once a second.
+// Tidy starts the periodic checks that are due, and forgets databases that nobody uses. Call it about once a second.
 func (r *Registry) Tidy() {
 	r.mu.Lock()
 	defer r.mu.Unlock()

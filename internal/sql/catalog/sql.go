@@ -42,7 +42,7 @@ var fragments = template.FuncMap{
 	"usable": fragment(`%[1]s.relkind IN ('r', 'p', 'v', 'm', 'f', 'S') AND %[1]s.relpersistence <> 't'
 		AND n.nspname NOT IN ('pg_catalog', 'information_schema', 'pg_toast')`),
 
-	// Foreign keys are triggers, at both ends.
+	// A foreign key has triggers on both of its tables, so relhastriggers rules out foreign keys too.
 	"plain": fragment(`%[1]s.relkind = 'r' AND %[1]s.relchecks = 0
 		AND NOT (%[1]s.relhastriggers OR %[1]s.relhasrules OR %[1]s.relrowsecurity OR %[1]s.relhassubclass OR %[1]s.relispartition)`),
 
@@ -52,10 +52,11 @@ var fragments = template.FuncMap{
 	"routine": fragment(`(SELECT json_build_object('OID', oid::int8, 'Name', proname, 'Schema', (SELECT nspname FROM pg_namespace WHERE oid = pronamespace))
 		FROM pg_proc WHERE oid = %s)`),
 
-	// It lists what an object of one catalog depends on in another.
+	// The pg_depend rows of one object, limited to its dependencies in one system catalog.
 	"dependencies": fragment(`pg_depend WHERE classid = '%s'::regclass AND objid = %s AND refclassid = '%s'::regclass`),
 
-	// A partitioned table's triggers are on its partitions. conenforced is new in PostgreSQL 18.
+	// A foreign key is enforced if its INSERT trigger is enabled, or if it has child constraints: a partitioned table's
+	// triggers are on its partitions. conenforced is new in PostgreSQL 18.
 	"inForce": fragment(`%[1]s.contype = 'f' AND %[1]s.conparentid = 0 AND to_jsonb(%[1]s) ->> 'conenforced' IS DISTINCT FROM 'false'
 		AND (EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = %[1]s.oid AND tgenabled IN ('O', 'A') AND tgtype & 4 <> 0 OFFSET 0)
 			OR EXISTS (SELECT FROM pg_constraint WHERE conparentid = %[1]s.oid OFFSET 0))`),
@@ -74,7 +75,7 @@ var fragments = template.FuncMap{
 			FROM pg_database d WHERE d.datname = current_database())
 		ELSE false END`),
 
-	// It goes down through domains and arrays until it reaches an enum or a type of PostgreSQL's own.
+	// This follows domains and array types down to an enum or a built-in type.
 	"type": fragment(`(WITH RECURSIVE down (oid, arrays, depth) AS (
 			SELECT %[1]s, 0, 0
 			UNION ALL

@@ -8,7 +8,7 @@ import (
 )
 
 // Append appends the encoding of d as a value of type t, or reports that d cannot be read.
-// No encoding is a prefix of another, so the columns of a key can be joined.
+// No encoding is a prefix of another, so the columns of a key can be concatenated.
 func (s TextSettings) Append(out []byte, t Type, d Datum) ([]byte, bool) {
 	if d.Null || !t.Kind.Accepts(d.As) {
 		return out, false

@@ -144,8 +144,8 @@ func formatMoment(kind TypeKind, n int64) string {
 	return text
 }
 
-// Difference finds where two encoded keys part: the column, and the offset of the first byte that differs.
-// Past a numeric or an array it does not count columns further.
+// Difference finds where two encoded keys first differ: the column, and the offset of the byte. It cannot skip over a numeric
+// or an array, so a difference after such a column is reported as being in it.
 func Difference(a, b []byte) (column, offset int) {
 	for offset < len(a) && offset < len(b) && a[offset] == b[offset] {
 		offset++

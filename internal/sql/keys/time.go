@@ -55,7 +55,8 @@ func (s TextSettings) moment(kind TypeKind, data []byte, isBinary bool) (int64, 
 	return (day-epoch-offset)*microseconds + clock, true
 }
 
-// zoneOffset gives up within a day of a clock change, where a local time may be ambiguous.
+// zoneOffset returns the session time zone's offset from UTC, in seconds, at a local time. It reports false if the zone is
+// unknown, or within a day of a clock change, where a local time may be ambiguous.
 func (s TextSettings) zoneOffset(local int64) (int64, bool) {
 	if s.Zone == nil {
 		return 0, false

@@ -44,7 +44,7 @@ func (t Type) Element() Type {
 
 func (k TypeKind) numeric() bool { return k == Integer || k == Numeric }
 
-// Accepts reports whether a value of kind from keeps its meaning as a k.
+// Accepts reports whether a value of the kind from can be read as kind k without changing its meaning.
 func (k TypeKind) Accepts(from TypeKind) bool {
 	return k != Unreadable && (from == k || from == Text || from.numeric() && k.numeric())
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// A Verb is a kind of statement that its keywords give away.
+// A Verb is a kind of statement that can be recognised from its first keywords.
 type Verb uint8
 
 // The verbs. Only an Ordinary statement, such as a query or DDL, needs the parser.
@@ -156,7 +156,7 @@ func (s *Statement) Setting() Setting {
 	return set
 }
 
-// Object returns what DEALLOCATE or DISCARD names. All is true for ALL.
+// Object returns the name that follows DEALLOCATE or DISCARD, and whether it is the keyword ALL.
 func (s *Statement) Object() (name string, all bool) {
 	w := words(s.Shape)
 	w.next()

@@ -41,7 +41,7 @@ var (
 // Other tags carry users' addresses, tenants and trace ids.
 func withoutPrivateTags(comment []byte) []byte {
 	if !bytes.ContainsAny(comment, ":=") {
-		return comment // much sooner than the patterns would
+		return comment // no tags; this test is much faster than the patterns
 	}
 	text := inside(string(comment))
 	if sqlcHeader.MatchString(text) {
@@ -68,7 +68,7 @@ func withoutPrivateTags(comment []byte) []byte {
 	if len(kept) == 0 {
 		return nil
 	}
-	// Without its stars, and a slash at its end, the text can neither open nor close a comment.
+	// Remove stars and a trailing slash, so that the text can neither open nor close a comment.
 	text = strings.TrimRight(strings.ReplaceAll(strings.Join(kept, ","), "*", ""), "/")
 	return []byte("/*" + text + "*/")
 }

@@ -5,14 +5,14 @@ import (
 	"regexp"
 )
 
-// DDL is what a statement's keywords say of its effect on tables. Keywords also serve for syntax
-// that is newer than the parser.
+// DDL is what a statement's keywords say of its effect on tables. Going by keywords also works for syntax that is newer than
+// the parser.
 type DDL struct {
 	Changes    bool // it may change the catalog
 	Blocks     bool // it may take a table lock that blocks reads or writes
-	Everyday   bool // it does so only by LOCK, TRUNCATE or REFRESH, which applications run in their ordinary work
+	Everyday   bool // it blocks only by LOCK, TRUNCATE or REFRESH, which applications run outside migrations too
 	Commits    bool // it commits by itself, so it cannot share a transaction
-	MayCommit  bool // it can, if it is alone: by a procedure that it calls, or for each partition
+	MayCommit  bool // outside a transaction block it may commit: in a called procedure, or for each partition
 	Lock       bool // LOCK TABLE, which unlike the rest takes no snapshot
 	Procedural bool // a DO block: see Statement.Block
 	OnDatabase bool // it fails if others are connected to a database that it names
@@ -130,5 +130,6 @@ func (found *DDL) scanBlock(body []byte, d Dialect, depth int) {
 	}
 }
 
-// Repeatable reports whether a run that fails outside a transaction block leaves nothing that a second run would do again.
+// Repeatable reports whether the statement is safe to retry after it fails outside a transaction block. A DO block that may
+// have committed part of its work is not.
 func (d DDL) Repeatable() bool { return !d.Procedural || !d.Commits && !d.MayCommit }

@@ -16,11 +16,14 @@ type frame struct {
 	ordinal bool // numbers after commas are column positions
 	between bool // the next AND belongs to a BETWEEN
 
-	// The last two list items, as offsets into the shape and the slots.
+	// Where the current and the previous list item start, as offsets into Shape and Slots.
 	item, itemSlot         int32
 	previous, previousSlot int32
 
-	// The tree's depth is bounded by spine + the greatest (run + child) of any comma-separated part.
+	// These give an upper bound on the depth of the syntax tree, deepest + spine, to compare with MaxDepth.
+	// run counts the tokens since the last comma, AND, OR or WHEN, and child is the depth of the deepest bracket among them.
+	// deepest is the greatest run + child so far.
+	// spine is the depth added by joins and set operations, each of which nests all that comes before it.
 	run, child, deepest, spine int32
 }
 
@@ -42,7 +45,8 @@ func (s *Statement) pop() {
 	outer := &s.frames[n-1]
 	inner.endRun()
 	if inner.kind == caseBlock {
-		// A CASE has no joins or set operations of its own, so this one was a column label.
+		// A CASE has no joins or set operations of its own. If any were counted, the word was a column label, as in SELECT 1 AS
+		// case, and they belong to the outer frame.
 		outer.spine = outer.spine + inner.spine
 		inner.spine = 0
 	}

@@ -13,7 +13,7 @@ const (
 	afterBy
 	afterIs
 	afterBegin
-	afterStatement // one inside another, or the start of a list of those
+	afterStatement // the start of BEGIN ATOMIC, or a semicolon that does not end the outer statement
 	afterOption    // an option whose value decides what the statement does, as in (ANALYZE false)
 )
 
@@ -38,7 +38,8 @@ func (s *Statement) word(start, stop int, last after) after {
 	return next
 }
 
-// keyword follows the few words that matter to a shape, and says if one is really a literal.
+// keyword updates the scanner's state for the few keywords that affect a shape. Its second result is the kind of literal if the
+// word is one (NULL, TRUE, FALSE or DEFAULT), and otherwise end.
 func (s *Statement) keyword(text []byte, last after) (after, TokenKind) {
 	top := &s.frames[len(s.frames)-1]
 	top.rows = false
@@ -88,7 +89,7 @@ func (s *Statement) keyword(text []byte, last after) (after, TokenKind) {
 			return afterStatement, end
 		}
 	case "end":
-		// It can also be a column label.
+		// END can also be a column label, and then closes nothing.
 		if top.kind == caseBlock || top.kind == atomicBlock && last == afterStatement {
 			s.pop()
 		}

@@ -24,8 +24,9 @@ func (s *Statement) endItem(f *frame) {
 	s.Slots = s.Slots[:f.itemSlot]
 }
 
-// foldPlainItems is a short cut for a list of keys, which can have thousands. After a comma and an item that was a lone
-// value, it folds in each lone value that a comma follows. It returns where it has stopped, which is after a comma again.
+// foldPlainItems is a fast path for lists such as IN (1, 2, 3), which can have thousands of items. It is called after a comma.
+// If the previous item was a single value, it adds each following "value," to that item's slot. It returns the offset where it
+// stopped, which is again just after a comma.
 func (s *Statement) foldPlainItems(f *frame, i int, d Dialect) int {
 	const loneValue = string(rune(placeholder)) + " , "
 	if f.ordinal || f.rows || len(s.Shape)+len(loneValue) > MaxShape || string(s.Shape[f.previous:]) != loneValue {

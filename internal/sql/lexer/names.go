@@ -12,10 +12,10 @@ type Reach struct {
 	// Names holds every word that could be a name, and Qualifiers those of them that come before a dot.
 	Names, Qualifiers []string
 	Schemas           bool // its names may be those of schemas
-	Routines          bool // or of functions and types
+	Routines          bool // its names may be those of functions or types
 }
 
-// Reach reads a statement whose DDL has Changes. The result depends only on its shape.
+// Reach finds which objects a statement may change; its DDL.Changes must be set. The result depends only on its shape.
 func (s *Statement) Reach() Reach {
 	w := words(s.Shape)
 	verb := string(w.next())
@@ -24,14 +24,14 @@ func (s *Statement) Reach() Reach {
 	r := Reach{Unknown: s.Flaw != ""}
 	switch string(w.next()) {
 	case "table", "index", "view", "sequence", "trigger", "rule", "policy":
-		// Views spell out the names of what they read.
+		// A rename also changes the definition of each view that reads the object.
 		r.Unknown = r.Unknown || w.has("rename", "set schema")
 	case "schema":
 		r.Schemas = true
 		r.Unknown = r.Unknown || w.has("rename", "current_user", "current_role", "session_user")
 	case "function", "procedure", "routine":
 		r.Routines = true
-		// Tables know the functions of their triggers by name.
+		// A table's catalog entry refers to its trigger functions by name, so these change tables that are not named.
 		r.Unknown = r.Unknown || verb == "drop" && w.has("cascade") || verb == "alter" && w.has("rename", "set schema")
 	case "type", "domain":
 		r.Routines = true

@@ -7,17 +7,19 @@ import (
 	"sync/atomic"
 )
 
-// An ORM's statement opens with a long list of columns, which is the same every time. So the scanner remembers its state
-// at the last comma before the first literal or comment, and goes on from there. No token reaches across a comma.
+// A statement from an ORM often starts with a long list of columns, which is the same every time. That prefix, up to the last
+// comma before the first literal or comment, is called its opening. The scanner caches its state at the end of an opening, and
+// resumes from there when it sees the same text again. That is safe because no token spans such a comma.
 const (
-	minOpening = 256 // bytes; they are also what an opening is found by
+	minOpening = 256 // bytes; the hash of that many leading bytes picks the cache entry
 	maxOpening = 8 << 10
-	// Of two statements that want one place, the newcomer takes it only once in so many times, so that they do not take turns.
+	// When two openings hash to one cache entry, the new one replaces the old only once in this many tries, so that they do not
+	// keep evicting each other.
 	replaceOneIn = 1000
 )
 
 var (
-	// openings hold statements that have been read up to such a comma. They never change.
+	// openings is the cache. Each Statement in it has been scanned to the end of its opening, and is never modified.
 	openings    [512]atomic.Pointer[Statement]
 	openingSeed = maphash.MakeSeed()
 )

@@ -1,15 +1,15 @@
 package lexer
 
-// An Outline is what a first look at a Query shows.
+// An Outline summarises the statements of a Query message, from a quick scan.
 type Outline struct {
 	Statements  int
 	Last        int  // where the last statement starts
-	LastControl int  // and the last that begins or ends a transaction; -1 if none does
+	LastControl int  // where the last transaction control statement starts; -1 if there is none
 	MayBlock    bool // some statement may take a table lock that blocks reads or writes
-	Broken      bool // the server will run none of it
+	Broken      bool // a quote or comment is unterminated, so the server will run none of it
 }
 
-// Outline reads a Query, and stops once it has found more than so many statements. It uses s as its scratch space.
+// Outline scans a Query message, and stops once it has found more than most statements. It uses s as its scratch space.
 func (s *Statement) Outline(sql []byte, most int, d Dialect) Outline {
 	o := Outline{LastControl: -1}
 	for at := 0; at < len(sql) && o.Statements <= most; {

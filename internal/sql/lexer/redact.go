@@ -10,8 +10,8 @@ import (
 // MaxShown bounds the text kept of one statement, apart from a few hundred bytes of trailing comments.
 const MaxShown = 4096
 
-// Redact appends sql with each literal replaced by a numbered placeholder. Comments keep their plain text
-// and their call site. Long text loses its middle.
+// Redact appends sql with each literal replaced by a numbered placeholder. Comments keep their plain text and their call site
+// tags. Text past MaxShown is replaced by "...", but comments after that point are kept while there is room.
 func Redact(out, sql []byte, d Dialect) []byte {
 	const commentRoom = 512
 	next := 1
@@ -37,7 +37,7 @@ func Redact(out, sql []byte, d Dialect) []byte {
 			token = withoutPrivateTags(token)
 		}
 		if kind == comment && token == nil {
-			// The comment goes with the space before it, but the tokens around it must stay apart.
+			// Drop the comment and the space before it, but keep the tokens on either side apart.
 			if len(out) > 0 && stop < len(sql) && class[sql[stop]]&isSpace == 0 && !cut {
 				out = append(out, ' ')
 			}
@@ -69,8 +69,9 @@ func isWord(token []byte, a, b string) bool {
 // Redacted is Redact for text that is about to be shown.
 func Redacted(sql []byte, d Dialect) string { return string(Redact(nil, sql, d)) }
 
-// Unambiguous cuts SQL that the proxy has not followed where it stops being clear what is quoted: at a quote whose end depends
-// on the dialect, or that runs straight into a word, as in 'O'Brien'. What is left can be redacted.
+// Unambiguous prepares SQL for redaction when the proxy has not tracked it, and so does not know its dialect. It cuts the SQL
+// at the first string whose end is uncertain: one whose end depends on standard_conforming_strings, or that runs straight into
+// a word, as in 'O'Brien'.
 func Unambiguous(sql []byte) []byte {
 	standard, escaping := Dialect{}, Dialect{BackslashEscapes: true}
 	for from := 0; ; {

@@ -11,7 +11,7 @@ import (
 //	UPDATE "shop"."seats" SET "holder" = $1, "n" = 2 WHERE "seats"."id" = $2 RETURNING *
 //	update seats set ... where id = ?
 //
-// Baselines name statements by it, so what it gives must never change.
+// Baseline files identify statements by their short form, so the output for a given statement must never change.
 func (s *Statement) ShortForm() string {
 	var shortForm []string
 	skipTo := []string(nil) // the words that end the part that is being left out

@@ -253,8 +253,8 @@ func (s *Statement) Shrink() {
 	}
 }
 
-// Sample spells the shape as SQL for the parser, with a dummy in each slot.
-// slotAt maps the offset of each dummy to its slot.
+// Sample turns the shape back into SQL that the parser accepts, with a dummy value in each slot. slotAt maps the offset of each
+// dummy to its slot.
 func (s *Statement) Sample() (sql string, slotAt map[int32]int) {
 	var out []byte
 	slotAt = make(map[int32]int, len(s.Slots))

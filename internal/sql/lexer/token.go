@@ -1,5 +1,13 @@
-// Package lexer reads SQL without parsing it: it splits a Query into statements, reduces each to
-// its shape and literals, and recognises statements by their keywords.
+// Package lexer reads SQL without parsing it: it splits a Query message into statements, reduces each to its shape and
+// literals, and recognises statements by their keywords.
+//
+// A shape is a statement in lower case (but for quoted names), without its comments, with a placeholder for each literal or
+// parameter, and with repeated list items folded into one. For example:
+//
+//	SELECT * FROM seats WHERE id IN (1, 2, 3)
+//	select * from seats where id in (?)
+//
+// Each placeholder is a slot, which here holds three values.
 package lexer
 
 import "bytes"
@@ -193,7 +201,7 @@ func lineEnd(sql []byte, i int) int {
 }
 
 func name(sql []byte, i int) (TokenKind, int) {
-	// A doubled quote ends one stretch and starts the next.
+	// A doubled quote inside a name is read as the end of one quoted part and the start of the next.
 	for at(sql, i) == '"' {
 		rest := sql[i+1:]
 		length := bytes.IndexByte(rest, '"')
@@ -272,7 +280,7 @@ func operatorOrComment(sql []byte, i int) (TokenKind, int) {
 	for stop < len(sql) && stop-i < maxOperator && class[sql[stop]]&isOperator != 0 && !startsComment(sql, stop) {
 		stop++
 	}
-	// In `=-1` the sign belongs to what follows, unless the operator is of a kind that SQL lacks.
+	// As in PostgreSQL, `=-1` is `=` and `-1`: an operator can end in + or - only if it has one of these characters.
 	if stop > i+1 && !bytes.ContainsAny(sql[i:stop], "~!@#%^&|`?") {
 		for stop > i+1 && (sql[stop-1] == '+' || sql[stop-1] == '-') {
 			stop--
@@ -282,7 +290,7 @@ func operatorOrComment(sql []byte, i int) (TokenKind, int) {
 }
 
 func blockComment(sql []byte, i int) (TokenKind, int) {
-	// Both marks have a star, so the search goes from star to star.
+	// Both /* and */ contain a star, so the search jumps from star to star.
 	for depth := 0; ; {
 		n := bytes.IndexByte(sql[i:], '*')
 		if n < 0 {

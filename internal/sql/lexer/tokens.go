@@ -9,7 +9,7 @@ type Token struct {
 	Word string
 	// Name is set for a bare or quoted name, and for a parameter such as $1.
 	Name string
-	// Value is set for a string whose text can be told.
+	// Value is the text of a string literal. It is nil for other tokens, and for a string that cannot be decoded.
 	Value *string
 }
 
@@ -42,5 +42,5 @@ func Tokens(sql []byte) (tokens []Token, ok bool) {
 	return tokens, true
 }
 
-// IsBlock reports whether the statement is a DO block, whose locks depend on a literal.
+// IsBlock reports whether the statement is a DO block. Its code is a string literal, so its shape does not determine its locks.
 func (s *Statement) IsBlock() bool { return bytes.HasPrefix(s.Shape, []byte("do ")) }

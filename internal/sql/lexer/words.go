@@ -26,7 +26,7 @@ func (w *words) next() []byte {
 	return token
 }
 
-// take consumes the first of the phrases that comes next.
+// take consumes the next tokens if they match one of the phrases, and reports whether they did. The first match wins.
 func (w *words) take(phrases ...string) bool {
 	for _, p := range phrases {
 		if len(*w) > len(p) && (*w)[len(p)] == ' ' && string((*w)[:len(p)]) == p {
@@ -89,7 +89,7 @@ func Names(list string, sep byte) []string {
 	return append(names, string(name))
 }
 
-// ShapeText spells a shape for people.
+// ShapeText formats a shape for display, with ? for each placeholder.
 func ShapeText(shape []byte) string {
 	shape = bytes.TrimSpace(shape[:min(len(shape), MaxShown)])
 	return strings.NewReplacer("\x00", "?", " . ", ".", " , ", ", ", "( ", "(", " )", ")", " :: ", "::").Replace(string(shape))

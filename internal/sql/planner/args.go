@@ -24,10 +24,11 @@ type Args struct {
 	Deferring     bool // SET CONSTRAINTS ... DEFERRED is in force
 	NoForeignKeys bool // session_replication_role is replica
 	WantFilter    bool
-	Held          *lock.Ledger // the transaction's; may be nil
+	Held          *lock.Ledger // the locks that the transaction holds; may be nil
 }
 
-// datum reads one value of a source, as a value of the given kind unless it says otherwise.
+// datum reads one value of a source. The value is taken to be of the given kind, unless a cast, the parameter's declared type
+// or the form of the literal gives it another.
 func (b *Binder) datum(v lexer.Value, s source, kind keys.TypeKind) (d keys.Datum, ok bool) {
 	a := b.args
 	d.As = kind
@@ -75,7 +76,8 @@ func (b *Binder) constant(s source, kind keys.TypeKind) (keys.Datum, bool) {
 	return s.rounded(d, kind, true)
 }
 
-// rounded follows a cast to an integer, on the way to a numeric column.
+// rounded handles a numeric value that is cast to an integer and then used with a numeric column, as in price = 1.5::int. It
+// marks the value as an integer, so that a value which the cast would round counts as unknown.
 func (s source) rounded(d keys.Datum, kind keys.TypeKind, ok bool) (keys.Datum, bool) {
 	if s.casts&(1<<keys.Integer) != 0 && d.As == keys.Numeric && kind == keys.Numeric {
 		d.As = keys.Integer
@@ -113,7 +115,7 @@ func (b *Binder) encoded(s source, kind keys.TypeKind) (value []byte, ok bool) {
 	return b.cells[start:], ok
 }
 
-// text spells a source that has one value.
+// text reads a source that has one value, as text.
 func (b *Binder) text(s source) (string, bool) {
 	d, ok := b.scalar(s, keys.Text)
 	if !ok || d.Null || !d.Binary || d.As == keys.Text {
@@ -123,11 +125,11 @@ func (b *Binder) text(s source) (string, bool) {
 	return strings.Join(keys.Format(value), ""), ok
 }
 
-// Forward appends the parameters that a plan's EXECUTE passes on, given the types that were prepared.
+// Forward appends the arguments of EXECUTE name(...), as parameters for the prepared statement.
 func (b *Binder) Forward(out []Parameter, p *Plan, args *Args) []Parameter {
 	b.args = args
 	for _, s := range p.arguments {
-		// What comes back as Unreadable had no type of its own, so the prepared statement decides.
+		// A value that is still Unreadable has no type of its own, so the prepared statement's parameter type applies.
 		d, ok := b.scalar(s, keys.Unreadable)
 		typed := d.As != keys.Unreadable
 		out = append(out, Parameter{Datum: d, Typed: typed, Unknown: !ok || s.casts != 0 && !s.keeps(d.As)})

@@ -22,11 +22,11 @@ type Bound struct {
 
 	Requests []lock.Request
 	Hints    []lock.Hint // one for each request
-	// Unlocks are session advisory locks given up. One that is not Named may be any or all of them.
+	// Unlocks are the session-level advisory locks that it releases. An entry that is not Named may release any or all of them.
 	Unlocks []lock.Request
 	// Settings are its calls of set_config.
 	Settings []lexer.Setting
-	// Replan is for the caller to set, if the plan lacks definitions.
+	// Replan is set by the caller, not by Bind, if Plan.LacksDefinitions.
 	Replan lock.Replan
 	// MaySetRole is set if it may change the session's role in a way that Settings does not show.
 	MaySetRole bool
@@ -54,7 +54,7 @@ type Binder struct {
 
 type span struct{ start, end int32 }
 
-// Shrink drops what the binder has borrowed, and memory that an unusually large statement left behind.
+// Shrink drops the binder's references to the last statement, and frees its buffers if an unusually large statement grew them.
 func (b *Binder) Shrink() {
 	b.args = nil
 	b.constants = nil
@@ -105,7 +105,7 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 	return bound
 }
 
-// bind fills in a request, and reports whether it is made at all.
+// bind fills in a request, and reports false if this execution does not take the lock.
 func (b *Binder) bind(t *target, r *lock.Request) bool {
 	if b.args.NoForeignKeys && (t.Origin.Traits().ByForeignKey || t.byOrigin) || b.underNewParent(t) {
 		return false
@@ -141,7 +141,8 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 	return !r.Named || len(r.Rows) > 0
 }
 
-// applyChanges adjusts a request to whether an UPDATE gives key columns new values, and reports whether it is made at all.
+// applyChanges adjusts a request according to whether an UPDATE gives key columns new values. It reports false if the lock is
+// then not taken.
 //
 // SET id = 9 WHERE id = 2 surely changes the key, SET id = 2 WHERE id = 2 surely does not, and SET id = $1 WHERE code = $2 possibly does.
 func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
@@ -155,7 +156,7 @@ func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
 	case t.unlessSame && t.Origin == lock.ForeignKey:
 		r.Rewritten = r.Rewritten && !surely
 	case surely && t.Origin.Traits().Target:
-		// What is added to a key may be 0.
+		// SET id = id + $1 leaves the key unchanged if $1 is 0, so the stronger mode is not certain.
 		shifted := slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
 		r.MayRekey = shifted && r.Mode < lock.ForUpdate
 		r.Mode = lock.ForUpdate
@@ -165,9 +166,10 @@ func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
 	return true
 }
 
-// underNewParent reports whether a target's rows all refer to rows that the transaction inserted. Nobody else can have such children.
+// underNewParent reports whether all of a target's rows refer, by a foreign key, to parent rows that this transaction inserted.
+// Other transactions cannot see those parents, so they cannot have or lock such child rows.
 func (b *Binder) underNewParent(t *target) bool {
-	if b.args.Held == nil || b.args.Held.Len() == 0 || t.Origin == lock.Upsert { // an upsert's new rows have to be on record
+	if b.args.Held == nil || b.args.Held.Len() == 0 || t.Origin == lock.Upsert { // an upsert's new rows must be in the ledger
 		return false
 	}
 	keys, rows := len(b.keys), len(b.rows)
@@ -241,12 +243,13 @@ func (b *Binder) filter(t *target, r *lock.Request) {
 	r.Filter = b.filters[start:]
 }
 
-// noteEquality adds to the hint one that is no key's, and whose value is in cells.
+// noteEquality adds a condition on a column to the hint of a request whose rows no key names, such as state = 'new'. The
+// encoded value must be in b.cells.
 func (b *Binder) noteEquality(e equality, hashed lock.Equality) {
 	b.hint.Values += hashed.Hash * uint64(2*e.index+1)
 	isKind := e.typ.Kind == keys.Text || e.typ.Kind == keys.Enum || e.typ.Kind == keys.Boolean
 	if isKind && !hashed.Many && b.hint.Condition == 0 {
-		// This hash is stored, so it cannot be the seeded one.
+		// This hash is saved and compared across runs, so it cannot use maphash, whose seed differs in each process.
 		b.hint.Condition = lock.Condition(e.index+1)<<16 | lock.Condition(uint16(crc32.ChecksumIEEE(b.cells)))
 	}
 }

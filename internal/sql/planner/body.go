@@ -14,20 +14,20 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// Bounds on the bodies of one plan. What is past them stays hidden.
+// Bounds on the bodies of one plan. The locks of whatever lies beyond them are left out, and the plan is marked Hidden.
 const (
 	maxCallDepth      = 8
-	maxBodyStatements = 2000   // of SQL
-	maxBodySteps      = 50_000 // of any kind
-	bytesPerStep      = 32     // what a body that cannot be read counts for
+	maxBodyStatements = 2000   // SQL statements
+	maxBodySteps      = 50_000 // statements of any kind, including IF and LOOP
+	bytesPerStep      = 32     // a body that cannot be parsed counts as one step per this many bytes
 	tooManySteps      = "too many statements are reached"
 )
 
-// unread notes that the present body, or a part of it, hides its locks.
+// unread notes that the current body, or a part of it, could not be analysed, so that its locks are not known.
 func (p *planner) unread(why string) {
 	what := cmp.Or(p.frame.site.Function, "a DO block")
 	if !strings.HasPrefix(string(p.plan.Gap), event.UnreadBody) {
-		p.plan.Gap = "" // the report lists bodies by this reason
+		p.plan.Gap = "" // this reason replaces any other, since the report lists bodies by it
 	}
 	p.miss(GapReason(event.UnreadBody + what + ": " + why))
 }
@@ -38,7 +38,7 @@ func (p *planner) unreadLine(why string) {
 
 // run plans a body in a frame that enter has made, with its variables set.
 func (p *planner) run(f *frame, language, source string) {
-	p.addReads() // the caller has had its tables since it was parsed
+	p.addReads() // the calling statement locked its tables when it was parsed, before the body runs
 	outer, scans := p.nesting, p.scans
 	p.frame = f
 	p.leaves = false
@@ -57,12 +57,12 @@ func (p *planner) run(f *frame, language, source string) {
 	first := len(p.plan.targets)
 	p.steps(f.body.Statements)
 	if p.commits {
-		// Its locks are not held together, and none is left when it ends.
+		// The body commits or rolls back, so its locks are not all held at once, and none is left when it ends.
 		p.plan.targets = p.plan.targets[:first]
 	}
 }
 
-// outline reads a body, once for each plan.
+// outline parses a body. The result is cached for the rest of this plan.
 func (p *planner) outline(language, source string) (body *plpgsql.Body, err error) {
 	switch {
 	case p.bodySteps > maxBodySteps:
@@ -115,7 +115,7 @@ func (p *planner) steps(list []plpgsql.BodyStatement) (returns bool) {
 			*f.returnsValue = *f.returnsValue || !s.Null
 			return true
 		case plpgsql.Raise:
-			return true // what follows is no less sure, given that the statement succeeds
+			return true // unlike RETURN, this casts no doubt on later statements: success means it was not reached
 		}
 		if returns {
 			return true
@@ -137,7 +137,7 @@ func parseWhole(sql string) *pg.Node {
 	return tree.Stmts[0].Stmt
 }
 
-// valueOf returns the expression of a SELECT that is nothing more, or nil.
+// valueOf returns the expression of a bare SELECT expr, with one column and no FROM or WHERE. Otherwise it returns nil.
 func valueOf(node *pg.Node) *pg.Node {
 	s := node.GetSelectStmt()
 	if len(s.GetTargetList()) != 1 || s.FromClause != nil || s.WhereClause != nil {
@@ -173,7 +173,7 @@ func (p *planner) step(s *plpgsql.BodyStatement) {
 	}
 }
 
-// using gives the parameters of an EXECUTE, which sees no variables.
+// using returns the values of $1, $2 and so on for EXECUTE ... USING. The executed SQL cannot see the body's variables.
 func (p *planner) using(expressions []string) map[string]term {
 	parameters := map[string]term{}
 	for i, expression := range expressions {
@@ -182,7 +182,7 @@ func (p *planner) using(expressions []string) map[string]term {
 	return parameters
 }
 
-// inner plans one statement of SQL in a body. If that is only a value, it returns its term.
+// inner plans one SQL statement in a body. If the statement is a bare SELECT expr, it returns the term of that expression.
 func (p *planner) inner(st *lexer.Statement) (value term) {
 	p.bodyStatements++
 	if p.bodyStatements > maxBodyStatements {
@@ -208,7 +208,7 @@ func (p *planner) inner(st *lexer.Statement) (value term) {
 	if plan.CreatesTemporary != "" {
 		p.path = p.path.withTemporary(plan.CreatesTemporary)
 	}
-	// DDL that may seldom be reached is left to the catalog's periodic check.
+	// Conditional DDL may seldom run, so it does not invalidate the catalog. The catalog's periodic check finds its changes.
 	if plan.DDL.Changes && !p.frame.site.May {
 		p.bodyChanges = append(p.bodyChanges, changesOf(st, p.path))
 	}
@@ -219,7 +219,8 @@ func (p *planner) inner(st *lexer.Statement) (value term) {
 	return value
 }
 
-// placeInBody marks the targets that a statement of the present body has added, and not one of a body that it calls.
+// placeInBody records in each target where in the current body it is taken, and how certain that is. It skips the targets of
+// functions that the statement calls, which have their place already.
 func (p *planner) placeInBody(targets []*target) {
 	f := p.frame
 	sure := f.site
@@ -236,7 +237,7 @@ func (p *planner) placeInBody(targets []*target) {
 			t.Via = &unsure
 		}
 		t.Doubtful = t.Doubtful || t.Via.May
-		t.Session = t.Session && !t.Via.May // else it would seem held for ever
+		t.Session = t.Session && !t.Via.May // a session lock that may not be taken would seem held for ever
 		t.byOrigin = f.firing.byOrigin
 		t.Deferred = t.Deferred || f.firing.deferred
 		t.deferrable = t.deferrable || f.firing.deferrable

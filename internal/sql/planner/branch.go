@@ -9,7 +9,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// endsOfWaits are the conditions by which a wait for a lock can end: by name and by SQLSTATE, and with their classes.
+// endsOfWaits lists the EXCEPTION conditions that catch an error which ends a lock wait: a deadlock, a cancel or a lock
+// timeout. Each is listed by name and by SQLSTATE, and so is its error class.
 var endsOfWaits = []string{
 	"others",
 	"deadlock_detected", "40p01", "transaction_rollback", "40000",
@@ -50,7 +51,7 @@ func (p *planner) block(s *plpgsql.BodyStatement) (returns bool) {
 	if !allRaise {
 		return p.either(arms)
 	}
-	// A statement that succeeds has met no error here.
+	// Every handler raises an error again, so if the client's statement succeeds, the block ran without entering a handler.
 	p.choices++
 	failed, succeeded := lock.Branch{Choice: p.choices, Arms: 1}, lock.Branch{Choice: p.choices, Arms: 2}
 	for _, handler := range s.Handlers {
@@ -60,7 +61,8 @@ func (p *planner) block(s *plpgsql.BodyStatement) (returns bool) {
 	return p.steps(s.Body)
 }
 
-// noteHandler notes one that would treat a cancel differently from the error that it stands for.
+// noteHandler notes an EXCEPTION handler that catches a deadlock, a cancel or a lock timeout. Such a body would behave
+// differently if the proxy cancelled it in place of one of the other errors.
 func (p *planner) noteHandler(handler plpgsql.Handler) {
 	if handler.Catches(endsOfWaits...) {
 		p.plan.Catches = true
@@ -108,7 +110,8 @@ func (p *planner) test(arm plpgsql.Arm, mayBeSkipped bool) truth {
 	return p.frame.truthOf(valueOf(parseWhole(sql)))
 }
 
-// either plans arms of which one is taken. If some of them return or raise an error, what follows belongs to the others.
+// either plans alternative branches, of which exactly one runs. If some of them end in RETURN or an error, the statements that
+// follow are reached only through the others. It reports whether all of them end that way.
 func (p *planner) either(arms []plpgsql.Arm) (returns bool) {
 	const lastBit = 63
 	p.choices++
@@ -132,8 +135,9 @@ func (p *planner) either(arms []plpgsql.Arm) (returns bool) {
 	return rest.Arms == 0
 }
 
-// release keeps the latest session lock that a body has taken apart from all that follows its unlock.
-// The ledger applies unlocks only once the whole statement is on it.
+// release handles pg_advisory_unlock in a body. It puts the latest session lock that a body took, and everything after the
+// unlock, in different arms of a made-up branch, so that they never count as held together. That is needed because the ledger
+// applies unlocks only after it has recorded all of the statement's locks.
 func (p *planner) release() {
 	for _, t := range slices.Backward(p.plan.targets) {
 		if t.untilUnlock && t.Via != nil {

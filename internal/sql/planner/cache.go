@@ -13,13 +13,13 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// maxCacheBytes bounds the plans kept, which is some tens of thousands.
+// maxCacheBytes bounds the memory of the cached plans. It has room for some tens of thousands.
 const maxCacheBytes = 48 << 20
 
 // A Cache keeps plans by shape, search path and schema.
 type Cache struct {
 	plans *otter.Cache[uint64, *Plan]
-	// hot answers repeats without otter's bookkeeping, which wakes another thread every few reads.
+	// hot holds recently used plans in front of the otter cache, whose bookkeeping wakes another thread every few reads.
 	hot    [2048]atomic.Pointer[Plan]
 	parses atomic.Uint64
 }
@@ -38,7 +38,8 @@ func NewCache() *Cache {
 // Parses counts the calls of the parser.
 func (c *Cache) Parses() uint64 { return c.parses.Load() }
 
-// identityOf returns what decides a statement's plan.
+// identityOf returns the text that a statement's plan is cached under: its shape or, for a DO block, whose code is a literal,
+// its whole text.
 func identityOf(st *lexer.Statement) []byte {
 	if st.IsBlock() {
 		return st.Text
@@ -50,7 +51,8 @@ func cacheKey(st *lexer.Statement, s *Schema, path *Path) uint64 {
 	return maphash.Bytes(seed, identityOf(st)) ^ path.hash ^ s.id*0x9e3779b97f4a7c15
 }
 
-// Find returns the plan for a statement if that needs no parser, else nil.
+// Find returns the plan for a statement if it is cached, or if the statement has a lexer.Flaw. Otherwise it returns nil. It
+// never calls the parser.
 func (c *Cache) Find(st *lexer.Statement, s *Schema, path *Path) *Plan {
 	if st.Flaw != "" {
 		return newPlan(st, s, path, GapReason(st.Flaw))
@@ -85,7 +87,8 @@ func (c *Cache) Make(st *lexer.Statement, s *Schema, path *Path) *Plan {
 	return p
 }
 
-// MakeBy plans a statement again and again, as the catalog reads what each plan lacked, until a deadline.
+// MakeBy is Make, but waits for the catalog to read the entries that the plan lacked and then plans again. It repeats that
+// until the plan lacks none or the deadline passes.
 func (c *Cache) MakeBy(deadline time.Time, st *lexer.Statement, s *Schema, path *Path) *Plan {
 	plan := c.Make(st, s, path)
 	for len(plan.Unread()) > 0 && time.Now().Before(deadline) && s.Catalog.Await(plan.Unread(), time.Until(deadline)) {
@@ -94,7 +97,7 @@ func (c *Cache) MakeBy(deadline time.Time, st *lexer.Statement, s *Schema, path 
 	return plan
 }
 
-// newPlan returns a plan that knows only what the keywords say.
+// newPlan returns a plan without locks, holding only what the lexer can tell from the statement's keywords.
 func newPlan(st *lexer.Statement, s *Schema, path *Path, gap GapReason) *Plan {
 	h := fnv.New64a()
 	h.Write(st.Shape)

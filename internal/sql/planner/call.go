@@ -11,7 +11,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// The two kinds of advisory key never meet: one bigint, or two integers.
+// advisoryKeys is indexed by the number of arguments. An advisory key is one bigint or two integers, and a lock of one form
+// never conflicts with a lock of the other.
 var advisoryKeys = [...]*key{
 	1: advisoryKey(lock.KeyColumn{Name: "key"}),
 	2: advisoryKey(lock.KeyColumn{Name: "key1"}, lock.KeyColumn{Name: "key2"}),
@@ -29,14 +30,16 @@ func advisoryKey(columns ...lock.KeyColumn) *key {
 
 var computedKey = &lock.Key{ID: keyID("expression"), Columns: []lock.KeyColumn{{Name: "expression"}}, Order: lock.Computed}
 
-// An expression identifies a computed advisory key: text, with a value after each piece but the last.
+// An expression identifies an advisory key that the server computes, such as hashtext($1), by its SQL text. The text is
+// pieces[0], the value of sources[0], pieces[1], and so on.
 type expression struct {
 	pieces   []string
 	sources  []source
-	personal bool // other sessions may get another value from it
+	personal bool // the same text may give another value in another session
 }
 
-// call plans a function call. If it is special, its arguments are planned too.
+// call plans a function call. It reports special for set_config, the advisory lock functions and user-defined routines, and has
+// then planned the arguments too. For any other function that is left to the caller.
 func (p *planner) call(call *pg.FuncCall, sc *scope) (result term, special bool) {
 	name := lastName(call.Funcname)
 	if name == "set_config" && len(call.Args) == 3 {
@@ -127,10 +130,11 @@ func (e *expression) list(p *planner, nodes []*pg.Node) bool {
 	return true
 }
 
-// impersonal lists the functions, of those that keys are made with, that give every session the same value.
+// impersonal lists functions that are commonly used to compute advisory keys and that give the same result in every session.
 var impersonal = []string{"hashtext", "hashtextextended", "md5", "abs", "lower", "upper", "concat", "concat_ws", "left", "right", "substr", "substring"}
 
-// add spells out calls and operators on constants. Casts are left out, since drivers differ in them.
+// add appends the text of an expression made of constants, function calls and operators, and reports false for any other. Casts
+// are left out of the text, since drivers differ in the casts that they add.
 func (e *expression) add(p *planner, node *pg.Node) (ok bool) {
 	switch n := node.GetNode().(type) {
 	case *pg.Node_AConst, *pg.Node_ParamRef, *pg.Node_ColumnRef:

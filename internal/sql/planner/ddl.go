@@ -11,7 +11,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// lockNamed locks the relation with a name, which may be nil. ALTER INDEX and its kin do not lock the index's table.
+// lockNamed adds a table lock on the named relation. It does nothing if the name is nil or is that of an index, since ALTER
+// INDEX and similar commands do not lock the index's table.
 func (p *planner) lockNamed(name *pg.RangeVar, mode lock.Mode) *table {
 	if name == nil {
 		return nil
@@ -24,7 +25,8 @@ func (p *planner) lockNamed(name *pg.RangeVar, mode lock.Mode) *table {
 	return t
 }
 
-// lockSubject is lockNamed for a table that is worth another look at the catalog if it is unknown.
+// lockSubject is lockNamed for the table that the DDL is about. If that table is not found, Plan.Recheck will have the catalog
+// search for it again.
 func (p *planner) lockSubject(name *pg.RangeVar, mode lock.Mode) *table {
 	_, found := p.find(name.Schemaname, name.Relname)
 	p.plan.absent = append(p.plan.absent, found.absent...)
@@ -114,7 +116,7 @@ func (p *planner) rename(r *pg.RenameStmt) {
 	}
 }
 
-// referenced locks the parents of the foreign keys that a statement adds.
+// referenced locks the tables referenced by the foreign keys that a statement adds.
 func (p *planner) referenced(node proto.Message) {
 	walk(node, func(m proto.Message) bool {
 		if c, ok := m.(*pg.Constraint); ok {
@@ -213,7 +215,8 @@ func (p *planner) drop(d *pg.DropStmt) {
 			}
 		}
 	}
-	// What the catalog takes for absent is so afterwards too, as with DROP TABLE IF EXISTS before each CREATE TEMP TABLE.
+	// Dropping only temporary or missing relations leaves the catalog correct, so it need not be read again. A common case is
+	// DROP TABLE IF EXISTS before each CREATE TEMP TABLE.
 	p.plan.DDL.Changes = dropsKnown || len(p.basis.Unread) > 0
 }
 

@@ -6,7 +6,8 @@ import (
 	pg "github.com/pganalyze/pg_query_go/v5"
 )
 
-// A factor lists the values that some columns take together: column by column, row by row.
+// A factor lists the values that a condition allows for some columns. values[c][r] is the value of column c in row r, so (a, b)
+// IN ((1, 2), (3, 4)) has the values {{1, 3}, {2, 4}}.
 type factor struct {
 	columns []columnRef
 	values  [][]source
@@ -19,7 +20,7 @@ func (f *factor) known(column int) bool {
 
 // facts is what holds for every row of a query, from its WHERE and JOIN conditions.
 type facts struct {
-	equal   map[columnRef]columnRef // a union-find forest
+	equal   map[columnRef]columnRef // columns known to be equal, as a union-find forest
 	factors []*factor
 	truths  [][2]source
 	inexact bool // there are conditions besides the factors and truths
@@ -207,7 +208,8 @@ func (f *facts) list(terms []term, values [][]source) {
 	f.add(list)
 }
 
-// semiJoin reads IN (SELECT ...) and its kin as a join: what holds for the subquery's rows holds for these too.
+// semiJoin treats IN (SELECT ...), EXISTS and = (SELECT ...) as joins: the facts about the subquery's rows are added to those
+// of the outer query.
 func (p *planner) semiJoin(left *pg.Node, link *pg.SubLink, sc *scope, f *facts) {
 	q := p.query(link.Subselect, sc)
 	f.inherit(&q.facts)
@@ -226,7 +228,8 @@ func (p *planner) semiJoin(left *pg.Node, link *pg.SubLink, sc *scope, f *facts)
 	}
 }
 
-// alternatives reads `a OR b` as a list of the columns that every branch gives a value.
+// alternatives reads an OR as a list of values, so that id = 1 OR id = 2 is like id IN (1, 2). Only columns that have a value
+// in every branch are kept.
 func (p *planner) alternatives(branches []*pg.Node, sc *scope, f *facts) {
 	read := make([]facts, len(branches))
 	for i, branch := range branches {

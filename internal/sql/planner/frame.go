@@ -19,31 +19,33 @@ type frame struct {
 	body    *plpgsql.Body
 	site    lock.BodySite // of the statement being planned
 
-	// variables has what is known of parameters, of NEW and OLD as "new.id", and of the variables that only copy those.
+	// variables holds the known values of the parameters, of the fields of NEW and OLD (under names such as "new.id"), and of
+	// the variables that only copy those.
 	variables map[string]term
-	// statics has the values of TG_OP and its kin.
+	// statics holds the values of the trigger variables that are known at planning time, such as TG_OP and TG_TABLE_NAME.
 	statics map[string]string
 	// update is the UPDATE that has fired the trigger, if one has.
 	update *write
-	// ownsPath is set under a function's SET search_path, which also undoes a SET LOCAL of it on return.
+	// ownsPath is set inside a function that has a SET search_path clause. On return, PostgreSQL then also undoes any SET LOCAL
+	// search_path that the body ran.
 	ownsPath bool
 
 	// returnsValue is set once a RETURN is reached that is not RETURN NULL. Copies of the frame share it.
 	returnsValue *bool
 
-	conditional bool // so that it gives no row order: the condition may be what sorts the rows
+	conditional bool // under a condition, which may itself sort the rows, so row order is not checked
 	firing      firing
 }
 
 // firing says how a body depends on the client's statement.
 type firing struct {
-	byRow                bool // it runs only if that matches a row
+	byRow                bool // the body runs only if the client's statement matches a row
 	byOrigin             bool // it does not run under session_replication_role = replica
 	deferrable, deferred bool
-	rowsListed           bool // its runs come in the order in which the statement lists its rows
+	rowsListed           bool // the body runs for the rows in the order in which the statement lists them
 }
 
-// enter returns the frame of a body that the present one, or the client's statement, runs.
+// enter returns a new frame for a body that is called from the current body, or from the client's statement.
 func (p *planner) enter() *frame {
 	f := &frame{caller: p.frame, variables: map[string]term{}, returnsValue: new(false)}
 	if caller := p.frame; caller != nil {
@@ -107,7 +109,7 @@ func (sc *scope) hasColumn(fields []string) bool {
 	return false
 }
 
-// forgetWritten drops the values of what the body writes to.
+// forgetWritten marks as unknown each variable that the body assigns to anywhere.
 func (f *frame) forgetWritten() {
 	for name := range f.variables {
 		record, _, _ := strings.Cut(name, ".")

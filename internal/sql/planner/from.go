@@ -105,7 +105,8 @@ func (sc *scope) findCTE(name *pg.RangeVar) *cte {
 	return nil
 }
 
-// named puts a name of FROM in scope. A CTE is planned where it is first read, since that is when it takes its locks.
+// named returns the item for a table, view or CTE named in FROM. A CTE is planned where it is first read, since that is when it
+// takes its locks.
 func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 	c := sc.findCTE(name)
 	if c == nil {
@@ -128,7 +129,8 @@ func (p *planner) named(name *pg.RangeVar, sc *scope, q *query) *item {
 	return it
 }
 
-// readAgain gives the columns of a CTE for a second reader, whose rows are independent of the first's but just as locked.
+// readAgain returns the columns of a CTE for a second reference to it. They get copies of the scans, so that conditions on one
+// reference do not apply to the other, while the rows still count as locked.
 func readAgain(first []output) []output {
 	outputs := make([]output, len(first))
 	copies := map[*scan]*scan{}
@@ -144,7 +146,8 @@ func readAgain(first []output) []output {
 	return outputs
 }
 
-// relationItem makes the item of a table or view, or with nil of one that is unknown. A partition's columns become its root's.
+// relationItem makes the FROM item of a table or view; t is nil if the relation is unknown. The columns of a partition are
+// mapped to those of the root of its partition tree.
 func (p *planner) relationItem(t *table, event catalog.Events, name *pg.RangeVar, q *query) *item {
 	if t != nil {
 		p.read(t, lock.AccessShare)
@@ -172,7 +175,7 @@ func (p *planner) relationItem(t *table, event catalog.Events, name *pg.RangeVar
 		if t != t.root {
 			i = t.root.column(c.Name)
 		}
-		if i < 0 { // the partition and its root were read on either side of some DDL
+		if i < 0 { // DDL ran between reading the partition and reading its root
 			it.outputs = append(it.outputs, output{name: c.Name, term: unknownColumn()})
 			continue
 		}
@@ -188,7 +191,7 @@ func (p *planner) view(t *table) *query {
 		return nil
 	}
 	if e.ViewQuery == "" {
-		p.plan.absent = append(p.plan.absent, e.Version) // DDL was in the way
+		p.plan.absent = append(p.plan.absent, e.Version) // concurrent DDL kept the catalog from reading the view
 	}
 	var st lexer.Statement
 	st.Scan([]byte(e.ViewQuery), 0, lexer.Dialect{})

@@ -9,11 +9,12 @@ import (
 
 // This file plans the functions that a table calls other than by triggers: in policies, defaults and CHECK constraints.
 
-// policyEvents says which events each pg_policy.polcmd is for. Every statement is taken to read.
+// policyEvents maps pg_policy.polcmd to the event that a policy is for. SELECT policies are not listed: every statement is
+// assumed to read the table, so they always apply.
 var policyEvents = map[string]catalog.Events{"a": catalog.OnInsert, "w": catalog.OnUpdate, "d": catalog.OnDelete}
 
-// applyPolicies plans what a table's row security reads and calls. The event is 0 for a read.
-// Whether it applies to the role is not known.
+// applyPolicies plans the tables that a table's row security policies read and the functions that they call. The event is 0 for
+// a read. Whether a policy applies to the session's role is not known, so its locks are marked doubtful.
 func (p *planner) applyPolicies(t *table, event catalog.Events) {
 	for _, policy := range t.Policies {
 		applies := policy.Command == "*" || policy.Command == "r" || policyEvents[policy.Command]&event != 0

@@ -25,7 +25,8 @@ func newRow(into *scan, it *item, columns []*pg.Node, values []output, f *facts)
 	return s
 }
 
-// newRows adds the locks of inserting a scan's rows, but for the key that an upsert has claimed already.
+// newRows adds the locks that inserting a scan's rows takes: one for each unique key, and FOR KEY SHARE for each foreign key.
+// It skips the key claimed, for which an upsert has a target already.
 func (p *planner) newRows(w *write, s *scan, f *facts, claimed *lock.Key) (added []*target) {
 	p.applyChecks(s.table)
 	for _, k := range s.table.keys {
@@ -64,7 +65,7 @@ func (p *planner) insert(in *pg.InsertStmt, sc *scope) *query {
 		w.new.nulls = leftNull(into.table, in.Cols)
 		p.fire(w, beforeStatement, beforeRow)
 		if w.first(beforeRow) != nil {
-			w.new.nulls = nil // it may have filled them in
+			w.new.nulls = nil // a BEFORE trigger may have filled in those columns
 		}
 		p.applyDefaults(into.table, givenBy(in.Cols))
 		var claimed *lock.Key
@@ -108,12 +109,13 @@ func leftNull(t *table, given []*pg.Node) (names []string) {
 	return names
 }
 
-// givesKey reports whether an INSERT gives all of a key itself, so that another can give the same value. The key may be nil.
+// givesKey reports whether an INSERT supplies every column of a key, rather than leaving one to a default, so that another
+// transaction could insert the same value. The key may be nil.
 func givesKey(in *pg.InsertStmt, key *lock.Key) bool {
 	return key != nil && !slices.ContainsFunc(key.Columns, func(c lock.KeyColumn) bool { return !givenBy(in.Cols)(c.Name) })
 }
 
-// givenBy returns a function that says whether an INSERT with a list of columns gives one a value.
+// givenBy returns a function that reports whether a column is in an INSERT's column list. An empty list stands for all columns.
 func givenBy(columns []*pg.Node) func(string) bool {
 	return func(name string) bool {
 		return len(columns) == 0 || slices.ContainsFunc(columns, func(c *pg.Node) bool { return c.GetResTarget().Name == name })
@@ -128,7 +130,8 @@ func (q *query) listed() bool {
 	return len(q.all) == 1 && q.all[0].values != nil && !q.reshaped && !q.limited && q.limit.slot == noSlot
 }
 
-// arbiter finds the key on which an upsert's rows meet others'. Without a target, only a configured key counts.
+// arbiter finds the unique key that ON CONFLICT checks; k is nil if it cannot be identified. Without a conflict target it uses
+// the key that the configuration gives the table, and checked is false if there is none.
 func arbiter(infer *pg.InferClause, it *item) (k *key, checked bool) {
 	t := it.scans[0].table
 	if infer == nil {
@@ -152,8 +155,8 @@ func arbiter(infer *pg.InferClause, it *item) (k *key, checked bool) {
 	return t.keyOn(columns), true
 }
 
-// generatesArbiter reports whether an upsert leaves its conflict key, a one-column primary key, to a default.
-// ORMs save new rows like that, and it makes a plain INSERT.
+// generatesArbiter reports whether an upsert's conflict key is a one-column primary key that the INSERT leaves to its default.
+// ORMs save new rows like that. A generated key does not conflict, so the statement is planned as a plain INSERT.
 func generatesArbiter(in *pg.InsertStmt, it *item) bool {
 	t := it.scans[0].table
 	k, _ := arbiter(in.OnConflictClause.Infer, it)
@@ -164,7 +167,8 @@ func generatesArbiter(in *pg.InsertStmt, it *item) bool {
 	})
 }
 
-// counter returns the column of q's one list of values by which alone it is sorted, rising; or nil.
+// counter returns the ORDER BY column if q reads only one list of values and is sorted, ascending, by just one of its columns,
+// as in unnest($1) WITH ORDINALITY ... ORDER BY ordinality. Otherwise it returns nil.
 func (q *query) counter() *columnRef {
 	if len(q.sort) == 1 && !q.sort[0].descending && len(q.all) == 1 && q.all[0].values != nil && q.sort[0].column.scan == q.all[0] {
 		return &q.sort[0].column
@@ -184,7 +188,7 @@ func (p *planner) upsert(conflict *pg.OnConflictClause, it *item, s *scan, rows 
 	if len(rows.all) == 1 && rows.all[0].table != nil {
 		t.Single = rows.single(rows.all[0])
 	}
-	// The configured key is the order that all code must keep, so it names the rows where it can.
+	// All code must lock rows in the order of the configured key, so prefer that key if the statement gives its values.
 	for _, candidate := range []*key{s.table.configuredKey(), k} {
 		if candidate != nil && t.Key == nil && rows.facts.nameBy(t, candidate, s, candidate.columns) {
 			k = candidate
@@ -199,7 +203,7 @@ func (p *planner) upsert(conflict *pg.OnConflictClause, it *item, s *scan, rows 
 			t.Sequence = rows.sequence(s, nil)
 		}
 	case rows.sort != nil:
-		t.Sequence = lock.Sorted // by an expression index's key, or by unknown columns, for all that can be told
+		t.Sequence = lock.Sorted // assumed: the key is an expression or the columns are unknown, so it cannot be checked
 	}
 	if by := rows.counter(); by != nil && t.Sequence == lock.Unordered {
 		t.Sequence = lock.Listed

@@ -121,7 +121,8 @@ func (b *Binder) cell(typ keys.Type, d keys.Datum) bool {
 
 func (b *Binder) bytes(s span) []byte { return b.cells[s.start:s.end] }
 
-// name appends to rows every combination of the values of a target's key.
+// name appends to b.rows every combination of the values of a target's key columns. It reports false if a value is unknown or
+// there are too many rows.
 func (b *Binder) name(t *target) bool {
 	b.columns = b.columns[:0]
 	b.position = b.position[:0]
@@ -158,7 +159,7 @@ func (b *Binder) name(t *target) bool {
 	return true
 }
 
-// appendRow adds the row at the present position, unless a NULL in it makes it name nothing.
+// appendRow appends the key at b.position to b.rows. A key with a NULL in it matches no row, and is skipped.
 func (b *Binder) appendRow(t *target) {
 	start := len(b.keys)
 	for i := range t.parts {

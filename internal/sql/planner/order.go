@@ -12,18 +12,18 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// An order is one edition of the configured order.
+// An order is one edition (version) of the lock order in the configuration.
 type order struct {
 	entries []config.OrderEntry
 	edition uint32
 	byName  map[string][]int // the entries that may mean a relation of that name
 }
 
-// A spelling is one way to read an entry. An empty schema stands for any.
+// A spelling is one way to read an entry's table name as a schema and a name. An empty schema matches any.
 type spelling struct{ schema, name string }
 
-// spellingsOf lists the ways to read an entry, of which the first that finds a relation counts:
-// exactly as it is written, then split at its dot, then as SQL would read it.
+// spellingsOf lists the ways to read an entry's table name. The first that finds a relation is used. For Shop.Seats they are: a
+// table named exactly "Shop.Seats", then "Shop"."Seats", then shop.seats as SQL would read it.
 func spellingsOf(entry string) (spellings []spelling) {
 	for _, parts := range [][]string{{entry}, strings.SplitN(entry, ".", 2), lexer.Names(entry, '.')} {
 		s := spelling{name: parts[len(parts)-1]}
@@ -60,7 +60,7 @@ func (r *resolver) matching(s spelling) []catalog.Summary {
 	return nil
 }
 
-// meaning returns the spelling of an entry that counts, with what it finds.
+// meaning returns the first spelling of an entry that finds any relations, and those relations.
 func (r *resolver) meaning(entry string) (spelling, []catalog.Summary) {
 	for _, s := range spellingsOf(entry) {
 		if found := r.matching(s); len(found) > 0 {
@@ -84,7 +84,8 @@ func (r *resolver) problem(format string, args ...any) {
 	r.problems = append(r.problems, fmt.Sprintf(format, args...))
 }
 
-// place gives a table what the order says of it. An entry with a schema beats a bare name, wherever the two stand.
+// place finds a table's entry in the configured order, and copies its rank, guards and key to the table. An entry with a schema
+// beats a bare name, whichever comes first.
 func (r *resolver) place(t *table) {
 	o := &r.schema.order
 	chosen, chosenIsQualified := -1, false
@@ -120,7 +121,7 @@ func (r *resolver) rank(t *lock.Table, i int) {
 	switch entry.GuardedBy {
 	case "":
 	case lock.AdvisoryName:
-		t.GuardedBy = []uint32{0} // the ID of that table
+		t.GuardedBy = []uint32{0} // 0 is the ID of the table that stands for advisory locks
 	default:
 		r.setGuards(t, entry.GuardedBy)
 	}
@@ -153,7 +154,7 @@ func (r *resolver) setKey(t *table, configured []lock.KeyColumn) {
 		}
 		at := t.column(columns[i].Name)
 		if at < 0 {
-			// Falling back on the primary key would reject by an order that nobody chose.
+			// Falling back on the primary key would reject statements for breaking a row order that nobody configured.
 			r.problem("the key of %s names column %s, which it lacks; its row order is not checked until that is corrected", t.lock, c.Name)
 			t.lock.AnyOrder = true
 			return
@@ -168,7 +169,8 @@ func (r *resolver) setKey(t *table, configured []lock.KeyColumn) {
 	}
 }
 
-// CheckOrder lists the entries of the order that do not fit the catalog. The list counts only if nothing in the basis is unread.
+// CheckOrder lists the entries of the configured order that do not fit the catalog. The list is reliable only if basis.Unread
+// is empty.
 func (s *Schema) CheckOrder() (problems []string, basis *Basis) {
 	r := newResolver(s)
 	r.advisory()
@@ -201,11 +203,11 @@ func (r *resolver) checkListed(entry config.OrderEntry, relation catalog.Summary
 	case twice:
 		r.problem("order lists %s twice, spelled differently; keep one of the two", name)
 	case len(entry.Key) > 0 || entry.GuardedBy != "":
-		r.table(relation.OID) // making it checks those
+		r.table(relation.OID) // building the table reports problems with its key and guarded_by
 	}
 }
 
-// Tables returns the relations with some OIDs, as the order places them.
+// Tables returns the relations with the given OIDs, each with its rank and key from the configured order.
 func (s *Schema) Tables(oids []uint32) (tables []*lock.Table, basis *Basis) {
 	r := newResolver(s)
 	for _, oid := range oids {

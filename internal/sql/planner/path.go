@@ -8,9 +8,10 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// A Path is what a session resolves unqualified names by. It is not changed once made.
+// A Path is a session's search_path and temporary tables, which together resolve unqualified names. It is not changed once
+// made.
 type Path struct {
-	schemas     []string // without the system's
+	schemas     []string // without pg_temp and the system schemas
 	user        string   // the one of them that "$user" stands for
 	readsSystem bool     // information_schema is on it
 	temporary   []string
@@ -42,7 +43,8 @@ func NewPath(searchPath, role string, temporary []string) *Path {
 	return p
 }
 
-// withTemporary returns the path with more names in front of it. Its hash is not kept up, since only planning uses it.
+// withTemporary returns a copy of the path with more temporary tables. The hash is not updated, since the copy is used only
+// during planning and never as a cache key.
 func (p *Path) withTemporary(names ...string) *Path {
 	if len(names) == 0 {
 		return p

@@ -13,7 +13,7 @@ import (
 // A GapReason is a reason why not all of a statement's locks are known.
 type GapReason string
 
-// The gaps that planning finds. The lexer's flaws are gaps too.
+// The reasons that planning can give. Each lexer.Flaw is used as a GapReason too.
 const (
 	NotParsed    GapReason = "not PostgreSQL 16 syntax"
 	NoCatalog    GapReason = event.NoCatalog
@@ -21,22 +21,23 @@ const (
 	UnknownKeys  GapReason = "unknown keys"
 	HiddenLocks  GapReason = "a rule, a cursor or a view may hide locks"
 	TooComplex   GapReason = "too many tables"
-	SyntaxError  GapReason = "syntax error" // by the server's word
+	SyntaxError  GapReason = "syntax error" // the server has reported one
 )
 
 // A Plan says which locks the statements of one shape take. It is shared and never changed.
 type Plan struct {
 	Fingerprint uint64
 	Shape       string
-	Gap         GapReason // empty if everything is known
-	Analysed    bool      // false if nothing is
-	Hidden      bool      // it may take locks that the plan lacks
-	// Unseen is set if it locks rows of tables that the catalog had not read in time.
+	Gap         GapReason // why some locks are not known; empty if all are
+	Analysed    bool      // false if none of its locks is known
+	Hidden      bool      // the statement may take locks that the plan does not list
+	// Unseen is set if the statement takes locks, but they are left out because the catalog had not read its tables in time.
 	Unseen bool
-	// Learns is set if its result rows say which rows it has locked.
+	// Learns is set if the result rows show what was locked: the keys of locked rows, or whether a try-lock succeeded.
 	Learns bool
 
-	// Catches is set if it runs a body that handles a deadlock, a cancel or a lock timeout, and CatchesAtCommit if a trigger that can be deferred does.
+	// Catches is set if the statement runs a body whose EXCEPTION clause handles a deadlock, a cancel or a lock timeout.
+	// CatchesAtCommit is set if that body runs in a deferrable trigger, and so may run at COMMIT.
 	Catches, CatchesAtCommit bool
 	// SetsTimeout is set if a body sets lock_timeout, and BodiesBlock if one has DDL that can block others.
 	SetsTimeout, BodiesBlock bool
@@ -52,28 +53,30 @@ type Plan struct {
 	targets   []*target
 	unlocks   []*target
 	settings  []setting
-	arguments []source // of EXECUTE
-	columns   int      // in a result row
+	arguments []source // the arguments of EXECUTE name(...)
+	columns   int      // the number of columns in a result row
 	learners  []learner
 
 	origin
 }
 
-// effects is what a statement does besides taking locks. Those of a body's statements are not the plan's.
+// effects is what a statement does besides taking locks. A plan keeps only the effects of the client's own statement, not those
+// of the statements in a body.
 type effects struct {
 	DDL          lexer.DDL
-	IndexedTable *lock.Table // of a plain CREATE INDEX
+	IndexedTable *lock.Table // the table of a CREATE INDEX without CONCURRENTLY
 
-	Executes         string   // the statement that EXECUTE runs
-	CreatesTemporary string   // a temporary table
-	UntilCommit      bool     // that is dropped when the transaction ends
-	DropsTemporary   []string // likewise
+	Executes         string   // the name of the prepared statement that EXECUTE runs
+	CreatesTemporary string   // the name of the temporary table that it creates
+	UntilCommit      bool     // that table is ON COMMIT DROP
+	DropsTemporary   []string // the names of the temporary tables that it drops
 }
 
-// A setting is the arguments of a set_config.
+// A setting holds the three arguments of a call of set_config.
 type setting struct{ name, value, isLocal source }
 
-// A constant is a literal of a body. If As is Unreadable, its place decides its type.
+// A constant is a literal written in a body. If As is Unreadable, the literal has no type of its own (it is a quoted string or
+// NULL), and takes that of its cast or of the column that it is used with.
 type constant struct{ keys.Datum }
 
 // origin is what a plan was made from.
@@ -82,16 +85,16 @@ type origin struct {
 	schema uint64
 	path   uint64
 	basis  *Basis
-	absent []*catalog.Version // these say that tables which it names do not exist
+	absent []*catalog.Version // catalog entries that found no table (or no SQL) for something that the statement uses
 }
 
 // A source says where in a statement a value comes from.
 type source struct {
-	slot   int // noSlot if the value is computed; from firstConstant down, one of the plan's constants
+	slot   int // an index into Statement.Slots; noSlot if computed; firstConstant or below for Plan.constants
 	spread bool
 	perRow bool          // it is a field of NEW or OLD, with a value for each row
 	first  keys.TypeKind // the innermost cast
-	casts  uint16        // one bit per kind that it is cast to
+	casts  uint16        // one bit for each keys.TypeKind that the value is cast to
 }
 
 const (
@@ -115,7 +118,8 @@ type column struct {
 	typ     keys.Type
 }
 
-// A keyPart places a column in a key. Parts of one list advance together; lists multiply.
+// A keyPart gives the values of one column of a key. Parts with the same list number are read side by side, as in (a, b) IN
+// ((1, 2), (3, 4)). Different lists give every combination, as in a IN (1, 2) AND b IN (3, 4).
 type keyPart struct {
 	column
 	list       int
@@ -130,28 +134,29 @@ type equality struct {
 // A change is a column that an UPDATE both compares and assigns.
 type change struct {
 	before, after column
-	always        bool // SET id = id + 1
+	always        bool // the new value is an offset from the old, as in SET id = id + 1
 }
 
-// A target is one claim of a plan, with where its values come from.
+// A target is one lock that a plan takes (a lock.Claim), with the places in the statement that its keys and other values come
+// from.
 type target struct {
 	lock.Claim
-	parts          []keyPart // empty if the rows are not named
+	parts          []keyPart // the key's columns; empty if the statement does not give the key
 	lists          int
 	filter         []equality
-	parents        []*target // rows that all of its own refer to
+	parents        []*target // parent rows that all the locked rows refer to by a foreign key
 	limit          source
-	sortedBy       []source    // the rows come as listed only if these integers rise
+	sortedBy       []source    // ORDER BY values: the rows are locked as listed only if these integers rise
 	truths         [][2]source // constant conditions: the two are equal, or the first is true
 	changes        []change
-	onChange       bool // it is taken only if a change is visible
-	unlessSame     bool // it is not taken if no change is possible
+	onChange       bool // the lock is taken only if one of changes surely gives a new value
+	unlessSame     bool // the lock is not taken if all of changes surely keep the old value
 	deferrable     bool
 	several        bool           // see lock.Hint
-	byOrigin       bool           // a trigger takes it that does not fire under session_replication_role = replica
-	strengthenedBy *lock.BodySite // a trigger makes it FOR UPDATE
+	byOrigin       bool           // taken by a trigger that does not fire under session_replication_role = replica
+	strengthenedBy *lock.BodySite // the BEFORE UPDATE trigger that raises the mode to FOR UPDATE
 	expression     *expression    // of a computed advisory key
-	untilUnlock    bool           // a session lock that the plan has not given up yet
+	untilUnlock    bool           // a session-level advisory lock that the plan has not unlocked yet
 	all            bool           // pg_advisory_unlock_all
 }
 
@@ -177,7 +182,7 @@ func (p *Plan) MayWrite() bool {
 // IsParsed reports whether the parser has accepted the statement.
 func (p *Plan) IsParsed() bool { return p.basis != nil }
 
-// Claim returns the plan's claim with this Part, or nil.
+// Claim returns the claim whose Part field (its position in the plan) is part, or nil.
 func (p *Plan) Claim(part int) *lock.Claim {
 	if part >= len(p.targets) {
 		return nil
@@ -200,7 +205,7 @@ func (p *Plan) Fits(s *Schema, path *Path) bool {
 	return p.schema == s.id && p.path == path.hash && (p.basis == nil || p.basis.Holds())
 }
 
-// Unread lists the entries of the catalog that the plan had to do without.
+// Unread lists the catalog entries that planning needed but that had not been read yet.
 func (p *Plan) Unread() []*catalog.Version {
 	if p.basis == nil {
 		return nil
@@ -208,12 +213,12 @@ func (p *Plan) Unread() []*catalog.Version {
 	return p.basis.Unread
 }
 
-// LacksDefinitions reports whether the plan hides locks that the catalog may be able to show later:
-// it was behind, or DDL kept it from reading a view or a body.
+// LacksDefinitions reports whether the plan is missing locks that planning again later may find: either the catalog had not
+// read some entry yet, or concurrent DDL kept it from reading a view or a body.
 func (p *Plan) LacksDefinitions() bool { return len(p.Unread()) > 0 || p.Hidden && len(p.absent) > 0 }
 
-// Recheck has the catalog look again, now and then, for tables that the statement names and that were not found.
-// It reports whether it has, after which the plan no longer fits.
+// Recheck asks the catalog to search again for the tables that the statement names and that were not found, unless it has
+// searched recently. It reports whether any entry was marked for that; if so, Fits is false from then on.
 func (p *Plan) Recheck() (doubted bool) {
 	for _, v := range p.absent {
 		doubted = v.Recheck() || doubted

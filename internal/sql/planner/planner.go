@@ -28,35 +28,36 @@ type planner struct {
 	resolver
 	plan *Plan
 	nesting
-	slotAt map[int32]int // nil inside a view, whose literals are not the statement's
-	reads  []*target     // that have not been added yet
+	slotAt map[int32]int // from offset in the parsed SQL to slot; nil in a view, whose literals have no slots
+	reads  []*target     // table locks waiting for addReads
 	views  int
 	scans  int
 
-	locksRows bool // even if of tables that are not known
-	// Whether it names relations that are temporary, and ones that others can see.
+	locksRows bool // the statement takes locks, even if on tables that are not known
+	// Whether the statement names temporary relations, and whether it names permanent ones.
 	namesTemporary, namesLasting bool
 
-	outlines                  map[string]*plpgsql.Body // by their source
+	outlines                  map[string]*plpgsql.Body // parsed bodies, by source text
 	bodyStatements, bodySteps int
-	bodyChanges               []*catalog.Changes // of the DDL that bodies surely run
+	bodyChanges               []*catalog.Changes // catalog changes by DDL that a body surely runs
 	released                  []lock.Branch      // see release
 	changedPath               *string            // the search_path that a body has set; empty if that is not known
 	exits                     int
 	choices                   int
-	policies                  []policyName // that have been applied
-	onlyNames                 bool         // a query is looked at for the tables that it names, and does not run
+	policies                  []policyName // the row security policies planned so far
+	onlyNames                 bool         // the query does not run; only its table names matter
 	commits                   bool         // a body ends the transaction
 }
 
-// nesting is the part of a planner that is put back when a body ends.
+// nesting is the part of a planner's state that is restored when it leaves a body.
 type nesting struct {
 	frame  *frame // nil in the client's own statement
 	path   *Path
 	leaves bool // a RETURN or an EXIT has been passed
 }
 
-// parse returns the tree of a statement's shape, and which slot stands at each offset in it. The tree is nil if the parser refuses.
+// parse returns the syntax tree of a statement's shape, and a map from the location of each constant in the tree to its slot.
+// The tree is nil if the statement cannot be parsed.
 func parse(st *lexer.Statement) (*pg.Node, map[int32]int) {
 	if st.Flaw != "" {
 		return nil, nil
@@ -105,7 +106,8 @@ func deletesAllRows(d *pg.DeleteStmt) bool {
 	return d != nil && d.WhereClause == nil && d.UsingClause == nil && d.WithClause == nil
 }
 
-// dropLocks leaves a plan that lacks some definitions with only what the statement does to its session.
+// dropLocks removes all locks from a plan for which some catalog entries had not been read. What the statement does to its
+// session, such as set_config, stays.
 func (p *planner) dropLocks() {
 	plan := p.plan
 	plan.Unseen = p.locksRows
@@ -131,7 +133,8 @@ func (p *planner) statement(node *pg.Node) {
 	}
 }
 
-// indirect plans a statement whose tag and rows are not the client's, as under EXPLAIN ANALYZE.
+// indirect plans a statement that is wrapped in another, as under EXPLAIN ANALYZE. The client does not get its command tag or
+// its rows, so the reply does not show which rows it locked.
 func (p *planner) indirect(node *pg.Node) {
 	first := len(p.plan.targets)
 	if p.query(node, &scope{}) == nil {
@@ -144,7 +147,8 @@ func (p *planner) indirect(node *pg.Node) {
 	}
 }
 
-// prove says what the statement's row count shows of a target of its top level.
+// prove marks a target as Counted if the row count in the command tag is the number of rows that it locked. That needs a target
+// of the top-level query, and a query that reads nothing but that table.
 func (p *planner) prove(t *target, q *query) {
 	if t.Proof == lock.Implied && t.Sequence != lock.Fed && slices.Contains(q.own, t) && len(q.all) == 1 {
 		t.Proof = lock.Counted
@@ -207,7 +211,7 @@ func (p *planner) add(t *target) *target {
 	return t
 }
 
-// claim makes a target on rows of a table.
+// claim makes a target on rows of a table. It does not add it to the plan.
 func (p *planner) claim(t *table, mode lock.Mode, origin lock.Origin) *target {
 	return &target{Claim: lock.Claim{Table: t.lock, Mode: mode, Origin: origin, Proof: lock.Implied, Sequence: lock.Unordered}, limit: computed}
 }
@@ -232,7 +236,8 @@ func (p *planner) miss(gap GapReason) {
 	}
 }
 
-// find resolves the name of a relation or an index. Its table is nil for what takes no part in deadlocks, and for what is unknown.
+// find resolves the name of a relation or an index. The table is nil if the name is unknown, or is a temporary or system
+// relation, since those take no part in deadlocks.
 func (p *planner) find(schema, name string) (*table, resolution) {
 	found := p.resolve(p.path, schema, name)
 	p.namesTemporary = p.namesTemporary || found.temporary

@@ -9,9 +9,9 @@ import (
 	"pglockorder/internal/sql/keys"
 )
 
-// A Basis is the entries of the catalog that something was made from.
+// A Basis lists the catalog entries that a plan, or another result, was made from.
 type Basis struct {
-	// Unread lists those that could not be used yet. They have been asked for.
+	// Unread lists the entries that were needed but had not been read. The catalog has queued reads for them.
 	Unread []*catalog.Version
 
 	catalog *catalog.Catalog
@@ -19,7 +19,7 @@ type Basis struct {
 	checked atomic.Uint64 // one more than the catalog's generation when they were last found unchanged
 }
 
-// Holds reports whether making the thing again would give the same.
+// Holds reports whether every entry still has the status that it had, so that planning again would give the same result.
 func (b *Basis) Holds() bool {
 	generation := b.catalog.Generation() + 1
 	if b.checked.Load() == generation {
@@ -42,7 +42,7 @@ type resolver struct {
 	basis   *Basis
 	entries map[catalog.EntryKey]*catalog.Entry // nil for those that are unread
 	tables  map[uint32]*table
-	// problems is what does not fit in the order's entries for those tables.
+	// problems describes the mistakes found in the configured order's entries for those tables.
 	problems []string
 }
 
@@ -67,7 +67,7 @@ func (r *resolver) lookUp(key catalog.EntryKey) *catalog.Entry {
 	return e
 }
 
-// definition returns the definition of nothing if the key has not been read.
+// definition returns the zero Definition, which means "no such thing", if the key has not been read.
 func (r *resolver) definition(key catalog.EntryKey) catalog.Definition {
 	if e := r.lookUp(key); e != nil {
 		return e.Definition
@@ -77,15 +77,15 @@ func (r *resolver) definition(key catalog.EntryKey) catalog.Definition {
 
 // A resolution is what a name in SQL stands for.
 type resolution struct {
-	summary   *catalog.Summary // nil unless it is a user's lasting relation or index
+	summary   *catalog.Summary // nil unless it is a permanent, non-system relation or index
 	temporary bool
 	system    bool
-	// absent lists the entries that say that there is nothing of that name, if that is the outcome.
+	// absent is set if the name was not found. It lists the catalog entry that says so for each schema searched.
 	absent []*catalog.Version
 }
 
-// resolve finds a name as the server does: among temporary tables, then along the path. It stops at a schema
-// that has not been read, since unknown is better than another tenant's table.
+// resolve finds a name as the server does: among temporary tables, then along the search_path. If a schema earlier on the path
+// has not been read, the name stays unknown, since a match in a later schema could be another tenant's table.
 func (r *resolver) resolve(path *Path, schema, name string) (found resolution) {
 	switch {
 	case strings.HasPrefix(schema, "pg_temp") || schema == "" && slices.Contains(path.temporary, name):
@@ -99,7 +99,7 @@ func (r *resolver) resolve(path *Path, schema, name string) (found resolution) {
 	}
 	unread := false
 	for _, in := range schemas {
-		// All are asked for, so that one read serves.
+		// Carry on past an unread entry, so that one catalog read fetches the entries of all the schemas.
 		e := r.lookUp(catalog.EntryKey{Kind: catalog.Named, Schema: in, Name: name})
 		switch {
 		case e == nil:
@@ -118,7 +118,8 @@ func (r *resolver) resolve(path *Path, schema, name string) (found resolution) {
 	return found
 }
 
-// schemasOn leaves out the "$user" that every default path has, and that most databases lack.
+// schemasOn returns the schemas to search. It leaves out the "$user" schema if that is known not to exist: the default
+// search_path lists it, but most databases lack it.
 func (r *resolver) schemasOn(path *Path) []string {
 	if path.user == "" {
 		return path.schemas

@@ -66,5 +66,5 @@ func (b *Binder) appendKey(l *learner, row [][]byte, formats ResultFormats, sett
 	return true
 }
 
-// MaxListedFormats is how many columns have a bit in Formats.Columns.
+// MaxListedFormats is how many columns have a bit in ResultFormats.Columns.
 const MaxListedFormats = 64

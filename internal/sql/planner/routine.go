@@ -13,7 +13,7 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// routinesNamed returns those that a call may mean, or none if it is of one in C.
+// routinesNamed returns the user-defined routines that a call may refer to. It returns none for a built-in or C function.
 func (p *planner) routinesNamed(call *pg.FuncCall) (found []*catalog.Routine) {
 	parts := names(call.Funcname)
 	name := parts[len(parts)-1]
@@ -46,7 +46,7 @@ func (p *planner) routinesNamed(call *pg.FuncCall) (found []*catalog.Routine) {
 	return found
 }
 
-// takes compares the number and the names of some arguments with a routine's. Their types are not known.
+// takes reports whether a routine accepts these arguments, going by their number and names. Their types are not known.
 func takes(r *catalog.Routine, args []*pg.Node) bool {
 	if len(args) < len(r.Parameters)-r.Optional || len(args) > len(r.Parameters) && !r.Variadic {
 		return false
@@ -61,7 +61,7 @@ func placeOf(r *catalog.Routine, arg *pg.Node, position int) int {
 	return position
 }
 
-// argument plans an expression whose value a body gets. Within one run of the body, it is constant.
+// argument plans an expression that is passed to a body. It returns the term if that is constant, and otherwise an opaque term.
 func (p *planner) argument(node *pg.Node, sc *scope) term {
 	if named := node.GetNamedArgExpr(); named != nil {
 		node = named.Arg
@@ -72,7 +72,7 @@ func (p *planner) argument(node *pg.Node, sc *scope) term {
 	return term{}
 }
 
-// callRoutines plans a call that means one of some routines.
+// callRoutines plans a call that refers to one of the given routines. Several overloads are planned as alternative branches.
 func (p *planner) callRoutines(routines []*catalog.Routine, call *pg.FuncCall, sc *scope) term {
 	result := unknownValue
 	values := make([]term, len(call.Args))
@@ -106,7 +106,7 @@ func (p *planner) callRoutines(routines []*catalog.Routine, call *pg.FuncCall, s
 	return result
 }
 
-// runNamed plans a routine that the catalog refers to.
+// runNamed plans a routine that a trigger, a policy, a default or a CHECK constraint refers to.
 func (p *planner) runNamed(f *frame, name catalog.RoutineName) {
 	routines := p.definition(name.Key()).Routines
 	if i := slices.IndexFunc(routines, func(r catalog.Routine) bool { return r.OID == name.OID }); i >= 0 {
@@ -152,7 +152,8 @@ func (p *planner) runRoutine(f *frame, r *catalog.Routine) {
 	}
 }
 
-// spelled returns SQL that the server has to spell out, or "" if DDL was in the way of that.
+// spelled returns SQL that the server has to decompile, such as a BEGIN ATOMIC body or a trigger's definition. It returns "" if
+// that has not been read yet, or if concurrent DDL blocked the read.
 func (p *planner) spelled(key catalog.EntryKey) string {
 	e := p.lookUp(key)
 	if e == nil {

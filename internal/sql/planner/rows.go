@@ -17,7 +17,7 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 	named := q.name(t, s)
 	t.Sequence = q.sequence(s, named)
 	if t.Sequence != lock.Unordered && named != nil && q.direction(s, named.columns, named.lock) == lock.Unordered {
-		// It is sorted by another key than it is named by, so its names say nothing of order.
+		// ORDER BY follows one key and WHERE gives the values of another, so those values do not show the locking order.
 		t.parts = nil
 		t.Key = nil
 		t.Exact = false
@@ -39,8 +39,8 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 	return p.add(t)
 }
 
-// describeFilter gives t the equalities on its own columns. It stays Exact only if no condition is left
-// that its key, or without one those equalities, do not express.
+// describeFilter copies to t.filter the equality conditions on t's own columns. t stays Exact only if the query has no other
+// condition than those on the key named or, if named is nil, than those equalities.
 func (q *query) describeFilter(t *target, s *scan, named *key) {
 	for _, f := range q.facts.factors {
 		for i, c := range f.columns {
@@ -58,7 +58,8 @@ func (q *query) describeFilter(t *target, s *scan, named *key) {
 	}
 }
 
-// nameParents notes the parent rows that a condition on a foreign key puts all of t's rows under.
+// nameParents records in t.parents the parent rows that all of t's rows refer to. For example, with a foreign key on order_id,
+// WHERE order_id = 7 makes them all children of order 7.
 func (p *planner) nameParents(t *target, s *scan, q *query) {
 	for _, ref := range p.parents(s.table) {
 		parent := p.claim(ref.parent, lock.NoMode, lock.ForeignKey)
@@ -78,7 +79,8 @@ func (q *query) name(t *target, s *scan) *key {
 	return nil
 }
 
-// rowsOfTrigger stands for the list that the fields of NEW and OLD take their values from together.
+// rowsOfTrigger is a marker that puts all fields of NEW and OLD in one list. Their values belong together row by row, and must
+// not be combined with each other (see keyPart).
 var rowsOfTrigger = &factor{}
 
 // nameBy gives t the values of key k, taken from these columns of a scan, if all are known.

@@ -1,8 +1,16 @@
 // Package planner turns SQL and a catalog into lock plans, and a plan with its values into lock requests.
 // It is the only package that uses the SQL parser.
 //
-// Planning (planner.go, and a file for each kind of clause) runs once for each shape, and looks tables up through a
-// resolver. Binding (bind.go) runs for each execution, and allocates nothing.
+// Planning (planner.go, and a file for each kind of clause) runs once for each shape, which is a statement with its literals
+// taken out, and looks tables up through a resolver. Binding (bind.go) fills in the values of one execution, and allocates
+// nothing. For example, the plan of
+//
+//	UPDATE seats SET holder = ? WHERE id = ?
+//
+// has one target: FOR NO KEY UPDATE on seats, with the key in the second value. Binding it to ('ann', 10) gives a request for
+// the row seats(id=10).
+//
+// A "body" is the code of a function, a trigger or a DO block. "The order" is the lock order in the configuration.
 package planner
 
 import (
@@ -14,7 +22,8 @@ import (
 	"pglockorder/internal/sql/keys"
 )
 
-// A Schema is a database's catalog with one edition of the configured order.
+// A Schema is a database's catalog together with one edition (version) of the configured lock order. It is not a schema in the
+// sense of CREATE SCHEMA.
 type Schema struct {
 	Catalog *catalog.Catalog
 
@@ -30,13 +39,15 @@ func NewSchema(c *catalog.Catalog, entries []config.OrderEntry, edition uint32, 
 	return &Schema{Catalog: c, id: schemaIDs.Add(1), order: newOrder(entries, edition), history: history}
 }
 
-// maxHistory bounds the tables, and the types, that a History remembers. Past it they are forgotten.
+// maxHistory bounds the type OIDs that a KnownTypes remembers. Past it, all of them are forgotten.
 const maxHistory = 100_000
 
-// KnownTypes is what planning has learned of a database. It outlives the database's schemas, so that they agree.
+// KnownTypes remembers the user-defined types of one database. It outlives each Schema, so that an old and a new Schema agree
+// on them.
 type KnownTypes struct {
 	mu sync.RWMutex
-	// The kinds of the users' types that plans have met. A parameter's type matters only if a key has it too.
+	// The kinds of the user-defined types that planning has met. Other types are not needed: a parameter's type matters only if
+	// a key column has that type too.
 	kindByOID  map[uint32]keys.TypeKind
 	kindByName map[string]keys.TypeKind
 }

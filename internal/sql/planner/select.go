@@ -14,12 +14,14 @@ type query struct {
 	open    bool
 	facts   facts
 	all     []*scan   // everything in its FROM, however deep
-	scans   []*scan   // of those, what FOR UPDATE reaches
+	scans   []*scan   // those of all that a FOR UPDATE at this level would lock
 	own     []*target // the targets of this level
-	locks   []*target // those, and the ones that feed it
+	locks   []*target // own, plus the targets of the subqueries and CTEs that it reads
 	sort    []sortTerm
 	limit   source
-	// limited: some matching rows may be left out. reshaped: result rows are not the scans' rows.
+	// limited: some matching rows may be left out, as by OFFSET or a subquery's LIMIT.
+	// reshaped: result rows do not correspond to the scans' rows, as with GROUP BY, DISTINCT or UNION.
+	// oneRow: there is no FROM, and so at most one row.
 	limited, reshaped, oneRow bool
 	firstRow                  bool           // it stops after one row
 	singles                   map[*scan]bool // see single
@@ -30,7 +32,7 @@ type sortTerm struct {
 	descending bool
 }
 
-// unproven notes that the statement's outcome says nothing of q's locks.
+// unproven notes that the statement's reply does not show whether q's row locks were taken.
 func (q *query) unproven() {
 	if q == nil {
 		return
@@ -89,7 +91,8 @@ func (p *planner) query(node *pg.Node, outer *scope) *query {
 	if q.reshaped {
 		q.unproven() // count(*) gives a row even if none was locked
 	}
-	// Writes that nothing reads run after the main statement, last first. Unread SELECTs never run.
+	// Data-modifying CTEs that nothing reads run after the main statement, in reverse order. A SELECT CTE that nothing reads
+	// never runs.
 	for _, c := range slices.Backward(defined) {
 		if !c.planned && c.Ctequery.GetSelectStmt() == nil {
 			p.cte(c).unproven()
@@ -125,7 +128,8 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 		p.from(s.FromClause, sc, q)
 		p.condition(s.WhereClause, sc, &q.facts)
 		q.oneRow = len(s.FromClause) == 0
-		// A call in the list runs for each row, after sorting. Its keys may come from the facts.
+		// A function in the select list, such as pg_advisory_lock(id), runs for each row after sorting. WHERE may give the
+		// values of its arguments.
 		sc.rows = q
 		sc.sort = q.sort
 		if s.SortClause != nil {
@@ -154,7 +158,7 @@ func (p *planner) selection(s *pg.SelectStmt, sc *scope) *query {
 			q.limit = computed
 		}
 		q.limited = q.limited || q.limit.slot == noSlot
-		// FETCH FIRST ROW ONLY has a count that stands nowhere in the text.
+		// For FETCH FIRST ROW ONLY the parser makes up a count of 1, which has no location in the text.
 		q.firstRow = s.LimitCount.GetAConst().GetLocation() < 0 && s.LimitOption != pg.LimitOption_LIMIT_OPTION_WITH_TIES
 		for _, scan := range q.all {
 			scan.limit = q.limit
@@ -270,7 +274,8 @@ var rowModes = map[pg.LockClauseStrength]lock.Mode{
 	pg.LockClauseStrength_LCS_FORUPDATE:      lock.ForUpdate,
 }
 
-// lockRows plans FOR UPDATE and its kin. A table that several clauses name gets the strongest mode.
+// lockRows plans FOR UPDATE, FOR SHARE and the other locking clauses. A table that several clauses name gets the strongest
+// mode.
 func (p *planner) lockRows(clauses []*pg.Node, sc *scope, q *query) {
 	for _, node := range clauses {
 		p.locksRows = true

@@ -11,10 +11,11 @@ import (
 
 const searchPath = "search_path"
 
-// setsRole goes by the text, since a body usually does that in computed SQL: EXECUTE format('SET LOCAL ROLE %I', name).
+// setsRole finds a change of role in a body. It searches the source text, since bodies usually do that in dynamic SQL: EXECUTE
+// format('SET LOCAL ROLE %I', name).
 var setsRole = regexp.MustCompile(`(?i)\bset\s+((local|session)\s+)?(role|session.authorization)\b|\bset_config\s*\(\s*'+(role|session_authorization)'`)
 
-// setConfig follows a call of set_config: for the rest of the body that it is in, and for the session.
+// setConfig records the effect of a call of set_config, both on the rest of the body that it is in and on the session.
 func (p *planner) setConfig(name, value, isLocal source) {
 	f := p.frame
 	variable := strings.ToLower(p.literalText(name))
@@ -22,7 +23,7 @@ func (p *planner) setConfig(name, value, isLocal source) {
 	switch {
 	case f == nil:
 	case variable == searchPath:
-		// A path that is not known resolves nothing, which is better than another tenant's tables.
+		// If this call may not run, the path becomes unknown and resolves no names. A guess could find another tenant's tables.
 		if f.site.May || f.firing.byRow {
 			value = computed
 		}
@@ -50,7 +51,8 @@ func (p *planner) set(to lexer.Setting) {
 	p.setConfig(text(searchPath), value, text(strconv.FormatBool(to.Local)))
 }
 
-// followPath comes after each statement of a body, since one that is running has resolved its names already.
+// followPath applies a change of search_path. It is called after each statement of a body, since the statement that makes the
+// change has resolved its names already.
 func (p *planner) followPath() {
 	if p.changedPath != nil {
 		p.path = NewPath(*p.changedPath, p.path.user, p.path.temporary)

@@ -24,7 +24,7 @@ type key struct {
 	indexes []string // the unique indexes on these columns
 	columns []int
 	types   []keys.Type
-	partial bool // it serves only as the target of ON CONFLICT
+	partial bool // its index is partial or deferrable, so it is used only as the target of ON CONFLICT
 }
 
 // A reference is a foreign key with its two tables.
@@ -50,7 +50,7 @@ func (r *resolver) table(oid uint32) *table {
 	if relation.Root != oid {
 		t.root = r.table(relation.Root)
 		if t.root == nil || t.root.root != t.root {
-			return nil // the two were read on either side of some DDL
+			return nil // DDL ran between reading the partition and reading its root
 		}
 	} else if t.IsTable() {
 		r.place(t)
@@ -153,7 +153,7 @@ func (t *table) addUniqueKeys() {
 	}
 }
 
-// parents returns a table's foreign keys. A partition's count as its root's.
+// parents returns a table's foreign keys. It returns none for a partition, whose root's foreign keys are used instead.
 func (r *resolver) parents(t *table) (references []*reference) {
 	for i := range t.ForeignKeys {
 		fk := &t.ForeignKeys[i]
@@ -164,8 +164,8 @@ func (r *resolver) parents(t *table) (references []*reference) {
 	return references
 }
 
-// children returns those of the foreign keys that lead to a table which are wanted. Only their tables are read,
-// and no more than a plan has room for, since a table can have thousands.
+// children returns the foreign keys that reference a table and that wanted accepts. A table can have thousands, so it reads the
+// child tables of only those, and of no more than a plan has room for.
 func (r *resolver) children(t *table, wanted func(*catalog.ForeignKey) bool) (references []*reference) {
 	looked := 0
 	for i := range t.Referrers {

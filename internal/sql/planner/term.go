@@ -39,10 +39,10 @@ type term struct {
 	kind   termKind
 	source source
 	column columnRef
-	try    *target // the try-lock that it is the answer of
+	try    *target // set if the term is the result of this pg_try_advisory_* lock
 }
 
-// unknownColumn stands for a value of which nothing is known but that it equals itself.
+// unknownColumn returns a new column of no table. Its value is unknown, but equalities with it can still be followed.
 func unknownColumn() term {
 	return term{kind: columnTerm, column: columnRef{scan: &scan{limit: computed}}}
 }
@@ -152,7 +152,8 @@ func (p *planner) term(node *pg.Node, sc *scope) term {
 	return term{kind: constantTerm, source: computed}
 }
 
-// castKind is Unreadable for a type with a modifier, which may round or cut the value.
+// castKind returns the kind of a cast's type. It is Unreadable for a type with a modifier, such as varchar(3), since that cast
+// may round or truncate the value.
 func (p *planner) castKind(name *pg.TypeName) keys.TypeKind {
 	if len(name.Typmods) > 0 {
 		return keys.Unreadable

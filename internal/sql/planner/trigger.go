@@ -17,14 +17,14 @@ import (
 type write struct {
 	table    *table
 	event    catalog.Events
-	columns  []string // that an UPDATE sets
+	columns  []string // the columns that an UPDATE sets
 	old, new rowValues
 	listed   bool // its rows come in the order in which the statement lists them
 	unsure   bool // it may not happen, though the statement reports a row
 
-	rewriters []*plpgsql.Body // of the BEFORE triggers so far; nil for one that was not read
+	rewriters []*plpgsql.Body // bodies of the BEFORE row triggers so far, which may change NEW; nil if unread
 	skipped   bool            // a BEFORE trigger always drops the row
-	checked   bool            // the triggers that fire before those of foreign keys have fired
+	checked   bool            // fireBeforeChecks has been called
 }
 
 // mayChange reports whether an UPDATE may give a column a new value.
@@ -46,7 +46,7 @@ type rowValues struct {
 	nulls []string // the columns that an INSERT leaves NULL
 }
 
-// give makes the fields of NEW or OLD variables of a frame.
+// give adds the known fields of NEW or OLD to a frame's variables; record is "new" or "old".
 func (p *planner) give(r rowValues, f *frame, record string) {
 	f.variables[record] = unknownValue
 	if r.scan == nil {
@@ -110,10 +110,11 @@ func (p *planner) fire(w *write, moments ...catalog.Events) {
 	}
 }
 
-// precedesChecks reports whether an AFTER trigger fires before those of foreign keys. All fire in the order of their names.
+// precedesChecks reports whether an AFTER trigger fires before the foreign key checks. Those are triggers too, named
+// RI_ConstraintTrigger_..., and PostgreSQL fires triggers in name order.
 func precedesChecks(trigger *catalog.Trigger) bool { return trigger.Name < "RI_ConstraintTrigger" }
 
-// fireBeforeChecks plans the AFTER triggers that precede those of foreign keys, and leaves the rest to fire.
+// fireBeforeChecks plans the AFTER row triggers that run before the foreign key checks. A later call of fire plans the rest.
 func (p *planner) fireBeforeChecks(w *write) {
 	for i := range w.table.Triggers {
 		if trigger := &w.table.Triggers[i]; w.fires(trigger, afterRow) && precedesChecks(trigger) {
@@ -169,7 +170,7 @@ func (p *planner) when(trigger *catalog.Trigger) *pg.Node {
 	return parseWhole(p.spelled(trigger.WhenKey())).GetCreateTrigStmt().GetWhenClause()
 }
 
-// statics gives the values of TG_OP and its kin.
+// statics returns the values of the trigger variables that are known at planning time, such as TG_OP and TG_ARGV.
 func (w *write) statics(trigger *catalog.Trigger, moment catalog.Events) map[string]string {
 	statics := map[string]string{
 		"tg_name":  trigger.Name,
@@ -207,8 +208,9 @@ func (w *write) forgetWritten(body *plpgsql.Body) {
 	}
 }
 
-// strengthen follows the server in taking FOR UPDATE under a BEFORE UPDATE row trigger, if a unique column is set at all:
-// the trigger could change it.
+// strengthen notes when a BEFORE UPDATE row trigger raises an UPDATE's lock to FOR UPDATE. PostgreSQL locks the row before it
+// runs the trigger, which could change the new values. So it takes FOR UPDATE whenever SET names a unique column, even if the
+// value stays the same.
 func (w *write) strengthen(t *target) {
 	trigger := w.first(beforeRow)
 	isSet := func(c int) bool { return slices.Contains(w.columns, w.table.Columns[c].Name) }

@@ -20,7 +20,8 @@ const (
 	always
 )
 
-// truthOf decides the conditions by which one function serves several triggers, or acts only when a column changes.
+// truthOf evaluates a condition in a trigger as far as planning can. It understands tests of trigger variables, such as TG_OP =
+// 'INSERT', and comparisons such as OLD.x <> NEW.x for a column that the UPDATE leaves alone.
 func (f *frame) truthOf(node *pg.Node) truth {
 	if e := node.GetBoolExpr(); e != nil {
 		result := f.truthOf(e.Args[0])
@@ -78,7 +79,7 @@ func (f *frame) isUnchanged(left, right *pg.Node) bool {
 			case *pg.String, *pg.Integer, *pg.Float, *pg.Boolean:
 				tokens = append(tokens, fmt.Sprint(n))
 			case *pg.SubLink, *pg.BoolExpr, *pg.NullTest, *pg.BooleanTest, *pg.MinMaxExpr:
-				unchanged = false // their tokens do not say all
+				unchanged = false // equal tokens do not prove these nodes equal
 			}
 			return true
 		})
@@ -93,7 +94,7 @@ func (f *frame) isLeftAlone(fields []string) bool {
 	return isField && !f.update.mayChange(fields[1]) && !writes(f.body, fields[1])
 }
 
-// truthOfStatic decides a comparison of TG_OP, or one of its kin, with constants.
+// truthOfStatic evaluates a comparison of a trigger variable, such as TG_OP, with constants.
 func (f *frame) truthOfStatic(e *pg.A_Expr) truth {
 	subject, known := f.static(e.Lexpr)
 	operator := lastName(e.Name)

@@ -9,7 +9,7 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// utility plans a statement that is no query.
+// utility plans any statement other than SELECT, INSERT, UPDATE, DELETE and MERGE.
 func (p *planner) utility(node *pg.Node) {
 	switch n := node.GetNode().(type) {
 	case *pg.Node_ExecuteStmt:
@@ -42,7 +42,7 @@ func (p *planner) utility(node *pg.Node) {
 	default:
 		p.ddl(node)
 		if p.namesTemporary && !p.namesLasting {
-			// Nobody else can wait for a temporary table, and the catalog has none.
+			// No other session can wait for a temporary table, and the proxy's catalog does not track them.
 			p.plan.DDL.Changes = false
 			p.plan.DDL.Blocks = false
 		}

@@ -9,7 +9,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// written puts the table that a statement writes in scope. The scan is nil if its rows cannot be followed.
+// written puts the table that a statement writes in scope. The scan is nil if the planner cannot tell which table's rows are
+// written, as for an unknown table or a view with an INSTEAD OF trigger.
 func (p *planner) written(name *pg.RangeVar, events catalog.Events, sc *scope, q *query) (*scan, *item) {
 	p.locksRows = true
 	t, unknown := p.relation(name)
@@ -20,7 +21,7 @@ func (p *planner) written(name *pg.RangeVar, events catalog.Events, sc *scope, q
 		return nil, it
 	}
 	p.read(t, lock.RowExclusive)
-	// The columns that are set are not known yet, and an INSTEAD OF trigger cannot name any.
+	// The SET columns are not known yet, but are not needed: an INSTEAD OF trigger cannot have an UPDATE OF column list.
 	if onView := (&write{table: t, event: events}); t.Kind == catalog.View && onView.first(insteadOfRow) != nil {
 		p.fire(onView, beforeStatement, insteadOfRow, afterStatement)
 		return nil, it
@@ -109,7 +110,8 @@ func (p *planner) returning(list []*pg.Node, sc *scope, q *query) {
 	p.outputs(list, sc, q)
 }
 
-// assign adds what setting columns of the rows of target t leads to.
+// assign adds the locks that follow from an UPDATE's SET on the rows of target t: those of new unique values, foreign key
+// checks, ON UPDATE actions and triggers.
 func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w *write) {
 	// The new row is the old one, but for the assigned columns.
 	after := &facts{}
@@ -227,7 +229,7 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	return q
 }
 
-// deleted adds what follows from deleting rows that have been locked.
+// deleted adds the locks that follow once a DELETE has locked its rows: those of triggers and ON DELETE actions.
 func (p *planner) deleted(w *write) {
 	p.fire(w, beforeRow)
 	if !w.skipped {
@@ -240,7 +242,8 @@ func (p *planner) deleted(w *write) {
 func (p *planner) cascade(parent *table, reached map[*table]*target) {
 	for _, ref := range p.children(parent, func(fk *catalog.ForeignKey) bool { return locksChildren(fk.OnDelete) }) {
 		if first := reached[ref.child]; first != nil {
-			// Deletes of different parents meet only in a table that they reach by different foreign keys.
+			// This table is reached a second time. Deletes of different parent rows can lock the same child rows only in such a
+			// table, which they reach by different foreign keys.
 			first.several = first.several || ref.child != parent
 			continue
 		}

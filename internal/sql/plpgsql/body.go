@@ -1,8 +1,8 @@
 // Package plpgsql reads the outline of a function's body: which SQL it runs, and under what conditions. It takes PL/pgSQL,
 // and SQL functions as a special case. The SQL itself stays text, for the planner.
 //
-// It is not PostgreSQL's parser, which needs the catalog's types and aborts the process on some input. The server has
-// accepted every body that comes here, so it can be lenient.
+// It does not use PostgreSQL's PL/pgSQL parser, which needs the catalog's types and aborts the process on some input. The
+// server has accepted every body that comes here, so this parser can be lenient.
 package plpgsql
 
 import "slices"
@@ -13,7 +13,7 @@ type StatementKind uint8
 // The kinds.
 const (
 	Run      StatementKind = iota // SQL. An expression is wrapped in a SELECT.
-	Assign                        // Run, whose one value goes to Target
+	Assign                        // like Run, and the value is assigned to Target
 	Computed                      // EXECUTE of SQL that is not constant
 	Choice                        // IF or CASE
 	Loop
@@ -24,12 +24,12 @@ const (
 	Commit
 )
 
-// A BodyStatement is one of a body.
+// A BodyStatement is one statement of a body.
 type BodyStatement struct {
 	Kind   StatementKind
 	Line   int
 	SQL    string
-	Using  []string // of an EXECUTE, whose $1 and so on they are; else nil
+	Using  []string // the expressions of EXECUTE ... USING, which give $1 and so on; nil unless it is an EXECUTE
 	Lazy   bool     // it is a cursor's query, whose rows may never be fetched
 	Target string
 	Null   bool // it is RETURN NULL
@@ -57,7 +57,7 @@ func (h Handler) Catches(conditions ...string) bool {
 	return slices.ContainsFunc(h.Conditions, func(listed string) bool { return slices.Contains(conditions, listed) })
 }
 
-// Raises reports whether statements run straight into an error.
+// Raises reports whether the statements raise an error before any branch, loop or other control flow.
 func Raises(list []BodyStatement) bool {
 	for _, s := range list {
 		if s.Kind != Run && s.Kind != Assign {
@@ -70,7 +70,8 @@ func Raises(list []BodyStatement) bool {
 // A Body is a whole function.
 type Body struct {
 	Statements []BodyStatement
-	// Writes counts the places that give a value to each variable, and to each field such as "new.id". One that is only declared has 0.
+	// Writes counts the assignments to each variable, and to each field such as "new.id". A variable that is only declared has
+	// 0. A write whose value is unknown, such as SELECT INTO, counts as 2, so that 1 means a single assignment.
 	Writes map[string]int
 	// ReturnsOther is set if, as a trigger, it can return a row that is not plainly NEW or OLD.
 	ReturnsOther bool

@@ -15,12 +15,12 @@ type cursor struct {
 	at     int
 	err    error
 
-	lineOf, lineCount int // the number of line breaks before an offset
+	lineOf, lineCount int // lineCount is the number of line breaks before the offset lineOf
 }
 
 func (c *cursor) done() bool { return c.at >= len(c.tokens) }
 
-// token returns the token so many ahead, or the zero one.
+// token returns the token that is ahead places after the current one, or the zero Token past the end.
 func (c *cursor) token(ahead int) lexer.Token {
 	if c.at+ahead >= len(c.tokens) {
 		return lexer.Token{}

@@ -42,7 +42,7 @@ func Parse(source string) (*Body, error) {
 	})
 }
 
-// ParseSQL reads the body of a SQL function, in the old form or in that of the standard.
+// ParseSQL reads the body of a LANGUAGE sql function: either plain statements, or the SQL standard's BEGIN ATOMIC or RETURN.
 func ParseSQL(source string) (*Body, error) {
 	return parse(source, func(p *parser) (statements []BodyStatement) {
 		if p.token(1).Word == "atomic" {
@@ -103,7 +103,7 @@ func (p *parser) handler() (h Handler) {
 func (p *parser) declaration() []BodyStatement {
 	defer p.take(";")
 	line, name := p.line(), p.next().Name
-	// One that is declared twice has hidden the first, which is as good as a write.
+	// A second declaration shadows the first. Scopes are not tracked, so count it as a write of an unknown value.
 	if _, again := p.body.Writes[name]; again {
 		p.body.Writes[name] += 2
 	}
@@ -117,7 +117,7 @@ func (p *parser) declaration() []BodyStatement {
 		return []BodyStatement{{Line: line, SQL: p.text(p.until()), Lazy: true}}
 	}
 	p.body.ReturnsOther = p.body.ReturnsOther || len(head) > 0 && head[0].Word == "alias" && p.sees("new")
-	return p.assignment(line, name) // or an ALIAS FOR, which comes to the same
+	return p.assignment(line, name) // ALIAS FOR is treated as an assignment too
 }
 
 func (p *parser) assignment(line int, target string) []BodyStatement {

@@ -6,12 +6,12 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// simple reads a statement that has none inside it, up to its semicolon.
+// simple reads a statement that contains no other statements, up to its semicolon.
 func (p *parser) simple(line int) []BodyStatement {
 	switch {
 	case p.seesAssignment():
 		target := p.target()
-		if !p.take(":=", "=") { // an element
+		if !p.take(":=", "=") { // an array element, as in a[1] := x
 			p.body.Writes[target]++
 			p.until(":=", "=")
 			p.next()
@@ -51,7 +51,7 @@ func (p *parser) simple(line int) []BodyStatement {
 	return nil
 }
 
-// expression returns nothing for one that can neither call a function nor read a table.
+// expression wraps an expression in a SELECT. It returns nil if the expression can neither call a function nor read a table.
 func (p *parser) expression(line int, tokens []lexer.Token) []BodyStatement {
 	if !slices.ContainsFunc(tokens, func(t lexer.Token) bool { return t.Word == "(" || t.Word == "from" }) {
 		return nil

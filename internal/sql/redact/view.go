@@ -15,13 +15,13 @@ import (
 // maxKeyText bounds what is shown of one column of a key.
 const maxKeyText = 200
 
-// A View turns a connection's locks and SQL into what `values` lets logs and errors show.
+// A View formats a connection's locks and SQL for logs and errors, showing only as much data as the `values` setting allows.
 type View struct {
 	Values  config.Values
 	Dialect lexer.Dialect
 }
 
-// Lock describes a lock on a row, which may be nil.
+// Lock describes a lock for display. The row is nil if the lock is not on a known row.
 func (v View) Lock(c event.LockKind, row lock.RowKey, s event.ShownStatement) event.ShownLock {
 	l := event.ShownLock{Table: c.Table(), Mode: c.Mode, Via: c.Via, ShownStatement: s, Claim: c}
 	if values := keys.Format(row); v.Values != config.NoValues && len(values) > 0 && len(values) == len(c.Key) {
