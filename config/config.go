@@ -32,7 +32,7 @@ const (
 	AllValues Values = "all"
 )
 
-// DriverName says what moves the bytes.
+// DriverName selects the I/O mechanism that relays bytes between clients and the server.
 type DriverName string
 
 // The drivers. On Linux, Epoll is event loops, and Auto adds io_uring where that is allowed. Elsewhere all are Portable.
@@ -55,8 +55,8 @@ type Config struct {
 	Admin       string
 	AdminToken  string
 	State       string
-	Baseline    string        // a file of the steps that enforce spares
-	ForgetAfter time.Duration // for what the audit no longer sees; 0 for never
+	Baseline    string        // path of the baseline file: accepted lock orders that enforce does not reject
+	ForgetAfter time.Duration // how long the audit keeps what it no longer sees; 0 for ever
 	Driver      DriverName
 	Order       []OrderEntry
 	Values      Values
@@ -73,8 +73,8 @@ type Config struct {
 	// Checking is set when the proxy serves a test suite, where seeing every statement matters more than latency.
 	Checking bool
 
-	// RequiresSCRAM admits clients only by SCRAM, with a server that offers channel binding.
-	// It stands in for the channel_binding=require of a test suite, which has no TLS to bind to.
+	// RequiresSCRAM admits clients only by SCRAM, and only if the server offers channel binding. It replaces a test suite's
+	// channel_binding=require, which cannot be met because the suite's connection to the proxy has no TLS.
 	RequiresSCRAM bool
 
 	// Warnings lists settings that are valid, and may not do what their author expects.
@@ -83,7 +83,7 @@ type Config struct {
 	base       layer
 	overrides  []override
 	modeInFile bool
-	dsn        string // that Upstream was read from
+	dsn        string // the text that Upstream was parsed from
 	adminAt    string // where Admin was set
 }
 
@@ -104,7 +104,8 @@ type TLS struct {
 // IsRequiredOfAll reports whether even clients on this host need TLS.
 func (t TLS) IsRequiredOfAll() bool { return t.Required != nil && *t.Required }
 
-// IsWaived reports whether the file lets clients on other hosts do without TLS, though the server's leg has it.
+// IsWaived reports whether the file says tls.required: false. Clients on other hosts may then connect without TLS even when
+// the proxy's connection to the server uses it.
 func (t TLS) IsWaived() bool { return t.Required != nil && !*t.Required }
 
 // Limits bounds connections in number and time.
@@ -129,7 +130,8 @@ type Behaviour struct {
 // DDLLimits holds the limits on DDL. Zero means none.
 type DDLLimits struct {
 	LockTimeout, StatementTimeout, RetryFor time.Duration
-	// IsDefault is set if nobody has chosen LockTimeout. It then only protects traffic from migrations, and fails nothing else.
+	// IsDefault is set if LockTimeout is the built-in default rather than configured. It then only stops a migration from
+	// blocking other queries, and fails no other statement.
 	IsDefault bool
 }
 
@@ -190,7 +192,8 @@ func (c *Config) For(client ClientNames) Behaviour {
 	return b
 }
 
-// pgRestore carries on after an error, so a timeout would leave its work half done: a foreign key missing, or rows loaded twice.
+// pgRestore is pg_restore's application_name. It gets no DDL limits unless an override names it: pg_restore carries on after
+// an error, so a timeout would leave its work half done, with a foreign key missing or rows loaded twice.
 const pgRestore = "pg_restore"
 
 // An Error is a mistake in the configuration, with its place and remedy.

@@ -14,13 +14,14 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// The DSN's parser takes every keyword that it does not know for a server setting. These are libpq's.
+// pgconn treats every keyword that it does not know as a server setting, including the libpq options that it lacks. These
+// patterns pick out such options, and other mistakes in a DSN.
 var (
 	// harmlessOption changes neither which server is reached nor how safely, so it is dropped.
 	harmlessOption = regexp.MustCompile(`^(keepalives\w*=|fallback_application_name=|sslcompression=|gssencmode=(disable|prefer)$|load_balance_hosts=disable$)`)
-	// unmetOption would silently not be obeyed. It also catches a misspelt sslmode.
+	// unmetOption matches the options that pgconn would not obey, so the DSN is refused. It also catches a misspelt sslmode.
 	unmetOption = regexp.MustCompile(`(?i)^(ssl|gss|hostaddr$|require(peer|ssl)$|load_balance_hosts$)`)
-	// foreignStart is a driver's own kind of URL, or a bare address.
+	// foreignStart matches a driver's own kind of URL, such as jdbc:postgresql://, or a bare host:port.
 	foreignStart = regexp.MustCompile(`^(jdbc:|postgres(ql)?\+\w+://|[\w.-]+:\d+(/|$))`)
 	settingName  = regexp.MustCompile(`^[\w.]+$`)
 )
@@ -41,7 +42,7 @@ func (c *Config) setUpstream(dsn string) error {
 	return nil
 }
 
-// unmetVariable names a variable that asks for an option which a DSN is refused for, or returns "".
+// unmetVariable returns the name of a libpq environment variable that asks for an unsupported option, or "" if none does.
 func unmetVariable(dsn *pgconn.Config) string {
 	for _, variable := range []struct {
 		name     string

@@ -66,14 +66,14 @@ func syntaxError(path string, data []byte, err error) error {
 		line, problem, _ = strings.Cut(rest, ": ")
 		path += ":" + line
 	}
-	// Text copied from a web page brings these, and nobody can see them.
+	// Text copied from a web page often has no-break spaces, which look like ordinary ones.
 	if before, _, found := bytes.Cut(data, []byte("\u00a0")); found {
 		problem += fmt.Sprintf("; line %d has a no-break space, so retype its spaces", 1+bytes.Count(before, []byte("\n")))
 	}
 	return &Error{path, problem + "; the file must be YAML in UTF-8, indented with spaces"}
 }
 
-// beside makes a path relative to the config file's folder.
+// beside returns a reader for a path. A relative path is taken from dir, the config file's folder.
 func beside(dir string, set setter) reader {
 	return scalar(func(path string) error {
 		if !filepath.IsAbs(path) {

@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// Flags are the settings that the command line and the environment give. They beat the file.
+// Flags are the settings that the command line and the environment give. They override the file.
 // An empty field is not set.
 type Flags struct {
 	Upstream       string `placeholder:"DSN" help:"PostgreSQL, as a libpq URL or keyword string. Its credentials only read the catalog."`
@@ -107,7 +107,7 @@ func isOff(value string) bool {
 
 func (l *layer) setMode(value string) error { return oneOf(&l.mode, Shadow, Guard, Enforce)(value) }
 
-// OnLoopback reports whether an address, with or without a port, is this machine's alone.
+// OnLoopback reports whether an address, with or without a port, can be reached only from this machine.
 func OnLoopback(addr string) bool {
 	host := (&url.URL{Host: addr}).Hostname()
 	ip, err := netip.ParseAddr(host)

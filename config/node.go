@@ -36,7 +36,7 @@ func (n node) child(value *yaml.Node, name string) node {
 	return node{value, n.file, name}
 }
 
-// empty includes "", which is what a template leaves of a value that was not given.
+// empty reports whether the value is null or blank. A template leaves "" for a value that was not given.
 func (n node) empty() bool {
 	return n.Kind == yaml.ScalarNode && (n.ShortTag() == "!!null" || strings.TrimSpace(n.Value) == "")
 }
@@ -55,7 +55,7 @@ func scalar(set setter) reader {
 
 func boolean(to *bool) reader {
 	return scalar(func(value string) error {
-		// Untagged and in lower case, a quoted "True" reads as true does.
+		// Decode an untagged, lower-case copy, so that a quoted "True" is read as true.
 		if (&yaml.Node{Kind: yaml.ScalarNode, Value: strings.ToLower(value)}).Decode(to) != nil {
 			return fmt.Errorf("%q is not a choice; use true or false", value)
 		}

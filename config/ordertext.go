@@ -11,11 +11,11 @@ import (
 // An orderText is the lines of a config file, split around the entries of its order.
 type orderText struct {
 	before, after []string
-	margin        string // of the file's keys
+	margin        string // the indentation of the file's top-level keys
 	keyComments   []string
 	indent        string // of the entries' dashes
 	entries       []entryText
-	others        string // what all the other keys say, to compare by
+	others        string // the other keys and their values, to check that an edit has left them alone
 }
 
 // An entryText is an entry of the order as it was typed, without its indentation.
@@ -64,7 +64,7 @@ func splitOrder(path, text string) (*orderText, error) {
 	return o, nil
 }
 
-// readEntries takes the lines of the order, from that of its key on.
+// readEntries splits the lines of `order` into entries. lines[0] is the line of the `order:` key, whose number is keyLine.
 func (o *orderText) readEntries(order node, lines []string, keyLine int) error {
 	var parsed Config
 	if !order.empty() {
@@ -109,7 +109,7 @@ func isFiller(line string) bool {
 	return line == "" || line == "..." || strings.HasPrefix(line, "#")
 }
 
-// commentPattern skips what is in quotes.
+// commentPattern finds a line's YAML comment, ignoring any # inside quotes.
 var commentPattern = regexp.MustCompile(`^(?:"[^"]*"|'[^']*'|[^"'])*?(?:^|\s)(#.*)$`)
 
 func commentsIn(lines []string) (comments []string) {
@@ -121,7 +121,7 @@ func commentsIn(lines []string) (comments []string) {
 	return comments
 }
 
-// spell gives a value on one line, without its comments.
+// spell formats a YAML value on one line, without its comments.
 func spell(value *yaml.Node) string {
 	encoded, _ := yaml.Marshal(bare(value)) // it has just been decoded
 	return strings.TrimSpace(string(encoded))

@@ -14,11 +14,11 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-// WriteOrder gives a config file the order of a suggested config, and creates the file if it is missing.
+// WriteOrder replaces the `order` of a config file with that of a suggested config, and creates the file if it is missing.
 //
-// It edits the text, since encoding the YAML again would lose blank lines, spacing and some comments. An entry that the file
-// has keeps its comments, its key and its guard. One that the suggestion lacks stays behind the entry that it followed.
-// IsGenerated recognises the comments of an earlier suggestion, which go.
+// It edits the text, since encoding the YAML again would lose blank lines, spacing and some comments. An entry that is
+// already in the file keeps its comments, key and guarded_by. An entry that the suggestion lacks stays after the entry that
+// it followed. Comment lines for which isGenerated returns true come from an earlier suggestion, and are removed.
 func WriteOrder(path, suggestion string, isGenerated func(line string) bool) error {
 	data, err := ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -34,7 +34,7 @@ func WriteOrder(path, suggestion string, isGenerated func(line string) bool) err
 	return replaceFile(path, changed)
 }
 
-// replaceFile keeps the file's owner and permissions, and any link that leads to it.
+// replaceFile replaces a file's content atomically. It keeps the owner and permissions, and any symbolic link to the file.
 func replaceFile(path, text string) error {
 	path, err := filepath.EvalSymlinks(path)
 	if err != nil {
@@ -121,14 +121,15 @@ func mergeEntries(old, suggested []entryText) (merged []entryText) {
 	return merged
 }
 
-// tableKey is the same for the ways in which an order can spell one table of the schema public.
+// tableKey normalises a table's name for comparison, so that users, "users" and public.users are equal.
 func tableKey(name string) string {
 	return strings.TrimPrefix(strings.ToLower(strings.ReplaceAll(name, `"`, "")), "public.")
 }
 
 func (e OrderEntry) isBareName() bool { return len(e.Key) == 0 && !e.AnyOrder && e.GuardedBy == "" }
 
-// updatedBy takes the suggested key or guard only where the file has given none.
+// updatedBy returns the entry with the suggestion's comments added. It takes the suggested key and guarded_by only if the
+// file's entry has neither.
 func (e entryText) updatedBy(suggested entryText) entryText {
 	if e.isBareName() && !suggested.isBareName() {
 		e.comments = append(e.comments, commentsIn(e.lines)...)

@@ -9,10 +9,10 @@ type Held struct {
 	Transaction, Session *lock.Ledger
 }
 
-// Guarded reports whether an exclusive lock is held in a table that guards t.
+// Guarded reports whether an exclusive lock is held in a table that t's guarded_by names.
 func (h Held) Guarded(t *lock.Table) bool { return h.Transaction.Guarded(t) || h.Session.Guarded(t) }
 
-// A check is the judging of one request.
+// A check holds the state for checking one request against the rules.
 type check struct {
 	*Policy
 	Held
@@ -20,7 +20,7 @@ type check struct {
 	verdict *Verdict
 }
 
-// report files a violation. The held lock is in the given ledger, or in none if it is the request's own.
+// report records a violation. in is the ledger that has the held lock, or nil if the request is out of order by itself.
 func (c *check) report(rule Rule, row lock.RowKey, held lock.Lock, in *lock.Ledger) {
 	r := c.request
 	found := Breach{Rule: rule, Claim: &r.Claim, Row: row, Held: held}
@@ -36,7 +36,8 @@ func (c *check) report(rule Rule, row lock.RowKey, held lock.Lock, in *lock.Ledg
 	c.add(c.verdict, found, logOnly || c.restsOnBody(&found))
 }
 
-// restsOnBody reports whether a violation would not be one but for a function or a trigger, which may not do what its text suggests.
+// restsOnBody reports whether a violation depends on a lock that a function or a trigger takes or makes stronger. Such a
+// violation is not rejected, since the proxy only infers those locks from the source, and the code may not take them.
 func (c *check) restsOnBody(found *Breach) bool {
 	r, held := c.request, found.Held
 	if r.Via.InBody() || held.Exists() && held.Via.InBody() {
@@ -45,13 +46,13 @@ func (c *check) restsOnBody(found *Breach) bool {
 	if r.Via == nil && (!held.Exists() || held.Via == nil) {
 		return false
 	}
-	// A trigger has made one of the two FOR UPDATE.
+	// A trigger has raised one of the two locks to FOR UPDATE. These are the violations that may depend on that.
 	return found.Rule == ForeignKeyOrder || found.Rule == LockUpgrade && held.Mode == lock.ForKeyShare ||
 		found.Strengthens || r.Via != nil && lock.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate)
 }
 
-// Check judges a request before it is sent and adds what it finds to v. It reports whether the
-// statement's outcome may show more, for CheckLearned and CheckCount to judge.
+// Check compares a request with the held locks before its statement is sent, and adds any violations to v. It reports
+// whether the statement's result may reveal more, in which case the caller passes that to CheckLearned and CheckCount.
 func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	tx := held.Transaction
 	if !r.IsJudged() || tx.Full() {
@@ -74,7 +75,8 @@ func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 	return false
 }
 
-// checkCascade looks for a cascade into a table that is listed before one that an earlier statement locked.
+// checkCascade reports a foreign key's cascade into a table that the order lists before a table that an earlier statement
+// locked.
 func (c *check) checkCascade() {
 	r, tx := c.request, c.Transaction
 	later := tx.ListedAfter(r.Table, tx.Statements()-1)
@@ -121,7 +123,8 @@ func (c *check) freeOfRowOrder() bool {
 	return c.request.Table.AnyOrder || c.Guarded(c.request.Table)
 }
 
-// checkParents looks for a foreign key's KEY SHARE on a row below one that is held at UPDATE strength.
+// checkParents reports a foreign key check that takes FOR KEY SHARE on a parent row whose key is lower than that of a row
+// already held FOR UPDATE.
 func (c *check) checkParents() {
 	r, tx := c.request, c.Transaction
 	if !r.Named || c.freeOfRowOrder() {
@@ -168,7 +171,7 @@ func (c *check) checkRows() (watch bool) {
 			return false
 		}
 	}
-	return (!prelocked || !r.Named) && !r.Via.InBody() // a result says nothing of a body's rows
+	return (!prelocked || !r.Named) && !r.Via.InBody() // the result does not show a function's or trigger's rows
 }
 
 func (c *check) checkKeyOrder(rows *lock.NewRows) {
@@ -195,8 +198,8 @@ func (c *check) checkKeyOrder(rows *lock.NewRows) {
 	}
 }
 
-// CheckLearned judges a row that only a result has named, against top: the highest row that was held
-// before the statement. It is too late to reject.
+// CheckLearned checks the order of a row whose key became known only from the statement's result. top is the highest row
+// that was held before the statement. The statement has already run, so a violation is never rejected.
 func (p *Policy) CheckLearned(tx *lock.Ledger, learned, top lock.Lock, v *Verdict) {
 	// Two rows that were both named by another key were judged by that key.
 	if top.Exists() && learned.Value.Before(top.Value) && (!learned.Alias || !top.Alias) {
@@ -204,7 +207,9 @@ func (p *Policy) CheckLearned(tx *lock.Ledger, learned, top lock.Lock, v *Verdic
 	}
 }
 
-// CheckCount judges a watched claim without keys that turned out to lock so many rows not known to be held.
+// CheckCount checks a claim whose keys were not known, after Check has asked to watch it. rows is how many rows the
+// statement locked that were not known to be held already. Two or more break a rule if they were locked in no set order, or
+// in reverse.
 func (p *Policy) CheckCount(c *lock.Claim, rows int64, v *Verdict) {
 	if rows < 2 || c.Single || c.Table.IsAdvisory() {
 		return

@@ -7,7 +7,7 @@ import "pglockorder/policy/lock"
 // A Rule is one way to break the lock order.
 type Rule uint8
 
-// The rules. When a statement breaks several, the earliest names the rejection.
+// The rules. When a statement breaks several, the error names the one that is first in this list.
 const (
 	LockUpgrade Rule = iota
 	TableOrder
@@ -29,7 +29,7 @@ func Rules() []Rule {
 	return []Rule{LockUpgrade, TableOrder, RowOrder, AdvisoryOrder, ForeignKeyOrder, UnorderedBulk}
 }
 
-// An Action is what a violation leads to. Later actions are sterner.
+// An Action is what a violation leads to. Later actions are stricter.
 type Action uint8
 
 // The actions.
@@ -70,7 +70,7 @@ type Breach struct {
 
 	Claim *lock.Claim
 	Row   lock.RowKey // nil if it is not known
-	// Strengthens is set if the row is held already, but only FOR NO KEY UPDATE.
+	// Strengthens is set if the request upgrades a row that is already held FOR NO KEY UPDATE.
 	Strengthens bool
 
 	// Held is the lock that makes the request wrong, and Holder the statement that took it.
@@ -95,7 +95,8 @@ func (v *Verdict) Rejection() *Breach {
 	return first
 }
 
-// add files a violation. With logOnly, the evidence is too weak or too late to reject on.
+// add records a violation in v, keeping one per rule and preferring one that enforce would reject. logOnly turns Reject into
+// Log, for a violation that is uncertain or was found after the statement had run.
 func (p *Policy) add(v *Verdict, found Breach, logOnly bool) {
 	found.Action = p.actions[found.Rule]
 	if found.Action == Off {

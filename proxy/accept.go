@@ -24,7 +24,8 @@ import (
 // spareArrivals is how many connections past the limit may be starting up, so that cancel requests still get through.
 const spareArrivals = 256
 
-// lastCall is how long a shutdown waits for a start-up packet, which may be a cancel request on its way.
+// lastCall is how long the proxy waits for a start-up packet when it is shutting down or out of file descriptors. The packet
+// may be a cancel request, which is still served.
 const lastCall = time.Second
 
 func (s *Server) accept() {
@@ -64,7 +65,7 @@ func (s *Server) greet(conn net.Conn, hasFiles bool) (handedOver bool) {
 	client := relay.Leg{Socket: relay.NewSocket(conn)}
 	ctx, cancel := s.ctx, func() {}
 	if !hasFiles {
-		ctx, cancel = context.WithTimeout(ctx, lastCall) // others wait for its file
+		ctx, cancel = context.WithTimeout(ctx, lastCall) // other clients are waiting for its file descriptor
 	} else if e.Limits.LoginTimeout > 0 {
 		ctx, cancel = context.WithTimeout(ctx, e.Limits.LoginTimeout)
 	}
@@ -130,17 +131,20 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 	return true
 }
 
-// isTrusted reports whether a client may have a login that the server grants to the proxy without a challenge.
+// isTrusted reports whether a client may log in when the server asks for no password, as under trust or peer authentication.
+// The server sees only the proxy's address and OS user, so it cannot decide that itself.
 func isTrusted(caller osuser.Caller, server net.Addr) bool {
 	if caller == osuser.UnknownUser {
-		// Whoever it is could connect to such a server directly, and would look the same to a trust line.
+		// The client is on this host, and its OS user is not known. If the server is on loopback TCP, the client could
+		// connect to it directly and match the same trust line of pg_hba.conf.
 		tcp, isTCP := server.(*net.TCPAddr)
 		return isTCP && tcp.IP.IsLoopback()
 	}
 	return caller == osuser.OwnUser
 }
 
-// plaintextRefusal is for a client that the server would take to have TLS. Many drivers show only the message.
+// plaintextRefusal is the error for a client without TLS whose connection the server would see as encrypted. The remedy is
+// in the message rather than the hint, since many drivers show only the message.
 func plaintextRefusal(e *epoch) *pgproto3.ErrorResponse {
 	remedy := "connect with sslmode=require"
 	if e.TLS.Certificate == nil {

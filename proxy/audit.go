@@ -17,14 +17,15 @@ import (
 	"pglockorder/internal/waits/explain"
 )
 
-// learnedOrder is the audit's order, as the hints of deadlocks use it.
+// learnedOrder caches the lock order that the audit has worked out, which the hints of deadlock errors follow.
 type learnedOrder struct {
 	order      atomic.Pointer[predict.Order]
 	freshUntil atomic.Int64 // on the clock of event.Now
 	working    atomic.Bool
 }
 
-// currentOrder waits a moment for the order to be worked out again, if it is old. That takes at most a hundredth of the time.
+// currentOrder returns the cached order. If that is stale, it starts to compute it again and waits up to maxWait for the
+// result. An order stays fresh for 100 times as long as it took to compute, so computing takes at most 1% of elapsed time.
 func (s *Server) currentOrder() explain.TableOrder {
 	const maxWait, share = 20 * time.Millisecond, 100
 	l := &s.learned
@@ -68,7 +69,7 @@ func listings(cfg *config.Config) (order []store.Listing) {
 	return order
 }
 
-// forgetOld is for a config with forget_after.
+// forgetOld drops what the audit has not seen for forget_after, if the config sets that.
 func (s *Server) forgetOld() {
 	if after := s.epoch.Load().ForgetAfter; after > 0 {
 		s.auditor.Forget(time.Now().Add(-after))

@@ -37,7 +37,8 @@ func (s *Server) relayCancel(ctx context.Context, request *wire.Startup) {
 	asking.Wait()
 }
 
-// cancel returns when the server has acted, which keeps a late cancel from hitting the client's next query.
+// cancel sends a CancelRequest and waits for the server to close the connection, which shows that it has acted. That keeps a
+// late cancel from hitting the client's next query.
 func (u *upstream) cancel(ctx context.Context, dsn *pgconn.Config, hosts []host, packet []byte) {
 	select {
 	case u.cancels <- struct{}{}:

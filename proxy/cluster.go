@@ -24,7 +24,8 @@ const (
 	unusedIdle = time.Second
 )
 
-// A watched is a server, known by the address that was connected to, since a name can move to another.
+// A watched is a PostgreSQL server whose locks are monitored. It is identified by the address that was connected to, since a
+// host name can move to another server.
 type watched struct {
 	*guard.Cluster
 	server *Server
@@ -36,9 +37,9 @@ type watched struct {
 	used    time.Time
 
 	mu       sync.Mutex
-	under    *epoch // that dsn was made from
+	under    *epoch // the config that dsn was made from
 	dsn      *pgconn.Config
-	database string // in place of the DSN's, while that does not exist
+	database string // used instead of the DSN's database, while that does not exist
 }
 
 // newWatched returns the server at a host that has been connected to; for the zero host, whichever the DSN leads to.
@@ -57,7 +58,8 @@ func (s *Server) newWatched(h host) *watched {
 	return w
 }
 
-// config gives the present credentials, for this server alone. If upstream has ceased to name it, they stay what they were.
+// config returns a DSN with the current credentials that leads only to this server. If a reload has removed this server from
+// upstream, it returns the previous DSN.
 func (w *watched) config() *pgconn.Config {
 	e := w.server.epoch.Load()
 	if w.host.connected == "" {
@@ -72,7 +74,8 @@ func (w *watched) config() *pgconn.Config {
 	return w.dsn
 }
 
-// password never gives a server the password of an upstream that has ceased to name it.
+// password returns the current password for this server. If a reload has removed the server from upstream, it returns the
+// old one, so that the new upstream's password is never sent to the old server.
 func (w *watched) password() string {
 	if e := w.server.epoch.Load(); w.host.connected == "" || pinned(e.Upstream, w.host) != nil {
 		return e.Password()
@@ -113,7 +116,7 @@ func (w *watched) use(ctx context.Context, work func(context.Context, *pool.Conn
 	return useIn(other)
 }
 
-// join lists a connection with its server, whose monitor starts with the first.
+// join registers a connection with its server. The server's first connection starts its monitor.
 func (s *Server) join(h host, m *guard.Member) *watched {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -144,7 +147,7 @@ func (s *Server) part(w *watched, m *guard.Member) {
 	w.used = time.Now()
 }
 
-// allClusters includes the one that stands for the DSN.
+// allClusters lists every watched server, including anyCluster.
 func (s *Server) allClusters() []*watched {
 	s.mu.Lock()
 	defer s.mu.Unlock()

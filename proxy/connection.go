@@ -14,7 +14,7 @@ import (
 	"pglockorder/wire"
 )
 
-// A connection is the server's side of one session. It implements session.Host.
+// A connection links one client's session to the Server. It implements session.Host.
 type connection struct {
 	server  *Server
 	host    host
@@ -22,7 +22,7 @@ type connection struct {
 	// endLogin lets the proxy's own connections back into the database. It may be called twice.
 	endLogin func()
 
-	// These are set once the server has admitted the client.
+	// These are set once PostgreSQL has admitted the client.
 	pid      uint32
 	key      []byte
 	database *database

@@ -21,7 +21,8 @@ const (
 	// catalogConnections bounds the connections that read catalogs, over all databases. Each closes when it has been idle for catalogIdle.
 	catalogConnections = 4
 	catalogIdle        = time.Minute
-	// readGrace is how long a read may go on once a client's statement needs its connection closed.
+	// readGrace is how long one of the proxy's own queries may go on once a client needs that connection closed, as for DROP
+	// DATABASE.
 	readGrace = 100 * time.Millisecond
 )
 
@@ -36,7 +37,7 @@ type database struct {
 	used    time.Time
 
 	mu       sync.Mutex
-	checked  *planner.Schema // the one whose order was last checked, on this basis
+	checked  *planner.Schema // the schema that checkOrder last checked; basis is the definitions it used
 	basis    *planner.Basis
 	problems []string
 }
@@ -63,10 +64,11 @@ func (s *Server) acquire(name string) *database {
 	return d
 }
 
-// maxCounted bounds the databases that check compares with the server's counters.
+// maxCounted bounds the databases whose traffic is counted, for `pglockorder check` to compare with the server's statistics.
 const maxCounted = 100_000
 
-// countersOf returns nil outside check. The caller holds the mutex.
+// countersOf returns a database's counters, or nil unless the proxy is serving `pglockorder check`. The caller holds the
+// mutex.
 func (s *Server) countersOf(name string) *session.Counters {
 	if s.counters[name] == nil && s.epoch.Load().Checking && len(s.counters) < maxCounted {
 		s.counters[name] = new(session.Counters)
@@ -74,7 +76,8 @@ func (s *Server) countersOf(name string) *session.Counters {
 	return s.counters[name]
 }
 
-// Counters gives, by database, what has come through a proxy that serves check.
+// Counters returns, by database, counts of the traffic that has come through the proxy. It is empty except under
+// `pglockorder check`.
 func (s *Server) Counters() map[string]*session.Counters {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -128,7 +131,9 @@ func (s *Server) makeWayForLogin(name string) (done func()) {
 	}
 }
 
-// tidyDatabases forgets a little behind the registry, so that a database is never forgotten while its catalog is kept.
+// tidyDatabases drops databases that have had no clients for keepDatabase, checks the order of those in use, and closes idle
+// catalog connections. keepDatabase is a little longer than catalog.Registry keeps a catalog, so that a database is never
+// dropped while its catalog is kept.
 func (s *Server) tidyDatabases() {
 	s.mu.Lock()
 	maps.DeleteFunc(s.databases, func(_ string, d *database) bool {
@@ -152,7 +157,8 @@ func (s *Server) reorder(e *epoch) {
 	}
 }
 
-// checkOwnDatabase shows a wrong DSN or order at once, rather than at the first client.
+// checkOwnDatabase reads the catalog of the DSN's database, so that a wrong DSN or order is logged at once, rather than when
+// the first client connects.
 func (s *Server) checkOwnDatabase() {
 	d := s.acquire(pool.DefaultDatabase(s.epoch.Load().Upstream))
 	defer s.releaseDatabase(d)
@@ -161,8 +167,8 @@ func (s *Server) checkOwnDatabase() {
 	s.checkOrder(d, session.LongCatalogWait)
 }
 
-// checkOrder logs the entries of the order that have ceased to fit a database. What the catalog has not read within
-// patience is left to a later call.
+// checkOrder logs the entries of the configured order that do not fit a database's schema, unless the last check logged
+// them. If the catalog has not read the definitions within maxWait, the check is left to a later call.
 func (s *Server) checkOrder(d *database, maxWait time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -188,7 +194,7 @@ func (s *Server) checkOrder(d *database, maxWait time.Duration) {
 	d.problems = problems
 }
 
-// catalogRead logs that a database's catalog has ceased to be readable, or is so again.
+// catalogRead logs that a database's catalog cannot be read, or can be read again.
 func (s *Server) catalogRead(name string, first bool, err error) {
 	if err == nil {
 		s.log.Info("reading the catalog again", zap.String("database", name))

@@ -59,7 +59,7 @@ func (i inspector) Roots(ctx context.Context) (all []event.RootBlocker, err erro
 	return all, err
 }
 
-// keptDeadlocks is how many the admin pages show.
+// keptDeadlocks is how many recent deadlocks the admin pages show.
 const keptDeadlocks = 100
 
 func (s *Server) recordDeadlock(d *event.Deadlock) {

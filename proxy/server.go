@@ -47,7 +47,7 @@ type Server struct {
 	auditor     *record.Auditor
 	container   panics.Container
 	catalogs    *catalog.Registry
-	anyCluster  *watched // whichever server the DSN leads to, for when there are no clients
+	anyCluster  *watched // whichever server the DSN leads to; used when there are no clients
 	catalogPool *pool.Pool
 	upstream    upstream
 	driver      relay.Driver
@@ -58,11 +58,11 @@ type Server struct {
 
 	ctx      context.Context // ends at the last step of Shutdown
 	stop     context.CancelFunc
-	closing  context.Context // ends at the first
+	closing  context.Context // ends at the first step of Shutdown
 	drain    context.CancelFunc
 	workers  sync.WaitGroup
 	open     sync.WaitGroup // connections, from accept to close
-	arriving atomic.Int32   // those that have not sent their start-up packet
+	arriving atomic.Int32   // connections that have not sent their start-up packet
 
 	learned      learnedOrder
 	stateFile    *store.File
@@ -74,12 +74,12 @@ type Server struct {
 	connections map[*connection]bool
 	byPID       map[uint32]*connection
 	databases   map[string]*database
-	counters    map[string]*session.Counters // these outlast the databases
+	counters    map[string]*session.Counters // by database; kept after its entry in databases is dropped
 	clusters    map[string]*watched          // by address
 	deadlocks   []*event.Deadlock
 }
 
-// An epoch is one loaded config.
+// An epoch is one loaded config. Each reload makes a new one, with the next edition number.
 type epoch struct {
 	*config.Config
 	edition uint32
@@ -90,7 +90,7 @@ func Start(cfg *config.Config, logTo io.Writer) (*Server, error) {
 	return start(cfg, logTo, func(c panics.Container) panics.Container { return c })
 }
 
-// start lets tests put something around the container of panics.
+// start is Start with a hook, around, by which tests can wrap the panics.Container.
 func start(cfg *config.Config, logTo io.Writer, around func(panics.Container) panics.Container) (*Server, error) {
 	accepted, err := acceptedSteps(cfg)
 	if err != nil {
@@ -235,7 +235,8 @@ func (s *Server) Reload(load func() (*config.Config, error)) error {
 	return nil
 }
 
-// refuseWeakening keeps a file that has been overwritten by mistake from opening up a running proxy.
+// refuseWeakening rejects a reload that would turn off TLS, or remove the token from an admin address that other hosts can
+// reach. A config file that was overwritten by mistake must not expose a running proxy.
 func refuseWeakening(old, next *config.Config) error {
 	switch {
 	case next.AdminToken == "" && old.Admin != config.AdminOff && !config.OnLoopback(old.Admin):
@@ -323,7 +324,8 @@ func (s *Server) tidy() {
 	s.tidyClusters()
 }
 
-// serverDeadlocks runs on a goroutine of the metrics' own.
+// serverDeadlocks reads pg_stat_database.deadlocks for the metrics. It runs on a goroutine of theirs, so it recovers its own
+// panics.
 func (s *Server) serverDeadlocks(ctx context.Context) (counts map[string]int64, err error) {
 	err = errPanicked
 	s.container.Contain(panics.Admin, func() {

@@ -13,11 +13,11 @@ import (
 // spareFileCount is how many clients at once can be told that files have run out.
 const spareFileCount = 8
 
-// spareFiles are kept open to be closed when the process has no others left. Without one, a client could not
-// even be accepted, and would wait with no error.
+// spareFiles are file descriptors held in reserve. When the process runs out, one is closed so that a client can be accepted
+// and sent an error. Otherwise the client would hang in the listen queue.
 type spareFiles []*os.File
 
-// refill reports whether there were files enough.
+// refill opens spare files up to spareFileCount. It reports false if the process has run out of file descriptors.
 func (spare *spareFiles) refill() bool {
 	for len(*spare) < spareFileCount {
 		file, err := os.Open(os.DevNull)

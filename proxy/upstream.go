@@ -23,7 +23,7 @@ import (
 const (
 	// hostTimeout applies to each host of a DSN that has no connect_timeout.
 	hostTimeout = 10 * time.Second
-	// trustHostFor is how long the outcome of a search for target_session_attrs is taken to hold.
+	// trustHostFor is how long the host found to meet target_session_attrs is used before the hosts are probed again.
 	trustHostFor = time.Second
 	// maxGreeting bounds the server's first message.
 	maxGreeting = 64 << 10
@@ -37,7 +37,7 @@ const (
 type upstream struct {
 	cancels chan struct{}
 
-	probing chan struct{} // holds a token while target is in use
+	probing chan struct{} // a mutex for target that can be waited for with a context
 	target  target
 }
 
@@ -52,7 +52,7 @@ type target struct {
 // A host is one way to reach the server. Under sslmode prefer or allow, an address has two.
 type host struct {
 	*pgconn.FallbackConfig
-	connected  string // the address that its name led to, once it has been connected to
+	connected  string // the address that its name resolved to; set once it has been connected to
 	prefersTLS bool   // plaintext will do, if the server offers nothing else
 }
 
@@ -88,7 +88,8 @@ type backend struct {
 	refusal  message.Code // the SQLSTATE, if the greeting is an error
 }
 
-// connect sends a start-up packet to the first host that will have it.
+// connect sends a client's start-up packet to the first host that accepts it, or to the host that meets
+// target_session_attrs.
 func (u *upstream) connect(ctx context.Context, e *epoch, packet []byte) (*backend, error) {
 	groups := hostsOf(e.Upstream)
 	if e.Upstream.ValidateConnect == nil {
@@ -110,8 +111,8 @@ func (u *upstream) connect(ctx context.Context, e *epoch, packet []byte) (*backe
 	return b, err
 }
 
-// connectAny does as libpq does: it tries the other encryption after pg_hba.conf's refusal,
-// and the next host if this one is out of reach, starting or stopping.
+// connectAny tries the hosts as libpq does. If pg_hba.conf refuses the connection, it tries the same host with TLS switched
+// on or off, where sslmode allows both. If a host is unreachable, starting up or shutting down, it tries the next.
 func connectAny(ctx context.Context, dsn *pgconn.Config, groups [][]host, packet []byte) (*backend, error) {
 	var latest *backend
 	var failures []string
@@ -163,12 +164,12 @@ func (b *backend) readGreeting(conn net.Conn) error {
 
 func (b *backend) close() {
 	if b != nil {
-		_ = b.Socket.Close() // nothing is owed on it
+		_ = b.Socket.Close() // nothing is left to send on it
 	}
 }
 
-// exchange connects, sends a packet and lets read take the answer. After an error the leg is closed;
-// it has a Socket if the host answered, so that another encryption may fare better.
+// exchange connects, sends a packet and calls read to take the answer. After an error the connection is closed. leg.Socket
+// is then still set if the host was reached, which tells the caller that a try with or without TLS may succeed.
 func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, read func(net.Conn) error) (leg relay.Leg, err error) {
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(dsn.ConnectTimeout, hostTimeout))
 	defer cancel()
@@ -180,7 +181,8 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 	leg.Socket = relay.NewSocket(conn)
 	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	if h.TLSConfig != nil {
-		// The certificate, and any session that it opened, would log every client in as the proxy.
+		// Drop the DSN's client certificate and TLS session cache. Either would authenticate every client as the proxy's own
+		// role.
 		settings := h.TLSConfig.Clone()
 		settings.Certificates = nil
 		settings.GetClientCertificate = nil
@@ -211,8 +213,8 @@ func (h host) exchange(ctx context.Context, dsn *pgconn.Config, packet []byte, r
 	return leg, nil
 }
 
-// eligible returns the group that meets target_session_attrs, by a search that ended after since. Only the
-// proxy's own connection can ask, because a client's is the client's from its first query on.
+// eligible returns the index of the group that meets target_session_attrs. It probes the hosts again unless the last probe
+// ended after since. The probe uses the proxy's own login, because the proxy cannot run the check on a client's connection.
 func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, since time.Time) (int, error) {
 	select {
 	case u.probing <- struct{}{}:
@@ -230,7 +232,8 @@ func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, sinc
 		}
 		*t = target{cmp.Or(address, t.address), err, time.Now(), e}
 	}
-	// Trouble with the proxy's own login must not shut clients out, if it is clear where they should go.
+	// If the server refuses only the proxy's own login, still let clients through to the last known host, or to the only
+	// one.
 	at := indexOf(groups, t.address)
 	if len(groups) == 1 {
 		at = 0
@@ -241,13 +244,15 @@ func (u *upstream) eligible(ctx context.Context, e *epoch, groups [][]host, sinc
 	return at, nil
 }
 
-// isOwnRefusal reports whether a server is up, and minds the user or the database of the proxy's own connection.
+// isOwnRefusal reports whether the server is up but refused the proxy's own connection, for example for its user or
+// database.
 func isOwnRefusal(err error) bool {
 	refusal, ok := errors.AsType[*pgconn.PgError](err)
 	return errors.Is(err, pool.ErrRefused) || ok && message.Code(refusal.Code) != message.CannotConnectNow
 }
 
-// probe asks the likely host first, so that after a failover nobody waits for the dead one.
+// probe returns the address of the host that meets target_session_attrs. It tries likely, the last such host, first, so that
+// after a failover later probes do not wait for the dead one.
 func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely string) (chosen string, err error) {
 	at := max(0, indexOf(groups, likely))
 	dsn = byWays(dsn, slices.Concat(slices.Concat(groups[at:], groups[:at])...))
@@ -270,7 +275,7 @@ func probe(ctx context.Context, dsn *pgconn.Config, groups [][]host, likely stri
 	return dialled, nil
 }
 
-// byWays returns a DSN that tries just these ways, in their order.
+// byWays returns a copy of the DSN that tries only the given hosts and TLS settings, in that order.
 func byWays(dsn *pgconn.Config, ways []host) *pgconn.Config {
 	dsn = dsn.Copy()
 	dsn.Host = ways[0].Host
@@ -292,7 +297,7 @@ func pinned(dsn *pgconn.Config, h host) *pgconn.Config {
 		return nil
 	}
 	dsn = byWays(dsn, groups[at])
-	dsn.ValidateConnect = nil // it still has clients, even if it has become a standby
+	dsn.ValidateConnect = nil // keep watching this server for its clients, even if it has become a standby
 	if ip, _, err := net.SplitHostPort(h.connected); err == nil {
 		dsn.LookupFunc = func(context.Context, string) ([]string, error) { return []string{ip}, nil }
 	}

@@ -14,20 +14,22 @@ import (
 )
 
 const (
-	// rememberDenial is how long the proxy goes by cancel requests, once its role has been refused pg_cancel_backend for another.
+	// rememberDenial is how long the proxy uses the protocol's CancelRequest for a role's backends, after the server has
+	// refused to let it call pg_cancel_backend on one of them.
 	rememberDenial = 10 * time.Minute
-	// cancelRequestFor bounds the sending of one.
+	// cancelRequestFor bounds the time to send one CancelRequest.
 	cancelRequestFor = 10 * time.Second
-	// maxClaims bounds the advisory locks that claims hold, and keepClaims how long the last of them is kept.
+	// maxClaims bounds the advisory locks held for claims on cycles; see monitor.CycleClaim. keepClaims is how long they are
+	// kept after the latest claim.
 	maxClaims  = 50
 	keepClaims = 200 * time.Millisecond
 )
 
 // cancels is what a cluster remembers of the statements that it has cancelled. Only the monitor's goroutine uses it.
 type cancels struct {
-	ending     map[uint32]monitor.Microseconds // the start of each process's wait that has been cancelled and has not yet ended
-	deniedTill map[string]time.Time            // for the roles whose backends the proxy's role may not signal
-	claims     int                             // held on the server
+	ending     map[uint32]monitor.Microseconds // by PID: the start of a wait that was cancelled and has not yet ended
+	deniedTill map[string]time.Time            // by role: until when pg_cancel_backend is not tried
+	claims     int                             // how many advisory locks are held for claims
 	claimedAt  time.Time
 	requests   sync.WaitGroup // cancel requests on their way
 }
@@ -41,8 +43,8 @@ func (c *Cluster) maySignal(m *Member) bool {
 	return time.Now().After(c.cancels.deniedTill[m.Client.Role])
 }
 
-// cancel ends a member's wait, which is the first of some. It does nothing if any of them has ended by itself,
-// if another replica has claimed them, or if the member is no longer safe to cancel.
+// cancel cancels the statement of m, whose wait is waits[0]. It does nothing if any of the waits has ended by itself, if
+// another replica has claimed them, or if the member is no longer safe to cancel.
 func (c *Cluster) cancel(ctx context.Context, conn *pool.Conn, m *Member, waits monitor.Cycle, why *session.Interruption) (err error) {
 	if !m.BeginInterruption(why) {
 		return nil
@@ -53,7 +55,7 @@ func (c *Cluster) cancel(ctx context.Context, conn *pool.Conn, m *Member, waits 
 			c.cancels.ending[waits[0].PID] = waits[0].Start
 		}
 		if cancelled && byRequest {
-			c.cancels.requests.Go(func() { c.sendCancelRequest(m) }) // it takes several round trips, during which others may need a poll
+			c.cancels.requests.Go(func() { c.sendCancelRequest(m) }) // it takes several round trips, and must not delay polls
 		} else {
 			m.EndInterruption(cancelled)
 		}
@@ -62,7 +64,7 @@ func (c *Cluster) cancel(ctx context.Context, conn *pool.Conn, m *Member, waits 
 	if c.maySignal(m) {
 		cancelled, err = claim.Cancel(ctx, conn)
 		if !errors.Is(err, monitor.ErrMayNotCancel) {
-			cancelled = cancelled || err != nil // it may have been, before the connection broke
+			cancelled = cancelled || err != nil // the cancel may have run before the connection broke
 			return err
 		}
 		c.cancels.deniedTill[m.Client.Role] = time.Now().Add(rememberDenial)
@@ -80,7 +82,8 @@ func (c *Cluster) sendCancelRequest(m *Member) {
 	c.Container.Contain(panics.Monitor, func() { m.SendCancel(ctx) })
 }
 
-// newClaim keeps the earlier claims for as long as their victims are still waiting.
+// newClaim returns a claim on waits. It also releases the earlier claims, if none of their victims is still waiting or there
+// are maxClaims of them.
 func (c *Cluster) newClaim(waits monitor.Cycle) monitor.CycleClaim {
 	claim := monitor.CycleClaim{Waits: waits, ReleasesEarlier: len(c.cancels.ending) == 0 || c.cancels.claims >= maxClaims}
 	if claim.ReleasesEarlier {
@@ -98,7 +101,8 @@ func (c *Cluster) forgetEnded(poll *monitor.Poll) {
 	})
 }
 
-// releaseClaims gives up those that no later claim has released.
+// releaseClaims releases the advisory locks of the remaining claims, once their victims have stopped waiting and keepClaims
+// has passed.
 func (c *Cluster) releaseClaims(ctx context.Context, conn *pool.Conn) error {
 	if c.cancels.claims == 0 {
 		return nil

@@ -1,6 +1,10 @@
-// Package guard is the proxy's view of one PostgreSQL server. It joins what the lock monitor sees there to this
-// replica's connections, and acts on that: it breaks cycles (cycles.go, victim.go), ends DDL that queues traffic (timeout.go),
-// reports long waits (waits.go), and gathers what explains a deadlock (explain.go).
+// Package guard acts on the lock waits of one PostgreSQL server. It matches the waits that package monitor sees in pg_locks
+// to the connections of this replica, meaning this process of the proxy. It breaks deadlocks (cycles.go, victim.go), cancels
+// DDL that keeps other queries queued (timeout.go), logs long waits (waits.go), and gathers what package explain needs to
+// explain a deadlock (explain.go).
+//
+// A member is a session that comes through this replica. A stranger is any other: another replica's client, or one that
+// bypasses the proxy.
 package guard
 
 import (
@@ -31,11 +35,11 @@ type Setup struct {
 	Config    func() *config.Config
 	Reporter  *telemetry.Reporter
 	Container panics.Container
-	// AskPeers returns what other replicas know of some processes.
+	// AskPeers asks the other replicas for their snapshots of the given process IDs.
 	AskPeers func(context.Context, *config.Config, []uint32) map[uint32]*explain.Snapshot
-	// Order returns the audit's present order.
+	// Order returns the lock order that the audit has worked out so far.
 	Order func() explain.TableOrder
-	// Catalog returns that of a database, or nil if no client uses it.
+	// Catalog returns a database's catalog, or nil if no client uses the database.
 	Catalog func(database string) *catalog.Catalog
 }
 
@@ -47,7 +51,7 @@ type Member struct {
 	SendCancel func(context.Context)
 }
 
-// A Cluster is one server.
+// A Cluster is one PostgreSQL server, with its monitor and this replica's connections to it.
 type Cluster struct {
 	Setup
 	Address string
@@ -61,10 +65,11 @@ type Cluster struct {
 
 	// Only the monitor's goroutine uses these.
 	cancels  cancels
-	reported map[uint32]time.Duration // when each statement whose wait has been logged was sent
+	reported map[uint32]time.Duration // by PID: when the statement whose wait has been logged was sent
 }
 
-// New returns a cluster whose monitor is yet to be run. Use lends the proxy's own connection to it.
+// New returns a cluster whose monitor starts when Run is called. The function use lends the proxy's own connection to the
+// server.
 func New(setup Setup, address string, use func(context.Context, func(context.Context, *pool.Conn) error) error) *Cluster {
 	c := &Cluster{
 		Setup:    setup,
@@ -84,7 +89,7 @@ func (c *Cluster) Run(ctx context.Context) {
 	c.cancels.requests.Wait()
 }
 
-// Join lists a connection, in place of any that had its process id before.
+// Join registers a connection, replacing any earlier one with the same process ID.
 func (c *Cluster) Join(m *Member) {
 	c.Monitor.Add(m.Client.PID, m.Watch())
 	c.mu.Lock()
@@ -92,7 +97,8 @@ func (c *Cluster) Join(m *Member) {
 	c.members[m.Client.PID] = m
 }
 
-// Leave undoes Join a little later, since a deadlock's survivor may leave before the victim's error is read.
+// Leave undoes Join. The member stays listed a little longer, since a deadlock's survivor may disconnect before the victim's
+// error is read, and its snapshot is needed to explain that.
 func (c *Cluster) Leave(m *Member) {
 	c.Monitor.Remove(m.Watch())
 	time.AfterFunc(track.KeepFinished, func() {
@@ -118,7 +124,7 @@ func (c *Cluster) Members() []*Member {
 	return slices.Collect(maps.Values(c.members))
 }
 
-// Snapshot returns nil for a process that is not this replica's.
+// Snapshot copies the ledgers of the connection with a process ID. It returns nil for a process that is not this replica's.
 func (c *Cluster) Snapshot(pid uint32) *explain.Snapshot {
 	if m := c.Member(pid); m != nil {
 		return m.Snapshot()

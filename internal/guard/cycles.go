@@ -8,7 +8,8 @@ import (
 	"pglockorder/internal/waits/monitor"
 )
 
-// breakCycle ends the wait of the cycle's victim, if that is ours and its turn has come.
+// breakCycle cancels the statement of the cycle's victim, if that is a connection of this replica. If chooseVictim says to
+// wait, it schedules another poll instead.
 func (c *Cluster) breakCycle(ctx context.Context, conn *pool.Conn, poll *monitor.Poll, cycle monitor.Cycle) error {
 	victim, delay := c.chooseVictim(poll, cycle)
 	if victim == nil {
@@ -20,7 +21,8 @@ func (c *Cluster) breakCycle(ctx context.Context, conn *pool.Conn, poll *monitor
 	}
 	cycle = cycle.From(victim.Wait)
 	why := &session.Interruption{Poll: poll}
-	// A migration that would have timed out gets the error of a timeout, which ddl.retry_for tries again after.
+	// Without why.Cycle, the victim gets a lock timeout error instead of a deadlock error. That is right for a migration
+	// whose lock_timeout would have ended the wait anyway, and lets ddl.retry_for retry it.
 	if !victim.BlocksTraffic() || !victim.timesOut || victim.standing.BodySetsTimeout {
 		var err error
 		why.Cycle, err = c.witness(ctx, conn, poll, cycle)

@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	// askOthersFor bounds the wait for replicas and pg_stat_activity, and catalogFor that for the names of tables.
-	// With the work around them, an error is held for about a tenth of a second and five round trips at most.
+	// askOthersFor bounds the wait for other replicas and pg_stat_activity, and catalogFor the wait for the names of tables.
+	// In all, explaining a deadlock delays its error by at most about a tenth of a second plus five round trips.
 	askOthersFor = 80 * time.Millisecond
 	catalogFor   = 30 * time.Millisecond
 )
@@ -44,7 +44,7 @@ func (c *Cluster) witness(ctx context.Context, conn *pool.Conn, poll *monitor.Po
 // addSnapshots gives a cycle its witnesses, and returns the processes that are not this replica's.
 func (c *Cluster) addSnapshots(cycle *explain.ObservedCycle) (strangers []uint32) {
 	cycle.Witnesses = make([]explain.Witness, len(cycle.Edges))
-	// The victim comes last, since the others may be free to move on.
+	// Copy the victim's snapshot last, since the other parties may already be unblocked and running further statements.
 	for i, e := range slices.Backward(cycle.Edges) {
 		cycle.Witnesses[i] = explain.Witness{Snapshot: c.Snapshot(e.PID), Client: event.Client{PID: e.PID}}
 		if cycle.Witnesses[i].Snapshot == nil {
@@ -64,12 +64,14 @@ func (c *Cluster) addBackends(cycle *explain.ObservedCycle, backends map[uint32]
 	}
 }
 
-// Explain finds the locks of a cycle whose victim is a member. The poll is the last in which that was waiting, or nil. It blocks.
+// Explain finds the locks and statements of a cycle whose victim is a member. poll is the last poll in which the victim was
+// waiting, or nil. Explain blocks while it asks other replicas, the server and the catalog.
 func (c *Cluster) Explain(victim *Member, cycle *explain.ObservedCycle, poll *monitor.Poll) (*event.Deadlock, []explain.Bulk) {
 	if cycle.Source == event.Postgres {
 		c.addSnapshots(cycle)
 		if w := &cycle.Witnesses[0]; w.Snapshot == nil {
-			// The server knows it by another id: that of a parallel worker, or the true one behind a pooler.
+			// The error names the victim by another PID: that of a parallel worker, or the real one behind a connection
+			// pooler.
 			w.Snapshot = victim.Snapshot()
 			w.Snapshot.PID = w.Client.PID
 		}
@@ -85,7 +87,8 @@ func (c *Cluster) Explain(victim *Member, cycle *explain.ObservedCycle, poll *mo
 	return cycle.Explain(c.Order(), time.Now())
 }
 
-// askAboutStrangers asks other replicas, and meanwhile the server, of the parties that did not come through this one.
+// askAboutStrangers fills in the parties that did not come through this replica. It asks the other replicas for snapshots,
+// and reads pg_stat_activity at the same time in case they have none.
 func (c *Cluster) askAboutStrangers(cycle *explain.ObservedCycle, poll *monitor.Poll) {
 	var strangers []uint32
 	for _, w := range cycle.Witnesses {
@@ -122,13 +125,14 @@ func (c *Cluster) askAboutStrangers(cycle *explain.ObservedCycle, poll *monitor.
 	}
 }
 
-// describe prefers a poll from while the processes were waiting, since they have moved on by now. Without an answer they stay nameless.
+// describe returns the pg_stat_activity rows of some processes. It prefers those of a poll taken while they were waiting,
+// since they may be running other statements by this time. It returns nil if the server does not answer.
 func (c *Cluster) describe(pids []uint32, poll *monitor.Poll) (backends map[uint32]monitor.Backend) {
 	unseen := func(pid uint32) bool { return poll.Waits[pid] == nil || poll.Backends[pid].PID == 0 }
 	if poll != nil && !slices.ContainsFunc(pids, unseen) {
 		return poll.Backends
 	}
-	// It may outlast its caller, since giving up would cost the monitor its connection.
+	// The query has its own timeout and may outlast the caller's, since cancelling it would close the monitor's connection.
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	c.Container.Contain(panics.Monitor, func() {
@@ -140,7 +144,8 @@ func (c *Cluster) describe(pids []uint32, poll *monitor.Poll) (backends map[uint
 	return backends
 }
 
-// finder returns a function that looks things up in a database's catalog, and waits for catalogFor in all.
+// finder returns a function that looks up definitions in a database's catalog. All its calls share one deadline: catalogFor
+// plus three round trips from now.
 func (c *Cluster) finder(database string) func(catalog.EntryKey) catalog.Definition {
 	known := c.Catalog(database)
 	deadline := time.Now().Add(catalogFor + 3*c.Monitor.RoundTrip())
@@ -156,7 +161,8 @@ func clientOf(b monitor.Backend) event.Client {
 	return event.Client{PID: b.PID, Database: b.Database, Role: b.Role, Application: b.Application}
 }
 
-// queryOf gives a session's latest statement, which may be in either dialect.
+// queryOf returns a session's latest statement from pg_stat_activity, redacted as the config says. It is not known how that
+// session quotes strings (standard_conforming_strings), so the redaction must be safe either way.
 func (c *Cluster) queryOf(b monitor.Backend) event.ShownStatement {
 	view := redact.View{Values: c.Config().Values}
 	sql := []byte(b.Query)

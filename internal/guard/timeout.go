@@ -11,7 +11,8 @@ import (
 	"pglockorder/internal/waits/monitor"
 )
 
-// serversTurn lets the server's own lock_timeout come first, since a function can catch that.
+// serversTurn is added to the timeout so that the server's own lock_timeout fires first. A function's exception handler can
+// catch that error, whereas WHEN OTHERS does not catch a cancel.
 const serversTurn = 50 * time.Millisecond
 
 // A blockingWait is a member's wait for a lock that blocks traffic, to which ddl.lock_timeout applies.
@@ -45,7 +46,8 @@ func (c *Cluster) endQueues(ctx context.Context, conn *pool.Conn, poll *monitor.
 	return err
 }
 
-// overdueWaits lists, by process, those that have lasted for their timeout and are safe to cancel.
+// overdueWaits returns, by PID, the members' waits that block traffic, have outlasted ddl.lock_timeout and are safe to
+// cancel.
 func (c *Cluster) overdueWaits(ctx context.Context, conn *pool.Conn, poll *monitor.Poll) (map[uint32]blockingWait, error) {
 	overdue := map[uint32]blockingWait{}
 	for pid, w := range poll.Waits {
@@ -71,7 +73,9 @@ func (c *Cluster) overdueWaits(ctx context.Context, conn *pool.Conn, poll *monit
 	return overdue, nil
 }
 
-// whoseEndFrees returns all who are in a query's way, if all of them may be cancelled for it. Otherwise cancelling any would free nobody.
+// whoseEndFrees returns the PIDs to cancel so that a queued query can run: all that hold a conflicting lock or are queued
+// ahead of it. It returns nil if any of them may not be cancelled, or would keep its locks because of a savepoint, since
+// cancelling the others would not free the query.
 func whoseEndFrees(query monitor.QueuedQuery, poll *monitor.Poll, overdue map[uint32]blockingWait) []uint32 {
 	inTheWay := slices.Clone(query.Queue)
 	for _, holder := range query.Holders {

@@ -11,7 +11,8 @@ import (
 // maxJoined bounds the blockers for which ledgers are searched, in one answer.
 const maxJoined = 200
 
-// Transactions joins the open transactions to the server's waits. After an error it has only the former.
+// Transactions lists this replica's open transactions and every session that waits or blocks, each with its blockers. If the
+// poll fails, it returns the error with only the open transactions.
 func (c *Cluster) Transactions(ctx context.Context) ([]*event.OpenTransaction, error) {
 	byPID := map[uint32]*event.OpenTransaction{}
 	for _, m := range c.Members() {

@@ -17,12 +17,14 @@ type party struct {
 	standing session.Standing
 
 	deadlockTimeout time.Duration
-	// givesUpAt is when the server would end this wait, by its lock_timeout if timesOut is set, and else as a deadlock.
+	// givesUpAt is when the server would end this wait: by lock_timeout if timesOut is set, and otherwise by its deadlock
+	// check.
 	givesUpAt monitor.Microseconds
 	timesOut  bool
 }
 
-// partyOf takes a stranger to have the server's usual timeouts.
+// partyOf works out when the server would end a wait. A stranger's settings are not known, so it is assumed to have the
+// server's deadlock_timeout and no lock_timeout.
 func (c *Cluster) partyOf(poll *monitor.Poll, cycle monitor.Cycle, w *monitor.Wait) party {
 	p := party{Wait: w, member: c.Member(w.PID)}
 	if p.member != nil {
@@ -32,7 +34,7 @@ func (c *Cluster) partyOf(poll *monitor.Poll, cycle monitor.Cycle, w *monitor.Wa
 	p.givesUpAt = cycle.DeadlockCheck(w, p.deadlockTimeout)
 	switch timeout := w.Start.Add(p.standing.LockTimeout); {
 	case p.standing.BodySetsTimeout:
-		p.givesUpAt = w.Start // its length is not known, and such a timeout is usually short
+		p.givesUpAt = w.Start // a function's lock_timeout is not known, and is usually short
 		p.timesOut = true
 	case p.standing.LockTimeout > 0 && timeout < p.givesUpAt:
 		p.givesUpAt = timeout
@@ -45,11 +47,13 @@ func (p party) mayBeCancelled(poll *monitor.Poll) bool {
 	return p.standing.Guarded && !p.standing.MayCatch && p.standing.IsSafeToCancel(poll)
 }
 
-// chooseVictim returns the party of ours that is to fail, and how long to wait before cancelling it. It returns nil if none is.
+// chooseVictim returns the connection of this replica that is to be cancelled, and how long to wait before doing so. It
+// returns nil if this replica is to cancel none.
 //
-// The victim is the one that PostgreSQL would choose, except that a migration always yields. Every replica puts the parties in
-// the same line, by what the poll shows. Ours then swap places among themselves, by their true timeouts. A stranger who is
-// ahead in the line gets a turn: if it is another replica's client, that replica will have broken the cycle by the end of it.
+// The victim is the one that PostgreSQL would choose, except that a migration is always chosen first. Every replica sorts
+// the parties into the same line, using only the poll. This replica then reorders its own parties among their places in that
+// line, since it knows their real timeouts. Each stranger ahead of the victim adds a delay (turnOf): if the stranger is
+// another replica's client, that replica will have broken the cycle before the delay is over.
 func (c *Cluster) chooseVictim(poll *monitor.Poll, cycle monitor.Cycle) (victim *party, delay time.Duration) {
 	var line, ours []party
 	for _, w := range cycle.Victims(poll.DeadlockTimeout) {
@@ -64,7 +68,7 @@ func (c *Cluster) chooseVictim(poll *monitor.Poll, cycle monitor.Cycle) (victim 
 	hasStrangers := len(ours) < len(line)
 
 	var turns time.Duration
-	shortestPassedOver := time.Duration(math.MaxInt64) // of the deadlock timeouts of ours that cannot be cancelled
+	shortestPassedOver := time.Duration(math.MaxInt64) // the least deadlock_timeout of the members that cannot be cancelled
 	for _, place := range line {
 		if place.member == nil {
 			turns += c.turnOf(place.Wait)
@@ -75,14 +79,14 @@ func (c *Cluster) chooseVictim(poll *monitor.Poll, cycle monitor.Cycle) (victim 
 		yields := p.timesOut || p.BlocksTraffic()
 		switch {
 		case !p.mayBeCancelled(poll) && p.timesOut:
-			return nil, 0 // it ends the cycle by itself, and nobody else need fail
+			return nil, 0 // its lock_timeout will end the cycle, so nobody else need fail
 		case !p.mayBeCancelled(poll):
 			shortestPassedOver = min(shortestPassedOver, p.deadlockTimeout)
 			continue
 		case !yields && p.deadlockTimeout > shortestPassedOver:
 			continue // its longer deadlock_timeout protects it
 		case !yields && p.deadlockTimeout > poll.DeadlockTimeout && hasStrangers:
-			turns += poll.DeadlockTimeout // if the cycle outlasts that, the strangers are protected too
+			turns += poll.DeadlockTimeout // if the cycle outlasts that, the strangers have a long deadlock_timeout too
 		}
 		stood := poll.Now.Since(cycle.Closed())
 		return &p, max(turns-stood, c.untilServerHasActed(poll, line, p))
@@ -94,7 +98,7 @@ func (c *Cluster) chooseVictim(poll *monitor.Poll, cycle monitor.Cycle) (victim 
 func (c *Cluster) turnOf(w *monitor.Wait) time.Duration {
 	const (
 		slack = 20 * time.Millisecond
-		// A migration must yield even if its replica's budget is spent, so that it looks as seldom as it ever does.
+		// A migration must be the victim even if its replica has spent its polling budget, and so polls at its slowest rate.
 		migrationsSlack = 300 * time.Millisecond
 		roundTrips      = 3
 	)
@@ -105,7 +109,8 @@ func (c *Cluster) turnOf(w *monitor.Wait) time.Duration {
 	return turn + slack
 }
 
-// untilServerHasActed returns 0, unless the server is about to fail another party while a cancel would be on its way to the victim.
+// untilServerHasActed returns how long to hold back a cancel so that two parties do not both fail. It is 0 unless the
+// server's own timeout or deadlock check would fail another party while the cancel was on its way to the victim.
 func (c *Cluster) untilServerHasActed(poll *monitor.Poll, line []party, victim party) (delay time.Duration) {
 	const slack = 5 * time.Millisecond
 	roundTrips := time.Duration(2)

@@ -23,7 +23,8 @@ const (
 	maxWaiters = 200
 )
 
-// A scene words the sessions of one poll. It copies each one's ledgers at most once.
+// A scene describes the waiters and blockers of one poll, for logs, errors and the admin pages. It takes at most one
+// snapshot of each session.
 type scene struct {
 	*Cluster
 	poll      *monitor.Poll
@@ -78,7 +79,7 @@ func (s *scene) waiter(w *monitor.Wait) event.Waiter {
 	return waiter
 }
 
-// blocker describes one that a wait is for.
+// blocker describes a session, or a prepared transaction, that blocks w.
 func (s *scene) blocker(holder monitor.Holder, w *monitor.Wait) event.Blocker {
 	if holder.PID == 0 {
 		return event.Blocker{Client: event.Client{Database: s.client(w.PID).Database}, GID: holder.GID, State: "prepared"}
@@ -115,7 +116,8 @@ func (s *scene) blocker(holder monitor.Holder, w *monitor.Wait) event.Blocker {
 	return b
 }
 
-// isSameClient reports whether a blocker is idle, and may belong to the very request that waits for it.
+// isSameClient reports whether a blocker is idle and has the same client host and application as the waiter. One request of
+// the application may then be waiting, on one connection, for a lock that it holds on another.
 func (s *scene) isSameClient(b event.Blocker, waiter uint32) bool {
 	blocking, waiting := s.Member(b.PID), s.Member(waiter)
 	return blocking != nil && waiting != nil && strings.HasPrefix(b.State, "idle") &&
@@ -126,7 +128,8 @@ func (s *scene) root(root monitor.RootHolder) event.RootBlocker {
 	return event.RootBlocker{Blocker: s.blocker(root.Holder, root.Behind[0]), Waiting: len(root.Behind)}
 }
 
-// reportWaits logs each statement of this replica that has come to wait for longWait. Those in a cycle have no root, and get a deadlock instead.
+// reportWaits logs, once, each statement of this replica that has waited for longWait, with its root blocker. A wait in a
+// cycle has no root blocker, and is reported as a deadlock instead.
 func (c *Cluster) reportWaits(poll *monitor.Poll) {
 	c.Reporter.History.Waiting(len(poll.Waits))
 	maps.DeleteFunc(c.reported, func(pid uint32, since time.Duration) bool {
@@ -154,7 +157,8 @@ func (c *Cluster) reportWaits(poll *monitor.Poll) {
 	}
 }
 
-// Blockers describes those that a process was waiting for at a poll, which may be nil, and then the roots behind those.
+// Blockers describes the sessions that blocked a process in a poll, followed by the root blockers of its chain of waits. The
+// poll may be nil.
 func (c *Cluster) Blockers(poll *monitor.Poll, pid uint32) []event.Blocker {
 	if poll == nil || poll.Waits[pid] == nil {
 		return nil
@@ -179,7 +183,7 @@ func (s *scene) blockers(w *monitor.Wait) (blockers []event.Blocker) {
 	return blockers
 }
 
-// pollNow takes a look for someone who has asked, whether or not anything of this replica's is waiting.
+// pollNow polls on demand, as for an admin page, even if no statement of this replica is waiting.
 func (c *Cluster) pollNow(ctx context.Context) (s *scene, err error) {
 	err = c.use(ctx, func(ctx context.Context, conn *pool.Conn) error {
 		poll, err := monitor.Read(ctx, conn)

@@ -1,4 +1,6 @@
-// Package pool opens and lends the proxy's own connections, which must never be in a client's way.
+// Package pool opens and lends the connections that the proxy uses for its own queries, such as those of the catalog and
+// pg_locks. Clients' connections are not pooled. The proxy's own must never obstruct a client, for example by blocking DROP
+// DATABASE or by taking the last place under a CONNECTION LIMIT.
 package pool
 
 import (
@@ -25,7 +27,7 @@ var ErrRefused = errors.New("the server refused the credentials in upstream")
 type Conn struct {
 	pg       *pgconn.PgConn
 	prepared map[string]string // names by SQL
-	names    int               // that have been used, since a failure can leave one taken
+	names    int               // counts statement names; none is reused, since a failed query can leave one prepared
 }
 
 // settings override whatever the role or the database has. The queries are written to follow indexes,
@@ -59,21 +61,23 @@ func Connect(ctx context.Context, upstream *pgconn.Config, database string) (*Co
 	return conn, nil
 }
 
-// causeOf strips a failure to connect of the DSN's user, which must not reach a log.
+// causeOf returns the cause of a failure to connect, without pgconn's wrapping. That names the DSN's user, which must not
+// reach a log.
 func causeOf(err error) error {
 	refusal, refused := errors.AsType[*pgconn.PgError](err)
 	switch {
 	case refused && strings.HasPrefix(refusal.Code, "28"):
 		return fmt.Errorf("%w (SQLSTATE %s)", ErrRefused, refusal.Code)
 	case refused:
-		return refusal // the other ways in, such as TLS that the server lacks, are beside the point
+		return refusal // the other attempts' errors, such as TLS that the server lacks, do not matter
 	case errors.Unwrap(err) != nil:
 		return errors.Unwrap(err)
 	}
 	return err
 }
 
-// IsOutage reports whether an error says that the server or the database is not there, rather than that it minds the proxy.
+// IsOutage reports whether an error means that the server is down or the database is missing, rather than that the server
+// rejects the proxy's role or query.
 func IsOutage(err error) bool {
 	const noSuchDatabase, operatorIntervention = "3D000", "57P"
 	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused {

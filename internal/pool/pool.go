@@ -11,7 +11,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// ErrBarred means that work was cut short to make way for a client. It can be tried again at once.
+// ErrBarred means that Bar interrupted the work, because a client needed the connection closed. It can be tried again at
+// once.
 var ErrBarred = errors.New("the connection has made way for a client")
 
 // A Pool lends a bounded number of connections, at most one to each database.
@@ -21,10 +22,10 @@ type Pool struct {
 	size     int
 
 	mu      sync.Mutex
-	changed chan struct{} // closed when a slot or a bar does
+	changed chan struct{} // closed and replaced whenever slots or barred changes
 	slots   []*slot       // the least recently used first
 	barred  map[string]int
-	limits  map[string]int // by database; under "" is the role's
+	limits  map[string]int // CONNECTION LIMITs by database; the role's is under ""
 }
 
 // A slot is a connection, or the place of one that is being opened or closed.
@@ -51,7 +52,8 @@ func (p *Pool) announce() {
 	p.changed = make(chan struct{})
 }
 
-// await waits until a condition holds or ctx ends. The caller holds the mutex, as does the condition.
+// await waits until holds returns true or ctx ends. The caller holds the mutex. await releases it while waiting, and calls
+// holds with it locked.
 func (p *Pool) await(ctx context.Context, holds func() bool) error {
 	for !holds() {
 		changed := p.changed
@@ -75,7 +77,7 @@ func (p *Pool) slotOf(database string) *slot {
 	return nil
 }
 
-// Use lends a connection to a database. Afterwards it stays open if keep says so.
+// Use calls work with a connection to a database. Afterwards the connection is closed, unless keep returns true.
 func (p *Pool) Use(ctx context.Context, database string, keep func() bool, work func(context.Context, *Conn) error) error {
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
@@ -131,7 +133,8 @@ func (p *Pool) remove(s *slot) {
 	p.slots = slices.DeleteFunc(p.slots, func(other *slot) bool { return other == s })
 }
 
-// close ends a slot, which keeps its place until the backend has gone. The caller holds the mutex, which close gives up meanwhile.
+// close closes a slot's connection and removes the slot, which counts towards the pool's size until the backend has exited.
+// The caller holds the mutex, which close releases while it waits.
 func (p *Pool) close(s *slot) {
 	s.busy = true
 	if s.conn != nil {
@@ -143,7 +146,8 @@ func (p *Pool) close(s *slot) {
 	p.announce()
 }
 
-// run tries once more if a connection that was kept turns out to be dead.
+// run calls work on the slot's connection, logging in first if need be. If a reused connection turns out to be dead, it logs
+// in again and calls work once more.
 func (p *Pool) run(ctx context.Context, s *slot, work func(context.Context, *Conn) error) error {
 	dsn := p.upstream()
 	if s.conn != nil && s.dsn == dsn {
@@ -222,7 +226,8 @@ func (p *Pool) AwaitLogin(database string, maxWait time.Duration) {
 	})
 }
 
-// Bar closes the connections to some databases, and opens none until lift is called. Work under way gets some grace to end.
+// Bar closes the connections to some databases, and opens none until lift is called. Work in progress may go on for grace,
+// and is then interrupted with ErrBarred.
 func (p *Pool) Bar(grace time.Duration, databases ...string) (lift func()) {
 	ctx, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()

@@ -6,8 +6,9 @@ import (
 	"strings"
 )
 
-// A BodySite says where a lock is taken when the client's own statement does not take it: in a statement of a function,
-// a trigger or a policy, as one plan reaches it. It is shared and never changed.
+// A BodySite says where a lock is taken when the client's own statement does not take it: in a function, a trigger or a row
+// security policy. It belongs to the plan of one client statement. All executions of that plan share it, and never change
+// it.
 type BodySite struct {
 	Trigger  string `json:"trigger,omitempty"`
 	Policy   string `json:"policy,omitempty"`
@@ -20,7 +21,7 @@ type BodySite struct {
 	Strengthens bool `json:"-"`
 	// Undone is set if an error surely follows, so that the lock is not held afterwards.
 	Undone   bool     `json:"-"`
-	Branches []Branch `json:"-"` // by Choice
+	Branches []Branch `json:"-"` // sorted by Choice
 }
 
 // A Branch says that a site is reached only by some arms of one IF or CASE.
@@ -29,10 +30,11 @@ type Branch struct {
 	Arms   uint64 // one bit for each
 }
 
-// InBody reports whether a lock is not the statement's own. The site may be nil, as in all methods.
+// InBody reports whether a function, a trigger or a policy takes the lock, rather than the client's statement itself. Like
+// Excludes and String, it may be called on a nil site.
 func (s *BodySite) InBody() bool { return s != nil && !s.Strengthens }
 
-// Excludes reports whether two sites of one plan are in different arms of one choice, so that only one is reached.
+// Excludes reports whether two sites of one plan are in different arms of one IF or CASE, so that only one is reached.
 func (s *BodySite) Excludes(other *BodySite) bool {
 	if s == nil || other == nil {
 		return false
@@ -53,7 +55,7 @@ func (s *BodySite) Excludes(other *BodySite) bool {
 // maxBranches bounds the branches of a site, since every execution compares them. The earliest are dropped.
 const maxBranches = 32
 
-// AddBranches narrows down a site that is not shared yet.
+// AddBranches records further IF or CASE arms that must be taken to reach the site. Call it only before the site is shared.
 func (s *BodySite) AddBranches(more ...Branch) {
 	all := slices.Concat(s.Branches, more)
 	slices.SortFunc(all, func(a, b Branch) int { return a.Choice - b.Choice })

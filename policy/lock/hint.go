@@ -7,27 +7,31 @@ type StatementFacts struct {
 	TogglesTriggers bool
 	// AwaitsSnapshots is set for an index that is built concurrently, which waits for every older statement to end.
 	AwaitsSnapshots bool
-	// DiscardsTables is set for TRUNCATE and DROP TABLE. Naming several at once is how suites and loaders start afresh.
+	// DiscardsTables is set for TRUNCATE and DROP TABLE. Test suites and fixture loaders name several at once to reset.
 	DiscardsTables bool
-	// EmptiesTable is set for a DELETE with no condition. Several in one transaction make room for fixtures.
+	// EmptiesTable is set for a DELETE with no WHERE. Several in one transaction suggest a fixture loader clearing its
+	// tables.
 	EmptiesTable bool
 }
 
 // A Hint is what the audit needs to know of a request, besides its claim and its rows.
 type Hint struct {
 	*StatementFacts
-	// Several is set if it may lock several rows in no set order, though no reply will say so.
+	// Several is set if the request may lock several rows in no set order, and no row count from the server will show
+	// whether it did.
 	Several bool
-	// Values is a hash of the equalities that pick its rows, where those are no key. It is 0 if there are none.
+	// Values is a hash of the equalities that select the request's rows, when those are not on a key. It is 0 if there are
+	// none.
 	Values uint64
-	// Condition tags one of them that looks like a kind or a state.
+	// Condition identifies one of those equalities that seems to test a type or a status, such as state = 'queued'.
 	Condition Condition
 }
 
-// A Condition is a column's number in its high half, and a 16-bit hash of the text that it equals in its low half. 0 is unknown.
+// A Condition stands for `column = 'text'`. Its high 16 bits are the column's number, and its low 16 bits a hash of the
+// text. 0 means unknown.
 type Condition uint32
 
-// With is the condition of a step that has run with both.
+// With merges the conditions of two executions of one step of the audit: it returns c if they are equal, and otherwise 0.
 func (c Condition) With(other Condition) Condition {
 	if c != other {
 		return 0
@@ -35,5 +39,6 @@ func (c Condition) With(other Condition) Condition {
 	return c
 }
 
-// Excludes reports whether no row seems able to meet both.
+// Excludes reports whether the two conditions compare the same column with different texts, so that no row seems able to
+// meet both.
 func (c Condition) Excludes(other Condition) bool { return c != 0 && c != other && c>>16 == other>>16 }

@@ -5,12 +5,14 @@ import (
 	"math"
 )
 
-// The index finds a row's entries, the newest first. It lists only those that say something new of their row, so that
-// asking about it costs the same after ten thousand statements on it as after one. Entries are duplicates if they are the
-// same lock on the same row, asked for in the same way.
+// The index is a hash table that finds a row's entries, the newest first. An entry is "listed" while it is in the index. An
+// entry that only repeats an earlier one is not listed, so that looking up a row costs the same after ten thousand
+// statements on it as after one. Entries are duplicates if they are the same lock on the same row, asked for in the same
+// way.
 
-// maxPendingDuplicates bounds the duplicates that are listed while their statements are unanswered. The oldest few are kept, since
-// the first of them to succeed is the holder. So is the newest, since the lock is pending until that one has its answer.
+// maxPendingDuplicates bounds the duplicates that are listed while their statements are unanswered, as in a long pipeline.
+// The oldest few are kept, since the first of them to succeed is the one that took the lock. The newest is kept too, since
+// the lock stays pending until that statement is answered.
 const maxPendingDuplicates = 8
 
 var seed = maphash.MakeSeed()
@@ -80,7 +82,8 @@ func (l *Ledger) areDuplicates(i, j int32) bool {
 		x.Session == y.Session && x.Doubtful == y.Doubtful && x.Rewritten == y.Rewritten && x.Via.InBody() == y.Via.InBody()
 }
 
-// thinOut makes room in the index for a new entry.
+// thinOut is called before entry i is listed. If maxPendingDuplicates of its duplicates are pending, it unlists the newest
+// of them.
 func (l *Ledger) thinOut(i int32) {
 	newest, count := int32(none), 0
 	for at := *l.bucket(l.entries[i].hash) - 1; at != none; at = l.entries[at].next {
@@ -95,7 +98,8 @@ func (l *Ledger) thinOut(i int32) {
 	}
 }
 
-// review lists or unlists an entry whose statement has ended.
+// review updates the index for an entry whose statement has ended. The entry is unlisted if it is Missed or Released, or
+// repeats an earlier one, and is otherwise listed. A repeated session advisory lock is counted in the earlier entry's extra.
 func (l *Ledger) review(i int32) {
 	e := &l.entries[i]
 	c := &l.claims[e.claim]
@@ -119,7 +123,7 @@ func (l *Ledger) review(i int32) {
 	}
 }
 
-// earlierTwin returns a listed duplicate that says all that entry i does, or none.
+// earlierTwin returns an earlier, listed duplicate of entry i that is Held or in the same state, or none.
 func (l *Ledger) earlierTwin(i int32) int32 {
 	e := &l.entries[i]
 	for at := *l.bucket(e.hash) - 1; at != none; at = l.entries[at].next {
@@ -138,6 +142,7 @@ func (l *Ledger) first(t *Table, k *Key, row RowKey) int32 {
 	return l.same(*l.bucket(hashOf(t, k, row))-1, t, k, row)
 }
 
+// same follows a bucket's chain from entry i, and returns the first entry that is on the given row, or none.
 func (l *Ledger) same(i int32, t *Table, k *Key, row RowKey) int32 {
 	for ; i != none; i = l.entries[i].next {
 		e := &l.entries[i]

@@ -4,7 +4,8 @@ import (
 	"time"
 )
 
-// Limits of one ledger. Past MaxLocks or maxKeyBytes it is Full; past maxTextBytes statements keep only their shape.
+// Limits of one ledger. Past MaxLocks, maxKeyBytes or maxGroups it is Full. Past maxTextBytes, statements keep only their
+// Shape.
 const (
 	MaxLocks     = 250_000
 	maxKeyBytes  = 16 << 20
@@ -20,9 +21,9 @@ type LedgerStatement struct {
 	Number      int           // position in its transaction, from 1
 	At, Done    time.Duration // when it was sent and answered, on the caller's clock
 	Fingerprint uint64
-	Shape       string // stands in when the text is not kept
+	Shape       string // the SQL without its literals; shown when Text is not kept
 	Text        []byte
-	Hidden      bool  // it may take locks that cannot be seen
+	Hidden      bool  // it may take locks that the proxy cannot work out from its SQL
 	Commits     bool  // it runs the deferred checks
 	Running     bool  // sent and not yet answered
 	Rows        int64 // from its command tag; 0 if it failed
@@ -30,7 +31,8 @@ type LedgerStatement struct {
 	Replan Replan
 }
 
-// A Replan works out a statement's locks again, and says whether it may still hide some. It waits for the catalog until the deadline.
+// A Replan plans a statement again, and says whether it may still take locks that the proxy cannot see. It waits for the
+// catalog until the deadline.
 type Replan func(deadline time.Time) (requests []Request, hidden bool)
 
 // A Ref names a statement of a ledger. It goes stale, harmlessly, when the ledger is rewound past it.
@@ -49,13 +51,13 @@ type statementRecord struct {
 type claimRecord struct {
 	Claim
 	statement  int32
-	first, end int32 // its entries, apart from learned ones
-	asked      int32 // rows named, held ones included
+	first, end int32 // the range of its entries in Ledger.entries, apart from learned ones
+	asked      int32 // how many rows the request named, including those already held
 	learned    int32
 	named      bool
-	alias      bool // its entries were learned for rows named by another key
-	aliased    bool // the result named its rows by the table's own key too
-	crowded    bool // some of its entries left the index while pending, so Learn may have missed them
+	alias      bool // an extra record for learned rows, which the statement named by another key
+	aliased    bool // the result gave its rows' preferred key too, so it has an alias record
+	crowded    bool // thinOut removed some of its entries from the index, so Learn may have missed them
 	filter     Filter
 }
 
@@ -82,7 +84,7 @@ type Ledger struct {
 	filters    Filter
 	groups     []group
 	maxima     []maximum
-	searches   []int32 // entries that stand for rows without a name
+	searches   []int32 // the entries that stand for rows whose keys are not known
 	serial     uint32
 	full       bool
 }
@@ -119,7 +121,7 @@ func (l *Ledger) Find(ref Ref) (int, bool) {
 // Open starts the record of a statement, copying its text. Add gives it its locks.
 func (l *Ledger) Open(s LedgerStatement) Ref {
 	if n := len(l.statements); n > 0 {
-		// A finished statement that took nothing is of no further interest.
+		// Drop the previous statement if it has finished and took no locks.
 		last := &l.statements[n-1]
 		if int(last.firstClaim) == len(l.claims) && (!last.Running && !last.Hidden || n >= MaxLocks) {
 			l.text = l.text[:last.textStart]
@@ -177,7 +179,7 @@ func (l *Ledger) Add(r *Request) {
 	}
 }
 
-// repeats reports whether an entry for r on row would say nothing new.
+// repeats reports whether the ledger already has an entry that makes one for r's lock on row redundant.
 func (l *Ledger) repeats(r *Request, row RowKey) bool {
 	for i := l.first(r.Table, r.Key, row); i != none; i = l.same(l.entries[i].next, r.Table, r.Key, row) {
 		e := &l.entries[i]

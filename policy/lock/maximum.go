@@ -5,7 +5,9 @@ import (
 	"cmp"
 )
 
-// A Class is a kind of lock of which a ledger knows the greatest, per table and key.
+// A Class is a category of locks for which a ledger tracks the maximum, per table and key. For the exported classes that is
+// the row with the highest key. For strongest, direct and asNamed it is the strongest mode. For the rest, any one lock will
+// do.
 type Class uint8
 
 // The classes that Ledger.Highest answers for.
@@ -24,7 +26,8 @@ const (
 	classes
 )
 
-// A group holds, for one table and key, the top of a stack of maxima per class.
+// A group is the maxima of one table and key. Each class has a stack of them in Ledger.maxima, and top has the index of its
+// top.
 type group struct {
 	table *Table
 	key   uint32
@@ -38,8 +41,8 @@ var noTops = func() (tops [classes]int32) {
 	return tops
 }()
 
-// A maximum is an entry that was the greatest of its class when it was added.
-// Stacking them makes a miss or a rollback cost no more than the locks it undoes.
+// A maximum is an entry that was the greatest of its class when it was added. Each links to the previous maximum, so when a
+// statement matches no row or is rolled back, the previous one is restored without a scan of the ledger.
 type maximum struct {
 	entry, below int32
 	group        int16
@@ -58,7 +61,7 @@ func (l *Ledger) findGroup(t *Table, key uint32) int {
 func (l *Ledger) top(g *group, class Class) int32 {
 	for g.top[class] != none {
 		p := &l.maxima[g.top[class]]
-		// A DELETE that found nothing has cleared the way for a cascade just as well.
+		// A DELETE counts even if it matched no row: it still leaves no rows for a later ON DELETE CASCADE to lock.
 		if class == deleted || l.entries[p.entry].state.Counts() {
 			return p.entry
 		}
@@ -67,6 +70,7 @@ func (l *Ledger) top(g *group, class Class) int32 {
 	return none
 }
 
+// raise offers a new entry as the maximum of each class that it belongs to.
 func (l *Ledger) raise(i int32) {
 	e := &l.entries[i]
 	c := &l.claims[e.claim]

@@ -1,5 +1,10 @@
-// Package lock is the vocabulary of the lock model: modes and their conflicts, the tables and keys
-// that name rows, and the ledger of what one transaction holds.
+// Package lock models PostgreSQL's locks: modes and their conflicts, the tables and keys that identify rows, and the Ledger
+// of what one transaction holds.
+//
+// A Claim is the kind of lock that a statement takes in one table, and a Request is a claim with one execution's rows. A row
+// is named if its key is known, as in WHERE id = 7. A search locks rows whose keys are not known, as in WHERE hall = 3. A
+// row is learned if its key came from the statement's result, as with RETURNING id. A body is the code of a function, a
+// trigger or a DO block.
 package lock
 
 import (

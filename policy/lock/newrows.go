@@ -4,7 +4,7 @@ package lock
 // It is valid until the ledgers or the request change.
 //
 // With rows 2 and 5 held, a request that lists 5, 7, 3 has two new rows: First and Highest are 7, Lowest is 3,
-// and 3 Fell, After 7.
+// and since 3 is asked for after the higher 7, Fell is 3 and After is 7.
 type NewRows struct {
 	// AllHeld is set if no row is new: each is held by its key, or an earlier search has locked them all.
 	AllHeld bool
@@ -12,14 +12,16 @@ type NewRows struct {
 	MaybeFound bool
 	FoundBy    Origin
 
-	// The new rows, if the request names its rows.
+	// These describe the new rows, if the request names its rows. Fell is the first that is lower than one listed before it,
+	// and After is the highest of those before it.
 	Count                  int
 	First, Lowest, Highest RowKey
 	Fell, After            RowKey
 	// OnFirst is what the transaction holds on First.
 	OnFirst Holding
 
-	// Upgraded is a new row on which Shared, a lock in the ledger SharedIn, conflicts with the request.
+	// Upgraded is a row that the request would upgrade from a shared lock. Shared is that lock, and SharedIn the ledger that
+	// has it.
 	Upgraded RowKey
 	Shared   Lock
 	SharedIn *Ledger
@@ -68,7 +70,8 @@ func (rows *NewRows) assessRow(tx, session *Ledger, r *Request, row RowKey) {
 	}
 }
 
-// noteUpgrade keeps the first upgrade, unless a later one is of a lock that was more surely taken.
+// noteUpgrade records an upgrade of the row, if h shows one. The first upgrade is kept, unless its shared lock may never
+// have been taken (Rewritten) and this one's was.
 func (rows *NewRows) noteUpgrade(row RowKey, h *Holding, in *Ledger) {
 	if !h.Shared.Exists() || h.Exclusive {
 		return
@@ -85,8 +88,8 @@ func IsNew(tx *Ledger, r *Request, row RowKey) bool {
 	return !tx.Holding(r.Table, r.Key, row, r.Mode).Enough
 }
 
-// MayBeHeld reports whether a request's rows may be among those that the transaction made, or locked in a mode,
-// without their keys being seen.
+// MayBeHeld reports whether the transaction may already hold the request's rows although the ledger lacks their keys: it may
+// have inserted them, or locked them at least as strongly as mode by a search or under another key.
 func MayBeHeld(tx *Ledger, r *Request, mode Mode) bool {
 	if r.Table.IsAdvisory() {
 		return false

@@ -18,7 +18,7 @@ const (
 	LockTable                // LOCK TABLE
 	Insert                   // a new row, or a new value of a unique key
 	ForeignKey               // KEY SHARE on a parent row
-	Recheck                  // the same, taken again when a child is written twice
+	Recheck                  // the same, taken again when a transaction writes a child row twice
 	Cascade                  // rows that a foreign key's action reaches
 	Read                     // the table lock of a plain read
 	DDL                      // the table lock of DDL or TRUNCATE
@@ -46,9 +46,10 @@ func (o *Origin) UnmarshalText(text []byte) error {
 type OriginTraits struct {
 	// Target is set for the rows that a statement itself finds and locks.
 	Target bool
-	// Keyed is set where the statement is expected to give keys, so that unknown ones are a gap.
+	// Keyed is set if the statement is expected to give the keys of its rows. Unknown keys then count as a gap in the
+	// analysis.
 	Keyed bool
-	// Ordered is set if such locks are checked for order, and count as held for it.
+	// Ordered is set if the order rules check such locks, and compare later requests with them.
 	Ordered bool
 	// AtParse is set if the server takes the table's lock as soon as it parses or binds the statement.
 	AtParse bool
@@ -56,7 +57,7 @@ type OriginTraits struct {
 	ByForeignKey bool
 	// Judged is set if some rule looks at such a request.
 	Judged bool
-	// Upgradable is set if a table lock that follows it breaks the rule against upgrades.
+	// Upgradable is set if taking a conflicting table lock after such a lock counts as a lock upgrade.
 	Upgradable bool
 }
 

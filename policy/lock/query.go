@@ -2,7 +2,7 @@ package lock
 
 import "slices"
 
-// maxSearches bounds how many of the latest unnamed locks Searched looks at.
+// maxSearches is how many of the most recent searches Searched compares a request with.
 const maxSearches = 64
 
 // A Holding sums up what a transaction holds on one row or table.
@@ -15,7 +15,7 @@ type Holding struct {
 	Shared    Lock // a shared lock that conflicts with the mode asked about
 }
 
-// Holding says what is held on a row, or on the table itself if row is nil, with a view to taking mode.
+// Holding says what is held on a row, or on the table itself if row is nil, compared with a request for mode.
 func (l *Ledger) Holding(t *Table, k *Key, row RowKey, mode Mode) (h Holding) {
 	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
 		e := &l.entries[i]
@@ -68,8 +68,9 @@ func (l *Ledger) Highest(t *Table, k *Key, class Class) Lock {
 	return l.lockAt(l.top(&l.groups[g], class))
 }
 
-// ListedAfter returns a lock in the last-listed table that comes after t, of those that the first so many statements took.
-// One that a statement took itself is preferred to one that a function or a trigger did.
+// ListedAfter returns a held lock in a table that the configured order lists after t, choosing the table that is listed
+// last. It considers only statements whose index is less than statements. A lock that a client's statement took itself is
+// preferred to one that a function or a trigger took.
 func (l *Ledger) ListedAfter(t *Table, statements int) Lock {
 	found := l.listedAfter(t, statements, strongest)
 	if found.Exists() && found.Via.InBody() {
@@ -108,7 +109,7 @@ func (l *Ledger) findTop(class Class, match func(*group, *claimRecord) bool) Loc
 	return Lock{}
 }
 
-// Guarded reports whether an exclusive lock is held in a table that guards t.
+// Guarded reports whether an exclusive lock is held in a table that t's guarded_by names.
 func (l *Ledger) Guarded(t *Table) bool {
 	guards := func(g *group, c *claimRecord) bool {
 		return c.Mode.IsExclusive() && slices.Contains(t.GuardedBy, g.table.ID)
@@ -123,8 +124,8 @@ func (l *Ledger) LockedEarlier(t *Table, number int) bool {
 	}).Exists()
 }
 
-// Deferred calls visit with each named row that a deferred check will have to wait for, and the highest
-// row of its table that is held at UPDATE strength.
+// Deferred calls visit for each row that a deferred foreign key check will lock at COMMIT, if its key is known and the
+// transaction does not seem to hold it already. top is the highest row of that table that is held FOR UPDATE.
 func (l *Ledger) Deferred(visit func(check, top Lock)) {
 	for i := range l.entries {
 		if l.entries[i].state != Waiting {
@@ -146,7 +147,8 @@ func (l *Ledger) DeletedFrom(t *Table) bool {
 	return l.findTop(deleted, func(g *group, _ *claimRecord) bool { return g.table.ID == t.ID }).Exists()
 }
 
-// RowsBlocking returns a row lock in t whose table lock conflicts with mode.
+// RowsBlocking returns a row lock in t whose accompanying table lock, such as an UPDATE's ROW EXCLUSIVE, conflicts with
+// mode.
 func (l *Ledger) RowsBlocking(t *Table, mode Mode) Lock {
 	blocks := func(g *group, c *claimRecord) bool {
 		return g.table.ID == t.ID && !c.Mode.OnTable() && c.TableMode().Conflicts(mode)
@@ -159,8 +161,9 @@ func (l *Ledger) RowsBlocking(t *Table, mode Mode) Lock {
 	return Lock{}
 }
 
-// Searched compares r with the locks taken by search conditions instead of keys. They surely cover
-// its rows, or may; by is the origin of the latest that may.
+// Searched reports whether earlier searches, which locked rows by a WHERE clause without giving their keys, have surely or
+// maybe locked the rows of r. For example, WHERE hall = 3 surely covers WHERE hall = 3 AND id = 7. by is the origin of the
+// search that surely covers r. Of those that only may, it is Select if any is one, and otherwise that of the latest.
 func (l *Ledger) Searched(r *Request) (surely, maybe bool, by Origin) {
 	for _, i := range slices.Backward(l.searches[max(0, len(l.searches)-maxSearches):]) {
 		e := &l.entries[i]

@@ -12,7 +12,7 @@ const (
 	Fed                       // already locked by a subquery of the same statement
 )
 
-// Proof says what a statement's success shows about a lock.
+// Proof says what the server's reply to a successful statement proves about whether its locks were taken.
 type Proof uint8
 
 // The kinds of Proof.
@@ -20,7 +20,7 @@ const (
 	Counted Proof = iota // the reported row count is the number of rows locked
 	Implied              // no rows reported means none locked, and any means some
 	Granted              // success means that it is held
-	Unknown              // nothing
+	Unknown              // the reply proves nothing
 	Queried              // only the result says: pg_try_advisory_*
 )
 
@@ -37,14 +37,14 @@ type Claim struct {
 	Timing
 	Doubts
 
-	// Via is set if a function, a trigger or a policy has a part in it.
+	// Via is set if a function, a trigger or a row security policy takes the lock, or makes it stronger.
 	Via *BodySite
 }
 
 // Reach says which rows a claim locks.
 type Reach struct {
-	Single bool // at most one
-	Exact  bool // every existing row that its keys or its Filter name
+	Single bool // it locks at most one row
+	Exact  bool // it locks every existing row that its keys or its Filter match
 }
 
 // Timing says when a claim's locks are taken and given up, if not as usual.
@@ -58,7 +58,8 @@ type Timing struct {
 type Doubts struct {
 	// MayRekey is set for an UPDATE that sets a unique column. If the value is new, its lock is FOR UPDATE.
 	MayRekey bool
-	// Rewritten is set for a foreign key that an UPDATE sets. ORMs write every column, so most often it is unchanged and takes no lock.
+	// Rewritten is set for the check of a foreign key whose column an UPDATE assigns. ORMs write every column, so most often
+	// the value is unchanged and the server takes no lock.
 	Rewritten bool
 	// Doubtful is set if the lock may not be taken at all.
 	Doubtful bool
@@ -72,7 +73,7 @@ type Request struct {
 	Filter Filter
 }
 
-// Ordered reports whether the lock takes part in table_order and row_order.
+// Ordered reports whether the rules table_order and row_order apply to the lock.
 func (c *Claim) Ordered() bool {
 	if c.Origin == LockTable {
 		// Weaker modes keep no writer out; pg_dump takes them in any order.
@@ -81,7 +82,7 @@ func (c *Claim) Ordered() bool {
 	return c.Origin.Traits().Ordered
 }
 
-// TableMode is the table lock that the claim is, or that comes with it.
+// TableMode is the table-level lock mode of the claim. For row locks it is the mode that the statement takes on their table.
 func (c *Claim) TableMode() Mode {
 	switch {
 	case c.Mode.OnTable():
@@ -102,10 +103,10 @@ const (
 	Pending  HoldState = iota // its statement is sent and not yet answered
 	Held                      // confirmed by the server
 	Likely                    // its statement succeeded, without confirming this row
-	Absent                    // asked for in order, but the row does not exist
+	Absent                    // its key was asked for, but the result shows that no such row exists
 	Missed                    // its statement matched nothing; the server may still hold it
 	Waiting                   // a deferred check that has not run yet
-	Resolved                  // unnamed rows, since named by the result
+	Resolved                  // a search whose rows the result has named; they have entries of their own
 	Released                  // given up before the transaction's end
 )
 
@@ -118,8 +119,8 @@ type Lock struct {
 	Value     RowKey // nil if the row is not known
 	State     HoldState
 	Statement int  // index for Ledger.Statement
-	Learned   bool // named by a result row
-	Alias     bool // learned, for a row that its statement named by another key
+	Learned   bool // its key came from a result row
+	Alias     bool // learned, and its statement had named the same row by another key
 }
 
 // Exists reports whether l is a lock and not the zero value.

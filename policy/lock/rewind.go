@@ -19,7 +19,7 @@ func (l *Ledger) Mark() Mark {
 // Rewind forgets the statements opened since m, as ROLLBACK TO does.
 //
 // In a pipeline, a SAVEPOINT is sent before the rows of the SELECT ahead of it arrive. Those rows are then
-// recorded behind the mark, but the server keeps their locks, so they are kept here too.
+// recorded after the mark, but the server keeps their locks, so they are kept here too.
 func (l *Ledger) Rewind(m Mark) {
 	if m.entries > len(l.entries) || m.claims > len(l.claims) {
 		return
@@ -64,7 +64,7 @@ func (l *Ledger) relearn(row lateRow) {
 	l.pushLearned(row.claim, row.value)
 }
 
-// truncate drops all that stands behind a mark, and all statements but the first so many.
+// truncate drops everything recorded after a mark, and keeps only the given number of statements.
 func (l *Ledger) truncate(m Mark, statements int) {
 	l.dropMaxima(int32(m.entries))
 	for i := int32(len(l.entries)) - 1; int(i) >= m.entries; i-- {

@@ -32,8 +32,9 @@ func (l *Ledger) claimOf(ref Ref, part uint16) int32 {
 	return none
 }
 
-// Learn records that a result row names a row locked by one claim of a statement.
-// It returns that lock if the transaction did not hold the row before.
+// Learn records the key of a locked row, read from a statement's result, as with RETURNING id. part says which of the
+// statement's claims locked it. Learn returns the new lock, or the zero Lock if the ledger already had the row or cannot
+// record it.
 func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row RowKey) Lock {
 	at := l.claimOf(ref, part)
 	if at == none || l.full {
@@ -62,7 +63,8 @@ func (l *Ledger) Learn(ref Ref, part uint16, k *Key, row RowKey) Lock {
 	return l.pushLearned(at, row)
 }
 
-// aliasOf returns the claim under which the rows of c are recorded by another key.
+// aliasOf returns the index of the alias record that holds c's rows under the key k, and adds that record if need be. It is
+// for a statement that names rows by one key, such as email, and returns another, such as id.
 func (l *Ledger) aliasOf(c *claimRecord, k *Key) int32 {
 	last := &l.claims[len(l.claims)-1]
 	if !last.alias || last.statement != c.statement || last.Part != c.Part {
@@ -81,7 +83,8 @@ func (l *Ledger) pushLearned(claim int32, row RowKey) Lock {
 	return l.At(len(l.entries) - 1)
 }
 
-// heldBefore reports whether a row was held strongly enough, or created, by another statement than c's.
+// heldBefore reports whether the row is already held at least as strongly as c asks: by an earlier statement, which may have
+// inserted it, or by an entry that was learned from a result.
 func (l *Ledger) heldBefore(c *claimRecord, k *Key, row RowKey) bool {
 	for i := l.first(c.Table, k, row); i != none; i = l.same(l.entries[i].next, c.Table, k, row) {
 		e := &l.entries[i]
@@ -124,7 +127,8 @@ func (l *Ledger) conclude(c *claimRecord, state HoldState) {
 	}
 }
 
-// stateAfter is the state of the claim's locks that no result row has confirmed.
+// stateAfter returns the state that the claim's pending locks get when their statement succeeds. Those that a result row has
+// confirmed are Held already.
 func (c *claimRecord) stateAfter(o Outcome) HoldState {
 	switch {
 	case c.Proof == Queried:
@@ -156,7 +160,8 @@ func (l *Ledger) Confirm(ref Ref, part uint16) {
 	}
 }
 
-// Abandon records that a statement failed or never ran. Its locks stay on record as suspects.
+// Abandon records that a statement failed or never ran. Its locks stay in the ledger as Missed, so that the explanation of a
+// deadlock can still consider them.
 func (l *Ledger) Abandon(ref Ref, at time.Duration) {
 	if i, ok := l.Find(ref); ok {
 		l.statements[i].Running = false
@@ -185,7 +190,8 @@ func (l *Ledger) Release(t *Table, k *Key, row RowKey, mode Mode) bool {
 	return false
 }
 
-// DropReleased forgets the last statements for as long as none of their locks is held.
+// DropReleased removes finished statements from the end of the ledger, until it reaches one that is running or still holds a
+// lock.
 func (l *Ledger) DropReleased() {
 	for n := len(l.statements) - 1; n >= 0; n-- {
 		s := &l.statements[n]

@@ -17,22 +17,23 @@ type Table struct {
 	Key          *Key // the key that names its rows by preference; nil if it has none
 
 	Rank      int      // position in the order, from 1; 0 if it is not listed
-	Edition   uint32   // ranks compare only within one edition of the order
-	AnyOrder  bool     // key: none
-	GuardedBy []uint32 // tables whose exclusive row lock frees this one from row order
-	Owners    []uint32 // tables that its foreign keys lead to
-	SharedBy  []uint32 // tables of which several rows can lead to one of its own, directly or through a link table
+	Edition   uint32   // counts config loads; ranks compare only within one edition
+	AnyOrder  bool     // the config says `key: none`: its rows may be locked in any order
+	GuardedBy []uint32 // guarded_by: an exclusive row lock in one of these exempts this table from row order
+	Owners    []uint32 // the tables that its foreign keys reference
+	SharedBy  []uint32 // tables in which several rows can refer to one row of this, directly or by a link table
 }
 
 // IsAdvisory reports whether t stands for advisory locks.
 func (t *Table) IsAdvisory() bool { return t.ID == 0 }
 
-// Before reports whether both tables are listed, t first.
+// Before reports whether both tables are listed in the configured order, with t first.
 func (t *Table) Before(other *Table) bool {
 	return t.Rank > 0 && t.Rank < other.Rank && t.Edition == other.Edition
 }
 
-// HasLinguisticKey reports whether the row order of t is checked, but cannot be trusted enough to reject.
+// HasLinguisticKey reports whether t's key is text whose collation may not sort by bytes. The proxy compares bytes, so it
+// checks the order of t's rows but never rejects a statement for it.
 func (t *Table) HasLinguisticKey() bool {
 	return t.Key != nil && t.Key.Order == Linguistic && !t.AnyOrder
 }
@@ -51,7 +52,7 @@ type Key struct {
 	Columns []KeyColumn
 	Unique  bool
 	Order   KeyOrder
-	// Bytewise names the columns that are ordered by bytes although their collation is not.
+	// Bytewise names the columns that the proxy compares byte by byte, although their collation sorts differently.
 	Bytewise []string
 }
 
@@ -68,7 +69,7 @@ type KeyOrder uint8
 const (
 	Total      KeyOrder = iota
 	Linguistic          // compared by bytes here, but the server's collation may disagree
-	Computed            // the server computes the real key, so values only identify
+	Computed            // the server computes the real key, so values can be tested only for equality
 )
 
 // String gives the key as the config file spells it.
@@ -120,5 +121,5 @@ func (f Filter) excludes(other Filter) bool {
 	return false
 }
 
-// Before reports whether v is locked before other.
+// Before reports whether v comes before other in lock order.
 func (v RowKey) Before(other RowKey) bool { return bytes.Compare(v, other) < 0 }

@@ -1,7 +1,7 @@
 package lock
 
-// WaitTime says when a claim can wait for another transaction. The rules, the audit and explanations
-// all ask here, so that they cannot disagree.
+// WaitTime says when a claim can wait for another transaction. The rules, the audit and the explanations of deadlocks all
+// use Claim.Waits, so that they cannot disagree.
 type WaitTime uint8
 
 // The values of WaitTime.
@@ -25,7 +25,7 @@ func (c *Claim) Waits() WaitTime {
 	return WaitsNow
 }
 
-// IsJudged reports whether the rules look at the claim when its statement is sent.
+// IsJudged reports whether the rules check the claim when its statement is sent.
 func (c *Claim) IsJudged() bool {
 	waits := c.Waits()
 	return (waits == WaitsNow || waits == WaitsToUpgrade) && c.Origin.Traits().Judged

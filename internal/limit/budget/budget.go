@@ -23,7 +23,8 @@ func (b *Budget) Add(bytes int) { b.used.Add(int64(bytes)) }
 // HasRoomFor reports whether so many more bytes fit.
 func (b *Budget) HasRoomFor(bytes int) bool { return b.Used()+int64(bytes) <= Total }
 
-// IsAmple reports whether so much is free that small requests need not be added up.
+// IsAmple reports whether less than a quarter of the budget is in use, so that callers can skip accounting for small
+// requests.
 func (b *Budget) IsAmple() bool { return b.Used() < Total/4 }
 
 // An Account is one connection's share of a budget. It is not safe for concurrent use.

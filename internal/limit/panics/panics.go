@@ -1,4 +1,5 @@
-// Package panics keeps a panic from costing more than the work in which it happens.
+// Package panics confines a panic to the piece of work in which it happens, so that the proxy and its other connections
+// carry on.
 package panics
 
 // Work names a kind of work, in the log and in a metric's label.
@@ -19,7 +20,7 @@ const (
 // All lists the kinds of work.
 var All = []Work{Catalog, Monitor, Audit, Saving, Tidying, Admin, Login, Closing}
 
-// A Container runs work.
+// A Container runs work and recovers from its panics.
 type Container interface {
 	// Contain calls do, and reports false if that panicked. The panic has then been logged and counted.
 	Contain(work Work, do func()) (finished bool)

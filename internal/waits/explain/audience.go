@@ -32,18 +32,21 @@ func audienceOf(d *event.Deadlock, where string) audience {
 	return a
 }
 
-// isNamedByClient is false for the lock of a body, and for one that only the server has told of.
+// isNamedByClient reports whether a client's own SQL named the lock. It is false for a lock taken in a function or a
+// trigger, and for one that is known only from the server's report.
 func isNamedByClient(l event.ShownLock) bool { return !l.Via.InBody() && !l.Claim.Inferred }
 
 func (a audience) maySee(c event.Client) bool { return c.PID == a.victim.PID || a.victim.MaySee(c) }
 
-// maySeeFixFor goes by what a fix names: the party's two tables, and any body that takes one of its locks.
+// maySeeFixFor reports whether the victim may see everything that the fix for p would name: p's two tables, and any function
+// or trigger that takes one of its locks.
 func (a audience) maySeeFixFor(p event.Party) bool {
 	namesBody := p.Holds.Via.InBody() || p.Wants.Via.InBody()
 	return a.tables[p.Holds.Table] && a.tables[p.Wants.Table] && (a.maySee(p.Client) || !namesBody)
 }
 
-// party returns a party that the victim may see, without what it may not.
+// party returns a copy of p without the literals, keys and tables that the victim may not see. The caller has checked
+// maySee.
 func (a audience) party(p event.Party) event.Party {
 	shown := p
 	shown.Holds = a.lock(p.Client, p.Holds)
@@ -73,7 +76,8 @@ func (a audience) lock(holder event.Client, l event.ShownLock) event.ShownLock {
 	return WithoutBody(l)
 }
 
-// WithoutBody takes the table and the key from a lock that no client's statement has named.
+// WithoutBody removes the table and the key from a lock that no client's statement has named, such as one taken in a
+// trigger.
 func WithoutBody(l event.ShownLock) event.ShownLock {
 	if !isNamedByClient(l) {
 		l.Table = ""

@@ -14,20 +14,21 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// A WaitEdge is what the server says of one wait: in a line of a 40P01's Detail, in its Where, or in pg_locks.
+// A WaitEdge is what the server says of one wait. It comes from pg_locks, or from a deadlock error (SQLSTATE 40P01): one
+// line of its DETAIL, and for the victim also its CONTEXT, which the protocol calls Where.
 type WaitEdge struct {
 	PID     uint32
 	kind    waitKind
 	mode    lock.Mode // of a wait for a table
-	numbers []uint32  // those after the PID, among which is any table's OID or transaction's id
+	numbers []uint32  // the line's numbers after the PID; they include any table OID or transaction ID
 	key     []string  // of an advisory lock
 
-	// These say which table it is, or whose row. Resolve turns them into relation.
+	// oids and name identify the table that is waited for, or whose row is. Resolve turns them into relation.
 	oids     []uint32
 	name     string
 	relation *catalog.Summary
 
-	outermost bool // it is in the client's own statement, not in a function or a trigger
+	outermost bool // the wait is in the client's own statement, not in a function or a trigger
 }
 
 type waitKind uint8
@@ -40,7 +41,7 @@ const (
 	tableWait
 )
 
-// Only numbers, brackets and the names of modes are read, since the words depend on lc_messages.
+// The words of an error depend on lc_messages, so these patterns read only numbers, brackets, quotes and lock mode names.
 var (
 	numberPattern   = regexp.MustCompile(`\d+`)
 	tuplePattern    = regexp.MustCompile(`\(\d+, ?\d+\)`)
@@ -87,7 +88,8 @@ func ParseDetail(detail, where string) []WaitEdge {
 	if len(edges) < 2 {
 		return nil
 	}
-	// What is left beside the blocker's pid is the table's OID and its database's, in the order of the language.
+	// Remove the blocker's PID from oids. That leaves the OIDs of the table and of its database, in an order that depends on
+	// the language of the message.
 	for i := range edges {
 		if at := slices.Index(edges[i].oids, edges[(i+1)%len(edges)].PID); at >= 0 {
 			edges[i].oids = slices.Delete(edges[i].oids, at, at+1)
@@ -97,7 +99,8 @@ func ParseDetail(detail, where string) []WaitEdge {
 	return edges
 }
 
-// advisoryKey spells a key that the lock manager has split in two.
+// advisoryKey formats an advisory lock's key from pg_locks' classid, objid and objsubid. The last is 1 for one bigint key,
+// which the server has split in two, and 2 for a pair of integers.
 func advisoryKey(high, low, parts uint32) []string {
 	if parts == 1 {
 		return []string{fmt.Sprint(int64(high)<<32 | int64(low))}
@@ -105,8 +108,9 @@ func advisoryKey(high, low, parts uint32) []string {
 	return []string{fmt.Sprint(int32(high)), fmt.Sprint(int32(low))}
 }
 
-// ReadWhere takes in the Where of the error that ended the wait. Its first line names the relation of a row,
-// and any other line is a function, a trigger or a foreign key's check.
+// ReadWhere reads the CONTEXT of the error that ended the wait. In a wait for a row, the first line names the table, as in
+// `while updating tuple (0,1) in relation "seats"`. Any other line means that the wait was in a function, a trigger or a
+// foreign key check.
 func (e *WaitEdge) ReadWhere(where string) {
 	first, rest, _ := strings.Cut(where, "\n")
 	if e.kind != rowWait || !tuplePattern.MatchString(first) {
@@ -141,14 +145,16 @@ func EdgeOf(w *monitor.Wait) WaitEdge {
 	return e
 }
 
-// ReadPoll takes the table of a wait for a row from an earlier poll, if that shows the same wait. The Detail names only a transaction.
+// ReadPoll fills in the table of a wait for a row from an earlier poll of pg_locks, if that shows the same wait. The error's
+// DETAIL names only the transaction that is waited for.
 func (e *WaitEdge) ReadPoll(poll *monitor.Poll) {
 	if w := poll.Waits[e.PID]; w != nil && e.kind == rowWait && w.Table != 0 && slices.Contains(e.numbers, w.Transaction) {
 		e.oids = []uint32{w.Table}
 	}
 }
 
-// Resolve finds the relation that the server has named. Find gives what the catalog has under a key; the snapshots may be nil.
+// Resolve finds the table that the server has named by OID or by name. It tries the tables in the two snapshots, either of
+// which may be nil, and then calls find to look in the catalog.
 func (e *WaitEdge) Resolve(find func(catalog.EntryKey) catalog.Definition, waiter, holder *Snapshot) {
 	var known []catalog.Summary
 	for _, d := range []*Snapshot{waiter, holder} {
@@ -171,7 +177,8 @@ func (e *WaitEdge) Resolve(find func(catalog.EntryKey) catalog.Definition, waite
 	}
 }
 
-// resolveName looks beside the tables that the parties are known to use, and then anywhere. It may be the name of an index.
+// resolveName finds a relation by its unqualified name, which may be that of an index. It tries the schemas of the tables
+// that the parties use, and then any schema, provided that only one has the name.
 func resolveName(find func(catalog.EntryKey) catalog.Definition, name string, known []catalog.Summary) *catalog.Summary {
 	asked := map[string]bool{}
 	for _, table := range known {
@@ -189,7 +196,7 @@ func resolveName(find func(catalog.EntryKey) catalog.Definition, name string, kn
 	return nil
 }
 
-// keyOf spells an advisory lock's key, or returns nil if the server computes it.
+// keyOf formats an advisory lock's key. It returns nil for any other lock, and for a key that the server computes.
 func keyOf(l SnapshotLock) []string {
 	if l.Origin != lock.Advisory || len(l.Key) == 0 || !strings.HasPrefix(l.Key[0].Name, "key") {
 		return nil
@@ -210,7 +217,8 @@ func (e WaitEdge) contradicts(l SnapshotLock) bool {
 	return (e.relation != nil || e.key != nil && len(keyOf(l)) > 0) && !e.confirms(l)
 }
 
-// inferred returns a lock on the table that the server has named, for a statement that is not known to take one. It has no claim if none was named.
+// inferred makes up a lock from what the server says alone, for a statement that is not known to take one there. Its
+// SnapshotClaim is nil if the server has named neither a table nor an advisory lock.
 func (e WaitEdge) inferred(statement int) SnapshotLock {
 	l := SnapshotLock{Statement: statement}
 	switch {

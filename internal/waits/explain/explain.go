@@ -10,13 +10,14 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// A member is a party with the places of its two locks.
+// A member is a party of the cycle, with the positions in the lock order of the lock it holds and the lock it wants.
 type member struct {
 	event.Party
 	held, wanted position
 }
 
-// A Witness is what is known of one process of a cycle: its snapshot, or else what the server says of it.
+// A Witness is what is known of one process of a cycle. That is its Snapshot if it came through a proxy, and otherwise the
+// Client and Query that pg_stat_activity shows.
 type Witness struct {
 	Snapshot *Snapshot
 	Client   event.Client
@@ -29,15 +30,18 @@ type Bulk struct {
 	Lock event.ShownLock
 }
 
-// noStatement stands for the statement of a party that has no snapshot, or none that can have waited.
+// noStatement is the statement index of a party that has no snapshot, or whose snapshot has no statement that can have
+// waited.
 const noStatement = -1
 
-// Explain finds the two locks of each party. The edges must have been resolved.
+// Explain finds, for each party, the lock that it holds and the lock that it waits for. It also returns the waiting
+// statements that lock several rows in no set order. Call Resolve on each edge first.
 func (c *ObservedCycle) Explain(order TableOrder, at time.Time) (*event.Deadlock, []Bulk) {
 	edges, witnesses := c.Edges, c.Witnesses
 	n := len(edges)
 	snapshot := func(i int) *Snapshot { return witnesses[i%n].Snapshot }
-	// A party's own wait shows which of its transactions is the one in the cycle.
+	// A snapshot can hold several transactions. The one in the cycle is the one with the statement that waited, so find that
+	// first.
 	waiting := make([]int, n)
 	transaction := slices.Repeat([]int{anyTransaction}, n)
 	for i, e := range edges {
@@ -93,7 +97,7 @@ func (e WaitEdge) wanted(waiter *Snapshot, m match, waiting int) (want SnapshotL
 	if m.quality == sameThing {
 		return want, (hidden || isUnsure(want)) && !e.confirms(want)
 	}
-	// The match says nothing of the row, so the statement itself must.
+	// The match agrees only on the table, so take the row from what the waiting statement itself asks for.
 	asked, guess := e.asks(waiter, m.waitingFrom)
 	if asked.SnapshotClaim == nil || asked.Inferred {
 		return asked, false
@@ -109,13 +113,15 @@ func (e WaitEdge) wanted(waiter *Snapshot, m match, waiting int) (want SnapshotL
 
 func isUnsure(l SnapshotLock) bool { return l.Via != nil && l.Via.May }
 
-// A holding is the locks that may be the one in an edge's way, the likeliest first.
+// A holding lists the holder's locks that the waiter may be waiting for, the likeliest first, and says whether the first is
+// certain.
 type holding struct {
 	suspects []SnapshotLock
 	certain  bool
 }
 
-// holding finds what a waiter, which wants a lock, waits for in one transaction of a holder. Either snapshot may be nil.
+// holding finds which lock, in one transaction of the holder, blocks the waiter's request for want. Either snapshot may be
+// nil.
 func (e WaitEdge) holding(waiter, holder *Snapshot, m match, want SnapshotLock, transaction int) (h holding) {
 	if holder != nil {
 		h.suspects = e.suspects(holder, transaction, want.SnapshotClaim == nil || want.Inferred)
@@ -136,7 +142,8 @@ func (e WaitEdge) holding(waiter, holder *Snapshot, m match, want SnapshotLock, 
 	}
 	byRow := m.quality == sameThing && (e.confirms(held) || !e.mayBeHidden(waiter, m.waitingFrom))
 	byServer := (e.kind == tableWait || e.kind == advisoryWait) && e.confirms(held)
-	// A statement that hides locks may have taken it first, or in place of one that matched no row.
+	// The real holder may be a statement with hidden locks: one that ran earlier, or any such statement if the suspect's own
+	// statement may have matched no row.
 	takenUnseen := holder.hidesBefore(held.Statement) || held.Doubtful && slices.ContainsFunc(h.suspects[1:], func(l SnapshotLock) bool { return l.SnapshotClaim == nil || l.Inferred })
 	h.certain = (byRow || byServer) && !takenUnseen && !isUnsure(held) && !holder.mayHaveTakenEarlier(held)
 	return h
@@ -171,7 +178,8 @@ func (m *member) hold(h holding, d *Snapshot) {
 	}
 }
 
-// falls reports whether the member asked for something that the configured or the key order puts before what it held.
+// falls reports whether the member locked out of order: it asked for a table that the configured order lists before the one
+// it held, or for a row of the same table with a lower key.
 func (m *member) falls() bool {
 	held, wanted := m.held, m.wanted
 	if held.ID != wanted.ID {
@@ -188,7 +196,7 @@ func conclude(source event.Detector, members []member, order TableOrder, at time
 		m.OutOfOrder = m.falls()
 		m.Certain = m.Certain && !m.WantsGuess
 		m.Suspects = slices.DeleteFunc(m.Suspects, func(l event.ShownLock) bool {
-			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that
+			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that lock
 		})
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
 		faults := []bool{migrates, m.OutOfOrder, m.goesBack(order)}

@@ -10,7 +10,8 @@ import (
 // replanFor bounds the wait for the catalog, over all the statements of one party.
 const replanFor = 30 * time.Millisecond
 
-// AddLateLocks analyses again the statements that were sent before the catalog had their definitions.
+// AddLateLocks plans again the statements that were sent before the proxy had read their tables' and functions' definitions,
+// and adds the locks that the first plan missed.
 func (d *Snapshot) AddLateLocks() {
 	deadline := time.Now().Add(replanFor)
 	before := len(d.Locks)

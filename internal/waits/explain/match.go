@@ -13,7 +13,7 @@ const (
 	grace = 2 * time.Second
 	// maxFinished bounds the finished statements that are tried as the one that waited.
 	maxFinished = 16
-	// maxLoose bounds the holder's locks that are tried against a request without comparing keys.
+	// maxLoose bounds the holder's locks that are tried against one request, per row and per table.
 	maxLoose = 256
 	// maxMatches bounds the explanations kept for one edge, and maxTries the work of combining them.
 	maxMatches     = 8
@@ -30,7 +30,8 @@ const (
 	sameThing
 )
 
-// A match is a request of a waiter with the lock of a holder that it may wait for. Both index their snapshot's Locks.
+// A match pairs a lock that the waiter asks for with a lock of the holder that may block it. want is an index into the
+// waiter's Snapshot.Locks, and hold into the holder's.
 type match struct {
 	quality     quality
 	want, hold  int
@@ -48,7 +49,8 @@ type match struct {
 // Statements 1 and 2 of the holder both match the waiter's. The second wins by its quality, since it names the same row.
 // Had the waiter named no row either, they would be equal until the last criterion, and the first would win as the earlier.
 type criteria struct {
-	// waiterRank is 0 for a waiter's statement that is still running, and grows with each likelier one that has finished.
+	// waiterRank is 0 if the waiter's statement is still running. For a finished one it is its position, from 1, in the list
+	// that Snapshot.waiting returns. Lower is likelier.
 	waiterRank int
 	// holdIsSure is false if the holder's statement may not have taken the lock.
 	holdIsSure bool
@@ -57,7 +59,8 @@ type criteria struct {
 	holdFitsWait bool
 }
 
-// isLikelierThan ends by preferring a late request and an early lock: the holder is the first statement that took the lock.
+// isLikelierThan compares two matches by quality and then by criteria. A tie goes to the later request and the earlier lock,
+// since the statement to blame is the first that took the lock.
 func (m match) isLikelierThan(other match) bool {
 	return cmp.Or(
 		cmp.Compare(m.quality, other.quality),
@@ -92,7 +95,7 @@ func (d *Snapshot) waiting() []int {
 	return append(running, finished[:min(len(finished), maxFinished)]...)
 }
 
-// ran is how long a finished statement took, not counting its time behind others that were sent with it.
+// ran is how long a finished statement took, not counting the time that it spent behind earlier statements of a pipeline.
 func (d *Snapshot) ran(i int) time.Duration {
 	s := d.Statements[i]
 	if i > 0 && d.Statements[i-1].Transaction == s.Transaction {
@@ -118,17 +121,19 @@ func (e WaitEdge) conflicts(want, hold SnapshotLock) bool {
 	return onRows || onTables
 }
 
+// judge rates how well the wait is explained by want being blocked by hold. An empty case means that it is not explained.
 func (e WaitEdge) judge(want, hold SnapshotLock) quality {
 	switch {
 	case e.contradicts(want):
 	case e.kind == rowWait && (want.MayRekey && hold.Mode == lock.ForKeyShare || hold.MayRekey && want.Mode == lock.ForKeyShare):
-		// Only the server knows whether the unique value was new.
+		// An UPDATE that changes a unique column locks FOR UPDATE, which conflicts with FOR KEY SHARE. Only the server knows
+		// whether the value really changed, so this is never better than sameTable.
 		if want.Digest == 0 || hold.Digest == 0 || want.KeyID != hold.KeyID || want.Digest == hold.Digest {
 			return sameTable
 		}
 	case !e.conflicts(want, hold):
 	case want.Origin == lock.Insert && e.kind == rowWait && (hold.Origin == lock.Select || hold.Mode == lock.ForKeyShare):
-		// A new value waits only for those who write it.
+		// Inserting a unique value waits only for a transaction that writes that value, not for one that only locks the row.
 	case e.kind == tableWait:
 		if e.confirms(hold) {
 			return sameThing
@@ -145,8 +150,8 @@ func (e WaitEdge) judge(want, hold SnapshotLock) quality {
 	return unexplained
 }
 
-// matches lists why waiter may wait for holder, the likeliest first, looking only at one of the holder's transactions, or at all.
-// It ends with the match that explains nothing.
+// matches lists the pairs of locks that may explain why waiter waits for holder, the likeliest first. It considers one of
+// the holder's transactions, or all for anyTransaction. The last item is always the zero match, of quality unexplained.
 func (e WaitEdge) matches(waiter, holder *Snapshot, transaction int) []match {
 	best := []match{{}}
 	if waiter == nil || holder == nil {
@@ -182,7 +187,8 @@ func (e WaitEdge) matches(waiter, holder *Snapshot, transaction int) []match {
 		if _, mayWait := ranks[from]; !mayWait {
 			continue
 		}
-		// A branch that may not have run is too little to blame a statement that seems to have ended before the victim's began.
+		// Skip a lock in a branch of a function that may not have run, if its statement also seems to have ended before the
+		// victim's began. That is too little evidence to blame it.
 		if isUnsure(want) && waiter.endedBeforeCycle(waiter.Statements[from]) {
 			continue
 		}
@@ -211,8 +217,9 @@ func (e WaitEdge) matches(waiter, holder *Snapshot, transaction int) []match {
 	return best
 }
 
-// canHoldWhileWanting reports whether a party can have the lock that one match needs of it while it waits as another says.
-// The edge is the one that waits for the party.
+// canHoldWhileWanting reports whether two matches agree about the party between them: it can already have the lock that
+// holding says it holds, while it waits for the lock that wanting says it wants. The edge e is the wait that the party
+// blocks.
 func (d *Snapshot) canHoldWhileWanting(e WaitEdge, holding, wanting match) bool {
 	if holding.quality == unexplained || wanting.quality == unexplained || e.kind == tupleWait || e.kind == tableWait {
 		return true
@@ -222,14 +229,16 @@ func (d *Snapshot) canHoldWhileWanting(e WaitEdge, holding, wanting match) bool 
 	alone := func(i int) bool {
 		return i < 0 || i >= len(d.Locks) || d.Locks[i].Part != want.Part || d.Locks[i].Statement != want.Statement
 	}
-	// A statement that waits for its one row of a table has not got that under another key, nor anything that it lists later.
+	// A statement that locks a single row and is waiting for it cannot already hold that row under another key. Nor can it
+	// hold a lock that comes later in its list.
 	if want.Single && !alone(h) {
 		return false
 	}
 	return h < w || want.Deferred || d.Locks[h].Statement == want.Statement && (want.Digest == 0 || !alone(w-1) || !alone(w+1))
 }
 
-// agree picks a match for each edge so that every party can be at both of its locks at once, keeping to the likeliest.
+// agree picks one match for each edge, so that each party's held lock and wanted lock are consistent. It backtracks through
+// the candidates, the likeliest first. If it finds no such combination within maxTries, it takes the likeliest of each edge.
 func agree(edges []WaitEdge, snapshot func(int) *Snapshot, candidates [][]match) []match {
 	n, budget := len(edges), maxTries
 	picked := make([]match, n)
@@ -275,8 +284,8 @@ func (e WaitEdge) mayHold(l SnapshotLock) bool {
 	return true
 }
 
-// suspects lists what may hold the lock that an edge waits for, the likeliest first, when no request explains it.
-// A Lock that is inferred stands for a statement that may hide locks.
+// suspects lists the holder's locks that the edge may be waiting for, the likeliest first and one per statement. Unlike
+// matches, it needs no request of the waiter. A statement that may have hidden locks is listed as an inferred lock.
 func (e WaitEdge) suspects(holder *Snapshot, transaction int, wantIsHidden bool) []SnapshotLock {
 	const (
 		// Other locks of the right kind rank from 0 to 2.
@@ -327,7 +336,8 @@ func (e WaitEdge) suspects(holder *Snapshot, transaction int, wantIsHidden bool)
 	return locks
 }
 
-// asks returns the lock that a statement waits for when no holder explains it, and whether that is only a guess.
+// asks returns the lock that a statement waits for, judging by the waiter's snapshot alone, and whether that is only a
+// guess.
 func (e WaitEdge) asks(waiter *Snapshot, statement int) (want SnapshotLock, guess bool) {
 	var candidates []SnapshotLock
 	for _, l := range waiter.Locks {

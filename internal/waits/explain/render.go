@@ -7,8 +7,8 @@ import (
 	"pglockorder/internal/event"
 )
 
-// Render words a cycle for its victim, and gives the hint. Where is the Context of the victim's error.
-// The victim sees only what its audience allows.
+// Render writes the DETAIL and HINT that explain a deadlock to its victim. Where is the CONTEXT of the victim's error. It
+// leaves out what the victim may not see; see audience.
 func Render(d *event.Deadlock, where string) (detail, hint string) {
 	a := audienceOf(d, where)
 	var text strings.Builder
@@ -65,12 +65,12 @@ func guessIf(guess bool) string {
 	return ""
 }
 
-// Since words a lock that is held.
+// Since describes a lock that is held, and the statement since which it has been held.
 func Since(l event.ShownLock) string {
 	return fmt.Sprintf("%s  since statement %d, %s ago: %s", l.Subject(), l.Number, event.Ago(l.Age), indent(l.Text)) + via(l)
 }
 
-// In words a lock that is asked for.
+// In describes a lock that is asked for, and the statement that asks.
 func In(l event.ShownLock) string {
 	switch {
 	case l.Number > 0:
@@ -88,7 +88,7 @@ func via(l event.ShownLock) string {
 	return "\n         by way of " + event.OneLine(l.Via.String())
 }
 
-// indent keeps a line of SQL from passing for a line of the report.
+// indent indents each further line of multi-line SQL, so that none can be mistaken for a line of the report.
 func indent(sql string) string {
 	return strings.NewReplacer("\r\n", "\n         ", "\n", "\n         ", "\r", "\n         ").Replace(strings.TrimSpace(sql))
 }
@@ -96,7 +96,7 @@ func indent(sql string) string {
 // shownBlockers bounds the blockers that an error names. The log has all.
 const shownBlockers = 10
 
-// RenderBlockers words, for a client whose wait has timed out, the sessions that it waited for.
+// RenderBlockers describes, for a client whose wait has timed out, the sessions that it waited for.
 func RenderBlockers(timeout *event.LockTimeout) string {
 	blockers := timeout.Blockers
 	if len(blockers) == 0 {

@@ -13,7 +13,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// A Snapshot is a copy of what a party's ledgers held at one moment. Replicas exchange it as JSON.
+// A Snapshot is a copy of one connection's ledgers at one moment: its recent statements and the locks that they took.
+// Replicas of the proxy exchange it as JSON.
 type Snapshot struct {
 	event.Client
 	Statements []SnapshotStatement `json:"statements"`
@@ -21,15 +22,15 @@ type Snapshot struct {
 
 	view         redact.View
 	copied       Span
-	transactions int   // that have been added
+	transactions int   // how many have been added
 	hasRunning   bool  // the last of those has not ended
-	cycle        *Span // when the cycle that it is to explain stood, if that is known
+	cycle        *Span // when the deadlock being explained existed; nil if that is not known
 }
 
-// session stands, as a Statement's Transaction, for the locks that outlive transactions.
+// session is the value of SnapshotStatement.Transaction for session-level advisory locks, which outlive transactions.
 const session = 0
 
-// unknownAge stands, as a Statement's Sent, for a Parse that has not been answered.
+// unknownAge is the value of SnapshotStatement.Sent for a Parse that has not been answered.
 const unknownAge = time.Nanosecond
 
 // A SnapshotStatement is a statement of a snapshot. Times are ages at the moment of the copy; 0 means not yet.
@@ -42,7 +43,8 @@ type SnapshotStatement struct {
 	Hidden      bool          `json:"hidden"`
 	Commits     bool          `json:"commits"`
 
-	// source is kept unredacted until it is shown, since few of a long transaction's statements are.
+	// source is the original statement. It is redacted only when it is shown, since few of a long transaction's statements
+	// ever are.
 	source *lock.LedgerStatement
 }
 
@@ -50,7 +52,7 @@ type SnapshotStatement struct {
 type SnapshotLock struct {
 	*SnapshotClaim `json:"claim"`
 	Row            lock.RowKey `json:"row,omitempty"`
-	Digest         uint64      `json:"digest,omitempty"` // of Row, which a replica may not be allowed to send
+	Digest         uint64      `json:"digest,omitempty"` // hash of Row, for when the config forbids sending Row to a replica
 	Statement      int         `json:"statement"`
 	Deferred       bool        `json:"deferred,omitempty"`
 	Doubtful       bool        `json:"doubtful,omitempty"` // its statement may not have taken it
@@ -68,7 +70,8 @@ type SnapshotClaim struct {
 	Bulk       bool      `json:"bulk,omitempty"`        // several rows, in an order that the planner chooses
 }
 
-// A Place locates a table and key, and orders tables.
+// A Place identifies a table and one of its keys, and gives the table's position in the configured order. The fields are
+// those of lock.Table and lock.Key.
 type Place struct {
 	ID     uint32   `json:"oid"`
 	Root   uint32   `json:"root"`
@@ -91,7 +94,7 @@ func placeOf(c *lock.Claim, row lock.RowKey) position {
 	return p
 }
 
-// tables lists those that the snapshot has locks in. It may be nil.
+// tables lists the tables in which the snapshot has locks. The snapshot may be nil.
 func (d *Snapshot) tables() (tables []catalog.Summary) {
 	if d == nil {
 		return nil
@@ -112,7 +115,8 @@ func (d *Snapshot) hidesBefore(statement int) bool {
 	return slices.ContainsFunc(d.Statements[:statement], func(s SnapshotStatement) bool { return s.Hidden && s.Transaction == transaction })
 }
 
-// mayHaveTakenEarlier reports whether an earlier statement locked rows that were not seen, among which that of a lock may be.
+// mayHaveTakenEarlier reports whether an earlier statement of the same transaction may already have locked held's row: it
+// locked rows of that table, at least as strongly, and their keys are not known.
 func (d *Snapshot) mayHaveTakenEarlier(held SnapshotLock) bool {
 	return slices.ContainsFunc(d.Locks, func(l SnapshotLock) bool {
 		sameTransaction := d.Statements[l.Statement].Transaction == d.Statements[held.Statement].Transaction
@@ -121,7 +125,7 @@ func (d *Snapshot) mayHaveTakenEarlier(held SnapshotLock) bool {
 	})
 }
 
-// NewSnapshot starts one. The caller adds the party's ledgers, the oldest first, and then calls AddLateLocks.
+// NewSnapshot returns an empty snapshot. The caller adds the party's ledgers, the oldest first, and then calls AddLateLocks.
 func NewSnapshot(client event.Client, view redact.View) *Snapshot {
 	now := event.Now()
 	return &Snapshot{Client: client, view: view, copied: Span{From: now, To: now}}
@@ -138,7 +142,7 @@ func (d *Snapshot) AddTransaction(l *lock.Ledger, ended time.Duration) {
 }
 
 // AddParsing adds a statement that the server is parsing or binding, unless another is in flight.
-// It takes its tables' locks then, before any ledger hears of it.
+// The server takes the statement's table locks at Parse or Bind, so it can wait before any ledger has recorded it.
 func (d *Snapshot) AddParsing(number int, sql []byte) {
 	if d.sent() != 0 {
 		return
@@ -245,7 +249,8 @@ func (d *Snapshot) Activity() (state string, age float64) {
 	return state, age
 }
 
-// maxExported bounds the locks and statements that a replica is sent: the first and the last half of that many.
+// maxExported bounds what is sent to a replica. Of too many locks, the first and the last maxExported/2 are kept. The
+// statements kept are those that took them, and the last maxExported/2.
 const maxExported = 2000
 
 // Export makes the snapshot fit to send to a replica. Statements go without their literals.
@@ -275,7 +280,8 @@ func (d *Snapshot) Export() *Snapshot {
 	return d
 }
 
-// Import readies a replica's snapshot, which was copied within a span, for use, and reports whether it is sound.
+// Import prepares a snapshot received from another replica, which copied it at some time within copied. It reports whether
+// the snapshot is well formed: every lock has a claim and a valid statement index.
 func (d *Snapshot) Import(values config.Values, copied Span) bool {
 	d.copied = copied
 	d.view.Values = values

@@ -6,7 +6,7 @@ import (
 	"pglockorder/internal/event"
 )
 
-// running returns the statement that a party is in, or noStatement. The snapshot may be nil.
+// running returns the index of the statement that the session is executing, or noStatement. The snapshot may be nil.
 func (d *Snapshot) running() int {
 	if d == nil {
 		return noStatement

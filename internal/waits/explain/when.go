@@ -5,14 +5,16 @@ import (
 	"time"
 )
 
-// A Span is a stretch of event.Now's clock within which something happened. The snapshots of a cycle are copied
-// at different moments, a replica's at an unknown one between question and answer, so their ages compare only as spans.
+// A Span is an interval of event.Now's clock within which something happened.
+//
+// The snapshots of a cycle are copied at different moments. One from another replica was copied at an unknown moment between
+// our request and its reply. So times from two snapshots can be compared only as intervals.
 type Span struct{ From, To time.Duration }
 
 // before reports whether the span surely comes first.
 func (s Span) before(other Span) bool { return s.To < other.From }
 
-// when places one of the snapshot's ages on the clock.
+// when converts an age in the snapshot to an interval on the clock.
 func (d *Snapshot) when(age time.Duration) Span {
 	if age == 0 { // not yet
 		return Span{From: d.copied.From, To: math.MaxInt64}
@@ -30,7 +32,8 @@ func (d *Snapshot) sent() (age time.Duration) {
 	return age
 }
 
-// cycleSpan says when a victim's cycle stood: after its statement was sent, and before its snapshot was copied.
+// cycleSpan is called on the victim's snapshot. It says when the deadlock existed: after the victim's statement was sent,
+// and before the snapshot was copied.
 func (d *Snapshot) cycleSpan() *Span {
 	stood := &Span{From: math.MinInt64, To: d.copied.To}
 	if age := d.sent(); age != 0 {
@@ -44,12 +47,14 @@ func (d *Snapshot) endedBeforeCycle(s SnapshotStatement) bool {
 	return d.cycle != nil && d.when(s.Done).before(*d.cycle)
 }
 
-// beganAfterCycle reports whether a statement is one that a survivor has moved on to.
+// beganAfterCycle reports whether a statement was sent after the deadlock ended, by a session that survived it and carried
+// on.
 func (d *Snapshot) beganAfterCycle(s SnapshotStatement) bool {
 	return d.cycle != nil && s.Sent != unknownAge && d.cycle.before(d.when(s.Sent))
 }
 
-// mayHaveWaited reports whether a waiter's statement ran at any time while a holder had the locks of another.
+// mayHaveWaited reports whether the times allow the waiter's statement asked to have waited for the holder's statement
+// taken: asked must have been running at some time between the start of taken and the end of its transaction.
 func mayHaveWaited(waiter *Snapshot, asked SnapshotStatement, holder *Snapshot, taken SnapshotStatement) bool {
 	answeredFirst := waiter.when(asked.Done).before(holder.when(taken.Sent))
 	releasedFirst := holder.when(taken.Ended).before(waiter.when(asked.Sent))

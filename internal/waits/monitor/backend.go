@@ -11,7 +11,8 @@ import (
 	"pglockorder/internal/pool"
 )
 
-// A Backend is a row of pg_stat_activity, or a prepared transaction. Without pg_read_all_stats, only the names of other roles' are known.
+// A Backend is a row of pg_stat_activity, or a prepared transaction. Without pg_read_all_stats, the server shows only the
+// application, role and database names of other roles' sessions, not their state or query.
 type Backend struct {
 	PID, Leader                 uint32
 	Application, Role, Database string
@@ -29,12 +30,12 @@ const backendsSQL = `SELECT json_object_agg(pid, json_build_object('PID', pid, '
 	'Replay', usesysid IS NULL AND datid IS NULL AND pg_is_in_recovery() AND coalesce(backend_type, 'startup') = 'startup'))
 	FROM pg_stat_activity WHERE pid = ANY($1::int[])`
 
-// Describe returns the sessions with some process ids.
+// Describe returns the pg_stat_activity rows of the given process IDs.
 func Describe(ctx context.Context, conn *pool.Conn, pids []uint32) (map[uint32]Backend, error) {
 	return pool.Query[map[uint32]Backend](ctx, conn, backendsSQL, array(pids))
 }
 
-// Describe adds the backends to a poll.
+// Describe fills in the poll's Backends from pg_stat_activity.
 func (l *Poll) Describe(ctx context.Context, conn *pool.Conn) (err error) {
 	if len(l.Waits) == 0 {
 		return nil
@@ -44,7 +45,7 @@ func (l *Poll) Describe(ctx context.Context, conn *pool.Conn) (err error) {
 		pids[row.PID] = true
 	}
 	l.Backends, err = Describe(ctx, conn, slices.Collect(maps.Keys(pids)))
-	l.findWaits() // with the leaders
+	l.findWaits() // again, so that a parallel worker's locks count as its leader's
 	return err
 }
 

@@ -8,7 +8,8 @@ import (
 	"pglockorder/internal/pool"
 )
 
-// isCheaperByProcess compares pg_blocking_pids, which costs about as much for one process as a hundred rows of pg_locks do, with reading that.
+// isCheaperByProcess reports whether calling pg_blocking_pids for so many processes is cheaper than reading so many rows of
+// pg_locks. One call costs about as much as a hundred rows.
 func isCheaperByProcess(locks, processes int) bool {
 	const locksAProcess, fewLocks = 100, 1000
 	return locks > fewLocks+locksAProcess*processes
@@ -36,7 +37,7 @@ func (m *Monitor) isWorthReading(ctx context.Context, conn *pool.Conn, unanswere
 }
 
 func hasCycle(blockers map[uint32][]uint32) bool {
-	onPath := map[uint32]bool{} // false once all behind it has been searched
+	onPath := map[uint32]bool{} // false once all of a process's blockers have been searched
 	var leadsToCycle func(pid uint32) bool
 	leadsToCycle = func(pid uint32) bool {
 		if isOnPath, seen := onPath[pid]; seen {

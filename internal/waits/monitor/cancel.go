@@ -13,8 +13,9 @@ import (
 // claimClass is the first key of the advisory locks by which replicas claim a cycle. It spells "pglo".
 const claimClass = "1885826159"
 
-// claimSQL ends with some action, which is taken only if the cycle is this replica's to break, and none of its waits has ended.
-// A process and the start of its wait name that wait alone.
+// claimSQL takes the advisory lock that stands for a cycle, checks that all its waits are still in pg_locks, and only then
+// evaluates the action in place of %s. $1 says whether to release earlier claims first, $2 is the cycle's key, and $3 lists
+// the waits as "pid@waitstart", which identifies a wait uniquely.
 const claimSQL = `SELECT to_json(CASE
 	WHEN CASE WHEN $1 THEN pg_advisory_unlock_all() IS NULL END THEN false -- void is never NULL
 	WHEN NOT pg_try_advisory_lock(` + claimClass + `, $2) THEN false
@@ -30,7 +31,7 @@ func namesOf(waits []*Wait) string {
 	return array(names)
 }
 
-// A CycleClaim is a replica's intent to cancel the first of some waits.
+// A CycleClaim is a replica's intent to cancel the statement of Waits[0].
 //
 // Two replicas can decide to break one cycle at the same moment, each by cancelling a client of its own.
 // So each first asks for an advisory lock that stands for the cycle, and only the one that gets it goes on.
@@ -44,7 +45,7 @@ func (c CycleClaim) arguments() []string {
 	return []string{fmt.Sprint(c.ReleasesEarlier), fmt.Sprint(c.Waits.key()), namesOf(c.Waits)}
 }
 
-// Confirm reports whether the claim is granted and all its waits still stand.
+// Confirm takes the claim's advisory lock. It reports whether it got the lock and all the waits are still in pg_locks.
 func (c CycleClaim) Confirm(ctx context.Context, conn *pool.Conn) (bool, error) {
 	return pool.Query[bool](ctx, conn, fmt.Sprintf(claimSQL, "true"), c.arguments()...)
 }
@@ -52,7 +53,8 @@ func (c CycleClaim) Confirm(ctx context.Context, conn *pool.Conn) (bool, error) 
 // ErrMayNotCancel means that the proxy's role may not signal a backend.
 var ErrMayNotCancel = errors.New("the role may not cancel that backend")
 
-// Cancel confirms the claim and cancels in one statement, and reports whether it has. A wait can still end in between.
+// Cancel does as Confirm does and calls pg_cancel_backend in the same statement, and reports whether it has cancelled. A
+// wait can still end between the check and the cancel.
 func (c CycleClaim) Cancel(ctx context.Context, conn *pool.Conn) (bool, error) {
 	const insufficientPrivilege = "42501"
 	arguments := append(c.arguments(), fmt.Sprint(c.Waits[0].PID))

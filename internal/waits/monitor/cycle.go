@@ -9,10 +9,11 @@ import (
 	"time"
 )
 
-// A Cycle is waits of which each is for a lock that the next one's session holds, and the last for one of the first's.
+// A Cycle is a deadlock: each wait is for a lock that the next wait's session holds, and the last for one that the first's
+// holds.
 type Cycle []*Wait
 
-// Closed is when the last of its waits began.
+// Closed is when the cycle became a deadlock, which is when the last of its waits began.
 func (c Cycle) Closed() (at Microseconds) {
 	for _, w := range c {
 		at = max(at, w.Start)
@@ -26,9 +27,10 @@ func (c Cycle) From(w *Wait) Cycle {
 	return slices.Concat(c[at:], c[:at])
 }
 
-// DeadlockCheck is when PostgreSQL would find the cycle on behalf of one of its waits, under some deadlock_timeout.
+// DeadlockCheck is when PostgreSQL's deadlock check would find the cycle in w's backend, given its deadlock_timeout.
 //
-// A waiter looks only once. If it did so before the cycle closed, it counts here as if it had begun to wait just after that.
+// A backend runs the check only once per wait. If it ran before the cycle closed, the wait is treated here as if it had
+// begun just after the cycle closed.
 func (c Cycle) DeadlockCheck(w *Wait, deadlockTimeout time.Duration) Microseconds {
 	closed := c.Closed()
 	if check := w.Start.Add(deadlockTimeout); check >= closed {
@@ -50,16 +52,17 @@ func MigrationsFirst(a, b *Wait) int {
 
 func byStart(a, b *Wait) int { return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.PID, b.PID)) }
 
-// key is the same for every replica that sees this cycle, wherever it starts.
+// key is a hash that identifies the cycle. It is the same on every replica, whichever wait the cycle starts with.
 func (c Cycle) key() int32 {
 	return int32(crc32.ChecksumIEEE([]byte(namesOf(slices.SortedFunc(slices.Values(c), byStart)))))
 }
 
-// Victims lists the waits whose end would break the cycle: a migration's first, and then as PostgreSQL would choose
-// if all had the same deadlock_timeout. That needs nothing but the poll, so every replica works it out alike.
+// Victims lists the waits that could be cancelled to break the cycle, the preferred first: a migration's, and then in the
+// order that PostgreSQL would choose if all had the same deadlock_timeout. It uses only the poll, so every replica gets the
+// same list.
 //
-// If A waits for a row behind B, and B for its holder, B is in the cycle only by its tuple lock.
-// That would pass to A, which would then wait for the same holder. So B is no victim.
+// A session that is in the cycle only by its tuple lock is left out. Say A queues for a row behind B, and B waits for the
+// row's holder. Cancelling B would pass the tuple lock to A, which would then wait for the same holder.
 func (c Cycle) Victims(deadlockTimeout time.Duration) (victims []*Wait) {
 	for i, w := range c {
 		if previous := c[(i+len(c)-1)%len(c)]; previous.Type != OnTuple {
@@ -73,8 +76,8 @@ func (c Cycle) Victims(deadlockTimeout time.Duration) (victims []*Wait) {
 	return victims
 }
 
-// Cycles yields, once each, the shortest cycle of hard edges through every wait that is on one. Cycles can overlap, so it asks
-// again each time which waits are ending: the caller may have just cancelled one, and so broken several.
+// Cycles yields, once each, the shortest cycle of hard edges through every wait that is on one. Cycles can overlap, so it calls
+// isEnding afresh for each search: the caller may have just cancelled one wait, and so broken several cycles.
 func (l *Poll) Cycles(isEnding func(*Wait) bool) iter.Seq[Cycle] {
 	open := func(pid uint32) *Wait {
 		if w := l.Waits[pid]; w != nil && w.Start != 0 && !isEnding(w) {
@@ -125,7 +128,8 @@ func shortestCycle(open func(pid uint32) *Wait, start *Wait) Cycle {
 	return nil
 }
 
-// hasCycleSince reports whether a cycle has closed after some time. Nothing should then hold up the breaking of it.
+// hasCycleSince reports whether the poll has a cycle that closed later than the given time. Breaking such a new cycle is
+// urgent.
 func (l *Poll) hasCycleSince(closed Microseconds) bool {
 	for cycle := range l.Cycles(func(*Wait) bool { return false }) {
 		if cycle.Closed() > closed {

@@ -18,16 +18,17 @@ import (
 const (
 	// pollTimeout bounds one poll, with what is done about it.
 	pollTimeout = 5 * time.Second
-	// describeAfter is how long a wait lasts before its blockers are described, unless its timeout calls for that sooner.
+	// describeAfter is how long a wait lasts before a poll also reads pg_stat_activity to describe its blockers. A statement
+	// with a short timeout has them described sooner.
 	describeAfter = 100 * time.Millisecond
-	// The pause after a failure starts at the first of these, and grows to the second.
+	// After a failed poll the monitor backs off, from firstPause up to longestPause.
 	firstPause   = 100 * time.Millisecond
 	longestPause = time.Minute
 )
 
 var errPanicked = errors.New("a bug stopped the look")
 
-// Hooks is what a monitor works with.
+// Hooks are the callbacks through which a Monitor reaches the server and reports to its owner.
 type Hooks struct {
 	// Use lends the connection to the server.
 	Use func(context.Context, func(context.Context, *pool.Conn) error) error
@@ -38,12 +39,12 @@ type Hooks struct {
 	Container panics.Container
 }
 
-// A Monitor looks at one server while statements of this proxy are unanswered.
+// A Monitor polls pg_locks on one server while statements sent through this proxy are unanswered.
 type Monitor struct {
 	Hooks
 	wake      chan struct{}
 	retry     chan struct{}
-	sleepsTo  atomic.Int64 // a statement that is due before then must wake it
+	sleepsTo  atomic.Int64 // when the sleep ends; a statement due a poll before then must wake the monitor
 	pause     atomic.Int64 // see longestPause
 	roundTrip atomic.Int64
 	hotUntil  atomic.Int64 // a copy of the schedule's, for the connections
@@ -53,11 +54,11 @@ type Monitor struct {
 	watches map[*Watch]bool
 
 	schedule schedule
-	size     int           // of the lock table, when it was last read
-	pollBy   time.Duration // see LookWithin
+	size     int           // the number of rows in pg_locks at the last poll
+	pollBy   time.Duration // see PollWithin
 }
 
-// New returns a monitor, for Run.
+// New returns a monitor. It does nothing until Run is called.
 func New(setup Hooks) *Monitor {
 	m := &Monitor{Hooks: setup, wake: make(chan struct{}, 1), retry: make(chan struct{}, 1), watches: map[*Watch]bool{}}
 	m.pause.Store(int64(slowest))
@@ -103,7 +104,8 @@ func (m *Monitor) pace(now time.Duration) pace {
 // RoundTrip is the time that a message takes to the server and back. It is 0 before the first poll.
 func (m *Monitor) RoundTrip() time.Duration { return time.Duration(m.roundTrip.Load()) }
 
-// noteRoundTrip believes a shorter time at once, and a longer one slowly, since a busy machine only ever adds to it.
+// noteRoundTrip updates the estimate of the round trip. A shorter measurement replaces it at once. A longer one moves it
+// only a sixteenth of the way, since load on the machine can only make a measurement too long.
 func (m *Monitor) noteRoundTrip(measured time.Duration) {
 	if known := m.RoundTrip(); known != 0 && measured > known {
 		measured = known + (measured-known)/16
@@ -111,7 +113,7 @@ func (m *Monitor) noteRoundTrip(measured time.Duration) {
 	m.roundTrip.Store(int64(max(measured, 1)))
 }
 
-// PollWithin asks for a poll within some time, whether or not any statement is due one. Only the monitor's goroutine may call it.
+// PollWithin asks for a poll within d, even if no statement is due one. Only the monitor's goroutine may call it.
 func (m *Monitor) PollWithin(d time.Duration) { m.pollBy = min(m.pollBy, event.Now()+d) }
 
 func (m *Monitor) wakeBy(due time.Duration) {
@@ -121,8 +123,9 @@ func (m *Monitor) wakeBy(due time.Duration) {
 	}
 }
 
-// Run looks until ctx ends. It takes a first poll whether or not anything waits, which tells deadlock_timeout and whether the monitor
-// can run at all. That comes a moment late, so that its login does not compete with the catalog's, which the first client is waiting for.
+// Run polls until ctx ends. It takes a first poll even if nothing waits, to learn deadlock_timeout and whether polling works
+// at all. That poll is delayed a moment, so that its login does not compete with the catalog reader's, which the first
+// client is waiting for.
 func (m *Monitor) Run(ctx context.Context) {
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstPause, MaxInterval: longestPause, Multiplier: 2, RandomizationFactor: 0.2}
 	m.PollWithin(GuardedPause)
@@ -141,7 +144,7 @@ func (m *Monitor) Run(ctx context.Context) {
 			unanswered = m.awaitDue(ctx)
 			continue
 		}
-		// It tries again even if nothing waits, so that it is known when it can run again.
+		// Retry even if nothing waits, so that Report hears when polling works again.
 		m.inOutage.Store(pool.IsOutage(err))
 		unanswered = nil
 		m.size = 0
@@ -159,10 +162,10 @@ func sleep(ctx context.Context, length time.Duration, wake <-chan struct{}) {
 	}
 }
 
-// awaitDue returns the connections that are unanswered, once one of them is due.
+// awaitDue sleeps until a poll is due, and returns the connections that have an unanswered statement.
 func (m *Monitor) awaitDue(ctx context.Context) []*Watch {
 	for ctx.Err() == nil {
-		// This comes before the scan, so that no statement can slip between the two.
+		// Set sleepsTo before the scan, so that a statement which the scan misses still wakes the monitor.
 		m.sleepsTo.Store(int64(never))
 		now := event.Now()
 		unanswered, due := m.scan(now)
@@ -170,7 +173,8 @@ func (m *Monitor) awaitDue(ctx context.Context) []*Watch {
 			m.sleepsTo.Store(0)
 			return unanswered
 		}
-		// Nothing wakes it during a tick, so that busy connections cost one wake-up a tick between them.
+		// Sleep one tick without listening for wake-ups, so that all busy connections together wake the monitor at most once
+		// a tick.
 		tick := m.schedule.tick(now, len(unanswered))
 		m.sleepsTo.CompareAndSwap(int64(never), int64(due))
 		sleep(ctx, tick, nil)
@@ -181,7 +185,7 @@ func (m *Monitor) awaitDue(ctx context.Context) []*Watch {
 	return nil
 }
 
-// scan lists the connections that are unanswered, and says when the first is due.
+// scan lists the connections that are unanswered, and says when the next poll is due.
 func (m *Monitor) scan(now time.Duration) (unanswered []*Watch, due time.Duration) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -229,7 +233,8 @@ func (m *Monitor) poll(ctx context.Context, unanswered []*Watch) error {
 	})
 }
 
-// read also says what it has cost the server. The poll is nil if a cheaper question shows that there is nothing to see.
+// read polls pg_locks, and returns the server time that this has cost. If pg_locks is large it first asks pg_blocking_pids,
+// and returns a nil poll if that shows neither a cycle nor a long wait.
 func (m *Monitor) read(ctx context.Context, conn *pool.Conn, unanswered []*Watch) (poll *Poll, cost time.Duration, err error) {
 	// perQuery is about what the server spends on a query outside the time that it can measure itself.
 	const perQuery = 100 * time.Microsecond
@@ -267,7 +272,8 @@ func (m *Monitor) read(ctx context.Context, conn *pool.Conn, unanswered []*Watch
 	return poll, cost, err
 }
 
-// hasLasted reports whether a statement may time out, or be reported, within a few more polls.
+// hasLasted reports whether a statement has been unanswered for so long that it may time out, or be logged as a long wait,
+// within a few more polls.
 func (m *Monitor) hasLasted(w *Watch) bool {
 	since := w.Since()
 	return since != 0 && w.polledAt-since >= w.maxPause(m.longestPause())/2

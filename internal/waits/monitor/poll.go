@@ -1,7 +1,7 @@
-// Package monitor asks a server who waits for whom, and cancels statements for guard.
+// Package monitor polls pg_locks to learn who waits for whom, and cancels statements on behalf of package guard.
 //
-// A Monitor takes a Poll whenever a watched statement has been unanswered for a while (schedule.go). A Poll is the waits
-// in pg_locks at one moment, and can list its cycles (cycle.go) and its root blockers (root.go).
+// A Monitor takes a Poll whenever a watched statement has been unanswered for a while (watch.go, schedule.go). A Poll is the
+// waits in pg_locks at one moment, and can list its cycles (cycle.go) and its root blockers (root.go).
 package monitor
 
 import (
@@ -19,15 +19,15 @@ import (
 // A LockType is pg_locks.locktype.
 type LockType string
 
-// The types that are told apart.
+// The lock types that the proxy distinguishes.
 const (
 	OnRelation    LockType = "relation"
 	OnTuple       LockType = "tuple"         // a place in the queue for a row
-	OnTransaction LockType = "transactionid" // a row, or a unique value, that the transaction has
+	OnTransaction LockType = "transactionid" // a wait for a row or a unique value that the transaction has locked
 	OnAdvisoryKey LockType = "advisory"
 )
 
-// A Tag names what a lock is on.
+// A Tag identifies the locked object, by the columns of pg_locks that make up PostgreSQL's lock tag.
 type Tag struct {
 	Type                     LockType
 	Database, Relation       uint32
@@ -57,16 +57,16 @@ func (m Microseconds) Add(d time.Duration) Microseconds { return m + Microsecond
 type Wait struct {
 	Tag
 	PID     uint32 // of the session
-	Process uint32 // that waits: the session's own, or a parallel worker of it
+	Process uint32 // the PID that waits: the session's own, or that of one of its parallel workers
 	Mode    lock.Mode
 	Start   Microseconds // 0 for the first instant of a wait
 	// Table is the relation that is waited for, or whose row is. It is 0 if the server does not say, as for a unique value.
 	Table uint32
 
-	// Holders have a lock that conflicts. These are the hard edges.
+	// Holders have been granted a lock that conflicts. PostgreSQL's deadlock detector calls these hard edges.
 	Holders []Holder
-	// Ahead has the first of those who have been waiting longer in each mode that conflicts. The server undoes
-	// a cycle through such an edge by reordering its queue.
+	// Ahead lists earlier waits for the same object in a conflicting mode, only the oldest of each mode. PostgreSQL calls
+	// these soft edges: it resolves a cycle through one by reordering the wait queue.
 	Ahead []*Wait
 }
 
@@ -91,12 +91,13 @@ type Poll struct {
 	// SynchronousStandby is set if a commit may wait for a standby.
 	SynchronousStandby bool
 	Waits              map[uint32]*Wait // by session
-	// Backends describes those who wait or are waited for. It is nil in a poll that only seeks cycles.
+	// Backends has the pg_stat_activity rows of those who wait or are waited for. It is nil until Describe is called, which
+	// a poll that only looks for cycles skips.
 	Backends map[uint32]Backend
 
 	locks []lockRow
-	size  int           // of the whole lock table
-	took  time.Duration // of the server's time
+	size  int           // the number of rows in all of pg_locks
+	took  time.Duration // how long the query ran on the server
 }
 
 // Waited says how long a wait has lasted.
@@ -127,7 +128,7 @@ var modes = map[string]lock.Mode{
 	"AccessExclusiveLock":      lock.AccessExclusive,
 }
 
-// ModeNamed returns the mode that the lock manager gives a name, or NoMode.
+// ModeNamed returns the mode for a name as pg_locks spells it, such as "RowExclusiveLock", or NoMode.
 func ModeNamed(name string) lock.Mode { return modes[name] }
 
 //go:embed locks.sql
@@ -136,7 +137,7 @@ var locksSQL string
 // ErrHiddenPIDs means that the process ids which clients are given at login are not the server's.
 var ErrHiddenPIDs = errors.New("upstream makes up process ids, as a pooler does")
 
-// Read takes a poll, without its backends.
+// Read polls pg_locks. It leaves Backends nil; see Poll.Describe.
 func Read(ctx context.Context, conn *pool.Conn) (*Poll, error) {
 	type answer struct {
 		Now, Took          Microseconds

@@ -9,7 +9,8 @@ import (
 // A RootHolder is a holder that blocks others and waits for nobody.
 type RootHolder struct {
 	Holder
-	// Behind lists all that wait for it, directly or not, the nearest first. So the first wants a lock that the root holds.
+	// Behind lists all that wait for it, directly or not, the direct waiters first. So the first wants a lock that the root
+	// holds.
 	Behind []*Wait
 }
 

@@ -5,28 +5,31 @@ import (
 	"time"
 )
 
-// The monitor's budget is of the server's time; time on the network is free. Credit comes in at a steady rate,
-// each poll spends what it cost the server, and each new cycle adds some, since more are then likely to follow.
+// Polling is limited by a budget of server time; time on the network is not counted. Credit accrues at a steady rate, and
+// each poll spends the time that it cost the server. Each new cycle adds credit, since more are then likely to follow.
 const (
-	timeShare    = 100 // looks take one part in so many
+	timeShare    = 100 // polls take about 1/timeShare of elapsed time
 	mostCredit   = 100 * time.Millisecond
 	creditACycle = 20 * time.Millisecond
-	// reserve is kept for the first look at a statement that may close a cycle, which is the poll that most often finds one.
-	// So neither a long query, looked at again and again, nor slow commits make guard slow.
+	// reserve is credit that is kept for the first poll of a statement that may close a cycle, the poll that most often
+	// finds one. So repeated polls for a long query or for slow commits cannot use up the budget and delay the breaking of a
+	// deadlock.
 	reserve = mostCredit / 2
-	// Polls that a timeout calls for are taken without credit, for up to a tenth of the time.
+	// Polls that must come before a timeout fires are taken even without credit, for up to 1/urgentShare of elapsed time.
 	urgentShare = 10
-	// They may overrun that by this much, so that one poll which a busy machine has held up does not put off the next.
+	// Those polls may exceed their share by allowedOverrun, so that one poll slowed by a busy machine does not delay the
+	// next.
 	allowedOverrun = 500 * time.Millisecond
 )
 
 const (
-	// The monitor wakes at most once a tick, so that busy connections share the cost. With many, the tick is the longer.
+	// The monitor wakes at most once a tick, so that busy connections share the cost. The tick grows from shortestTick to
+	// longestTick with the number of unanswered statements.
 	shortestTick = time.Millisecond
 	longestTick  = 10 * time.Millisecond
-	// For hotFor after it has found a cycle, the monitor is hot: it looks sooner and more often.
+	// For hotFor after it has found a cycle, the monitor is hot: it polls sooner and more often.
 	hotFor = time.Second
-	// slowest bounds the time between two looks at a statement, as does a quarter of deadlock_timeout.
+	// slowest bounds the time between two polls while a statement is unanswered, as does a quarter of deadlock_timeout.
 	slowest = 250 * time.Millisecond
 	never   = time.Duration(math.MaxInt64)
 )
@@ -36,9 +39,9 @@ type schedule struct {
 	credit     time.Duration
 	polledAt   time.Duration // when the last poll ended
 	cost       time.Duration // of the last poll
-	overrun    time.Duration // what looks have lately taken beyond urgentShare
+	overrun    time.Duration // the time that recent polls have taken beyond urgentShare
 	hotUntil   time.Duration
-	lastClosed Microseconds // of the cycles that have earned credit
+	lastClosed Microseconds // when the latest cycle that earned credit closed
 }
 
 func (s *schedule) isHot(now time.Duration) bool { return now < s.hotUntil }
@@ -51,7 +54,8 @@ func (s *schedule) tick(now time.Duration, unanswered int) time.Duration {
 	return min(max(shortestTick, shortestTick*time.Duration(unanswered)/3), longestTick)
 }
 
-// affordable returns the earliest time for a poll that leaves some credit unspent, on behalf of a connection with some patience.
+// affordable returns the earliest time at which the budget allows a poll: when the credit has grown to unspent, or maxPause
+// after the last poll if that is sooner. It is later than that if urgent polls have overrun their share.
 func (s *schedule) affordable(unspent, maxPause time.Duration) time.Duration {
 	if s.credit >= unspent {
 		return s.polledAt
@@ -67,13 +71,14 @@ func (s *schedule) affordable(unspent, maxPause time.Duration) time.Duration {
 func (s *schedule) spend(cost, ended time.Duration) {
 	s.cost = cost
 	s.credit = min(mostCredit, s.credit+(ended-s.polledAt)/timeShare) - s.cost
-	s.credit = max(s.credit, -slowest/timeShare) // looks that were urgent leave no lasting debt
+	s.credit = max(s.credit, -slowest/timeShare) // urgent polls leave no lasting debt
 	s.overrun += s.cost - (ended-s.polledAt)/urgentShare
 	s.overrun = min(max(s.overrun, 0), 2*allowedOverrun)
 	s.polledAt = ended
 }
 
-// found rewards a cycle that is new. One that nobody can break must not keep the monitor busy.
+// found adds credit and makes the monitor hot, if the cycle is new. A cycle that was seen before earns nothing, so that one
+// which nobody can break does not keep the monitor busy.
 func (s *schedule) found(cycle Cycle) {
 	if closed := cycle.Closed(); closed > s.lastClosed {
 		s.lastClosed = closed

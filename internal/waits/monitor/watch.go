@@ -6,12 +6,15 @@ import (
 )
 
 const (
-	// soonest is how long a guarded statement is overdue before the first poll, and the least time between two.
+	// soonest is how long a guarded statement's reply is overdue before the first poll, and the least time between two
+	// polls. A statement is guarded if the proxy is to break its deadlocks, as in modes guard and enforce.
 	soonest = time.Millisecond
-	// GuardedPause is the longest time between two looks at a guarded statement, while the budget allows.
-	// A cycle's victim has usually been waiting for some time, and another replica's client may be the one that closes the cycle.
+	// GuardedPause is the longest time between two polls while a guarded statement is unanswered, if the budget in
+	// schedule.go allows. Polls must go on because a cycle's victim has usually been waiting for some time when the cycle
+	// closes, and the statement that closes it may come through another replica.
 	GuardedPause = 50 * time.Millisecond
-	// pollsPerTimeout makes sure of a poll before a timeout fires, after which the server no longer knows who was in the way.
+	// pollsPerTimeout is how many polls fit into a timeout. At least one must come before the timeout fires, since after
+	// that the server no longer knows who was blocking the statement.
 	pollsPerTimeout = 4
 )
 
@@ -29,7 +32,8 @@ type Watch struct {
 	polledAt time.Duration
 }
 
-// Configure says whether the connection's deadlocks are to be found at once, and after what time its waits may be ended; 0 for never.
+// Configure says whether the connection's deadlocks are to be found at once, and the timeout that may end its waits; 0 for
+// none.
 func (w *Watch) Configure(guarded bool, timeout time.Duration) {
 	if w.guarded.Load() != guarded || w.timeout.Load() != int64(timeout) {
 		w.guarded.Store(guarded)
@@ -37,11 +41,12 @@ func (w *Watch) Configure(guarded bool, timeout time.Duration) {
 	}
 }
 
-// Since returns the time from which the server has owed a reply and sent nothing, or 0.
+// Since returns the time since which the connection has been waiting for a reply with nothing from the server, or 0 if it is
+// not.
 func (w *Watch) Since() time.Duration { return time.Duration(w.since.Load()) }
 
-// Unanswered notes that the server owes a reply from now on. A statement that may close a cycle is looked at
-// sooner than others, and even when the budget is short.
+// Unanswered notes that the connection is waiting for a reply from now on. A statement that may close a cycle gets its first
+// poll sooner than others, and may spend the budget's reserve.
 func (w *Watch) Unanswered(now time.Duration, mayCloseCycle bool) {
 	w.mayClose.Store(mayCloseCycle)
 	w.since.Store(int64(now))
@@ -50,7 +55,7 @@ func (w *Watch) Unanswered(now time.Duration, mayCloseCycle bool) {
 	}
 }
 
-// RoundTrip is the monitor's, or 0 if that is not known.
+// RoundTrip is the monitor's estimate of the round trip to the server, or 0 if there is none.
 func (w *Watch) RoundTrip() time.Duration {
 	if m := w.monitor.Load(); m != nil {
 		return m.RoundTrip()
@@ -58,10 +63,10 @@ func (w *Watch) RoundTrip() time.Duration {
 	return 0
 }
 
-// Answered notes that the server owes nothing.
+// Answered notes that the connection is not waiting for any reply.
 func (w *Watch) Answered() { w.since.Store(0) }
 
-// TakeSeen returns the last look in which the connection was waiting, or nil, and forgets it.
+// TakeSeen returns the last poll in which the connection was waiting, or nil, and forgets it.
 func (w *Watch) TakeSeen() *Poll {
 	if w.seen.Load() == nil {
 		return nil
@@ -84,8 +89,9 @@ type pace struct {
 	hot       bool
 }
 
-// firstPoll is how long a statement may be unanswered before it is looked at. No answer is overdue before a round trip
-// has passed. But while cycles are being found it pays not to wait for that: the poll follows the statement down the wire.
+// firstPoll is how long a statement may be unanswered before the first poll. A guarded statement that may close a cycle is
+// normally given a round trip, since no reply can come sooner. While the monitor is hot (it has just found a cycle), the
+// poll is sent right behind the statement instead.
 func (w *Watch) firstPoll(p pace) time.Duration {
 	switch {
 	case !w.guarded.Load():
@@ -98,8 +104,8 @@ func (w *Watch) firstPoll(p pace) time.Duration {
 	return soonest + p.roundTrip
 }
 
-// due says when a statement that has been unanswered since some time should next be looked at.
-// The pauses grow with its age, by half each time, or by an eighth while the monitor is hot.
+// due returns the time of the next poll for a statement that has been unanswered since the given time. The pause is half the
+// statement's age at the last poll, or an eighth while the monitor is hot, within the bounds above.
 func (w *Watch) due(since time.Duration, p pace) time.Duration {
 	pause := (w.polledAt - since) / 2
 	if p.hot {
