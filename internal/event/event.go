@@ -1,4 +1,5 @@
-// Package event holds what the proxy has to tell, in the form that errors, the log and the audit share.
+// Package event defines what the proxy reports: violations, deadlocks, lock waits and lock timeouts. Error messages, the log
+// and the audit all use these types.
 package event
 
 import (
@@ -15,12 +16,13 @@ type Client struct {
 	Database    string `json:"database"`
 	Role        string `json:"role"`
 	Application string `json:"application"`
-	// ChangedRole is set once the session may have acted as another role than the one that it logged in as.
+	// ChangedRole is set once the session may have acted as a role other than its login role, as with SET ROLE.
 	ChangedRole bool `json:"changed_role,omitempty"`
 }
 
-// MaySee reports whether an error for c may show another session's statements, state and age. One login role can serve
-// many people, each under a role of their own, as with PostgREST.
+// MaySee reports whether an error sent to c may show another session's statements, state and age. The two must have the same
+// login role and database, and neither may have changed role: one login role can serve many people, each under a role of
+// their own, as with PostgREST.
 func (c Client) MaySee(other Client) bool {
 	return c.Role == other.Role && c.Database == other.Database && !c.ChangedRole && !other.ChangedRole
 }
@@ -46,9 +48,10 @@ type Violation struct {
 	Action     policy.Action
 	Rejectable bool
 	Requested  ShownLock
-	Held       *ShownLock // nil if the statement is at fault by itself and no row shows it
+	Held       *ShownLock // nil if the statement breaks the rule by itself, and there is no particular row to show
 	Remedy
-	// Steps is set if enforce would reject it but for a baseline, which has accepted it if it is not Rejectable.
+	// Steps is what a baseline must list to accept the violation. It is set only if enforce, without a baseline, would
+	// reject the statement. So if Steps is set and Rejectable is not, the baseline has accepted it.
 	Steps []Step
 }
 
@@ -73,7 +76,7 @@ func (v *Violation) Summary() string {
 // Detector says who found a deadlock.
 type Detector string
 
-// The sources.
+// The detectors.
 const (
 	Postgres Detector = "postgres"
 	Proxy    Detector = "proxy"
@@ -98,15 +101,16 @@ type Party struct {
 	Certain    bool        `json:"certain"`
 	Suspects   []ShownLock `json:"suspects,omitempty"`
 	WantsGuess bool        `json:"wants_guess,omitempty"`
-	Bypassed   bool        `json:"bypassed,omitempty"` // it did not come through the proxy
-	Change     bool        `json:"change,omitempty"`   // the fix is for this one
+	Bypassed   bool        `json:"bypassed,omitempty"` // this session did not connect through the proxy
+	Change     bool        `json:"change,omitempty"`   // this is the transaction that the fix changes
 	OutOfOrder bool        `json:"out_of_order,omitempty"`
 }
 
-// An ID is given in an error, and names the whole of the event in the log and on the admin page.
+// An ID identifies an event. The client's error quotes it, so that the full details can be found in the log and on the admin
+// page.
 type ID string
 
-// NewID returns one that no other event has, on any replica.
+// NewID returns a random 48-bit ID, so that replicas of the proxy need not coordinate to keep IDs distinct.
 func NewID() ID { return ID(fmt.Sprintf("%012x", rand.Uint64()>>16)) }
 
 // A LockTimeout is a statement that gave up waiting for a lock.
@@ -115,11 +119,11 @@ type LockTimeout struct {
 	At time.Time
 	Client
 	Statement ShownStatement
-	Attempt   int // of DDL
+	Attempt   int // which attempt this was, if the proxy retries DDL
 	Blockers  []Blocker
 }
 
-// NewLockTimeout describes one that has just happened.
+// NewLockTimeout describes a lock timeout that has just happened.
 func NewLockTimeout(waiter Client, statement ShownStatement, blockers []Blocker) *LockTimeout {
 	return &LockTimeout{ID: NewID(), At: time.Now(), Client: waiter, Statement: statement, Attempt: 1, Blockers: blockers}
 }
@@ -138,7 +142,7 @@ type OpenTransaction struct {
 
 var start = time.Now()
 
-// Now reads the monotonic clock on which ledgers keep time.
+// Now returns the monotonic time since the process started. Ledgers record their times on this clock.
 func Now() time.Duration { return time.Since(start) }
 
 // Ago spells an age for people.
@@ -165,5 +169,6 @@ func (a Analysis) String() string { return [...]string{"full", "partial", "none"
 // NoCatalog is the reason given for a statement that ran before its tables' definitions could be read.
 const NoCatalog = "catalog not loaded"
 
-// UnreadBody begins the reason given for a statement that runs a body which could not be read. The body's name and the cause follow.
+// UnreadBody is the prefix of the reason given for a statement that runs a function, trigger or DO block whose code could
+// not be analysed. The name of that code and the cause follow.
 const UnreadBody = "unread body of "

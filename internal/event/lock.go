@@ -33,7 +33,8 @@ type LockKind struct {
 	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
 	Bytewise []string       `json:"bytewise,omitempty"`
 	Via      *lock.BodySite `json:"via,omitempty"`
-	// Inferred is set if only the server has named the table, so that the mode is not known. Whole is then set for a table lock.
+	// Inferred is set if the proxy did not see the lock in any statement, and knows of it only from the server. Its mode is
+	// then unknown, and Whole says whether it is a lock on the whole table.
 	Inferred, Whole bool `json:"-"`
 }
 
@@ -43,7 +44,8 @@ type SortColumn struct {
 	Descending bool   `json:"descending,omitempty"`
 }
 
-// ClaimOf describes a claim. One that names no rows gets its table's key, which is the one to sort by.
+// ClaimOf converts a claim to a LockKind. If the claim has no key, the table's own key is used, as the one to sort by in a
+// fix.
 func ClaimOf(c *lock.Claim) LockKind {
 	claim := LockKind{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin, Via: c.Via}
 	key := c.Key
@@ -62,14 +64,14 @@ func ClaimOf(c *lock.Claim) LockKind {
 // Table gives the table's name, with its schema unless that is public.
 func (c LockKind) Table() string { return (&lock.Table{Schema: c.Schema, Name: c.Name}).String() }
 
-// A ShownStatement is SQL as it may be shown.
+// A ShownStatement is a statement prepared for display, with its literals shown or hidden as the `values` setting says.
 type ShownStatement struct {
 	Text        string      `json:"statement,omitempty"`
 	Fingerprint Fingerprint `json:"fingerprint,omitempty"`
 	Number      int         `json:"number,omitempty"` // in its transaction
 	Age         float64     `json:"age,omitempty"`    // seconds since it was sent
-	ShortForm   string      `json:"gist,omitempty"`   // of a deadlock's statements
-	Redacted    string      `json:"-"`                // Text without literals, whatever `values` says
+	ShortForm   string      `json:"gist,omitempty"`   // set for a deadlock's statements
+	Redacted    string      `json:"-"`                // Text without literals, whatever the `values` setting
 }
 
 // A ShownLock is a lock held or asked for, with its statement. Table is empty if only the statement is known.
@@ -78,7 +80,8 @@ type ShownLock struct {
 	Key   map[string]string `json:"key,omitempty"`
 	Mode  lock.Mode         `json:"mode,omitempty"`
 	Via   *lock.BodySite    `json:"via,omitempty"`
-	// Pending is set, in the list of a transaction's locks, for one that it has asked for and may not have got.
+	// Pending is used in the list of a transaction's locks. It marks a lock that was requested, and may not have been
+	// granted yet.
 	Pending bool `json:"pending,omitempty"`
 	ShownStatement
 	Claim LockKind `json:"-"`
@@ -88,7 +91,7 @@ type ShownLock struct {
 func (l ShownLock) Subject() string {
 	switch {
 	case l.Table == "" && l.Via != nil:
-		return "a lock" // whose table is withheld
+		return "a lock" // a function or trigger took it, and its table is hidden from this reader
 	case l.Table == "":
 		return "an unseen lock"
 	case l.Claim.Whole:

@@ -17,15 +17,15 @@ type Step struct {
 	HeldMode  lock.Mode `json:"held_mode"`
 }
 
-// maxShortForm bounds a step's statement. Steps are in users' files, so it must never change.
+// maxShortForm bounds the length of a step's statement. Users' baselines hold the clipped text, so this must never change.
 const maxShortForm = 800
 
-// NewStep returns the step of a statement with some short form.
+// NewStep returns the step in which a statement, given by its short form, asks for wants while held is held.
 func NewStep(shortForm string, wants, held LockKind) Step {
 	return Step{Statement: ClipShortForm(shortForm), Wants: wants.Name, Mode: wants.Mode, Holding: held.Name, HeldMode: held.Mode}
 }
 
-// ClipShortForm gives a short form as a step has it.
+// ClipShortForm cuts a short form to the length that a Step stores. A text that has been clipped already is not cut again.
 func ClipShortForm(shortForm string) string {
 	if len(shortForm) <= maxShortForm+len(" ...") {
 		return strings.ToValidUTF8(shortForm, "?")

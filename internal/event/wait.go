@@ -4,20 +4,21 @@ package event
 type Blocker struct {
 	Client
 	GID            string     `json:"gid,omitempty"`    // of a prepared transaction
-	State          string     `json:"state"`            // empty if the server does not say, as the age then is 0
+	State          string     `json:"state"`            // empty if the server does not show it; TransactionAge is then 0
 	TransactionAge float64    `json:"transaction_age"`  // in seconds
 	Idle           float64    `json:"idle,omitempty"`   // seconds since its last statement ended
 	Holds          *ShownLock `json:"holds,omitempty"`  // if it came through the proxy
-	Certain        bool       `json:"certain"`          // Holds is no guess
+	Certain        bool       `json:"certain"`          // Holds is known, not guessed
 	Query          string     `json:"query,omitempty"`  // its latest statement, if it did not come through the proxy
-	Queued         bool       `json:"queued,omitempty"` // it waits too
-	// SameClient is set if it is idle, and has the waiter's client host and application.
+	Queued         bool       `json:"queued,omitempty"` // it is waiting for a lock itself
+	// SameClient is set if the blocker is idle, and has the same client host and application as the waiter.
 	SameClient bool `json:"same_client,omitempty"`
 	// Ahead is set if it does not hold the row yet, and is only first in the queue for it.
 	Ahead bool `json:"ahead,omitempty"`
 	// Replay is set for a standby's startup process, which holds a lock until the transaction that took it on the primary ends.
 	Replay bool `json:"replay,omitempty"`
-	// Yields is set for an autovacuum that is not known to be against wraparound, which the server cancels for a waiter.
+	// Yields is set for an autovacuum worker, unless it is known to be preventing wraparound. PostgreSQL cancels such a
+	// worker by itself when it blocks another session.
 	Yields bool `json:"-"`
 }
 
@@ -32,7 +33,7 @@ func (b Blocker) Title() string {
 // A RootBlocker is a blocker that waits for nobody.
 type RootBlocker struct {
 	Blocker
-	Waiting int      `json:"waiting"`           // behind it, directly or not
+	Waiting int      `json:"waiting"`           // the number of sessions that wait for it, directly or not
 	Waiters []Waiter `json:"waiters,omitempty"` // the nearest of those
 }
 

@@ -18,7 +18,8 @@ import (
 const (
 	// repeatEvery is how often one kind of violation, or one reason for refusing connections, is logged.
 	repeatEvery = 10 * time.Second
-	// maxKinds bounds the kinds that are remembered. Past it all are forgotten, and so logged once more.
+	// maxKinds bounds the kinds of event whose last log time is remembered. At the limit all are forgotten, so each may be
+	// logged again early.
 	maxKinds = 50_000
 	// maxTables bounds the values of the table label. Later tables count as "other".
 	maxTables = 2000
@@ -53,7 +54,8 @@ func NewReporter(log *Log, sources Sources) *Reporter {
 	return &Reporter{Metrics: newMetrics(sources, log), Log: log.Logger, kinds: map[kind]repeat{}, tables: map[string]bool{}}
 }
 
-// admit reports whether an event is to be logged, and how many of its kind were not since the last.
+// admit rate-limits the log. It reports whether to log this event, and how many of its kind were skipped since the last one
+// that was logged.
 func (r *Reporter) admit(k kind) (skipped int, ok bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -151,7 +153,8 @@ func (r *Reporter) Refused(reason RefusalReason, client, message string) {
 	}
 }
 
-// Contain implements contain.Container. It logs a panic unless one in the same kind of work was logged lately.
+// Contain implements panics.Container: it runs do, and recovers from any panic. It counts the panic, and logs it unless one
+// in the same kind of work was logged recently.
 func (r *Reporter) Contain(work panics.Work, do func()) (finished bool) {
 	defer func() {
 		if finished {

@@ -11,21 +11,23 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// New accepts all of a report: each step that lies on any cycle, goes against the order, or was in a violation or a deadlock.
-// So any part of the same traffic passes.
+// New returns a baseline that accepts everything in a report. It lists each step that lies on any cycle, goes against the
+// lock order, or was part of a violation or a deadlock. A run of any subset of the same traffic therefore passes.
 func New(r *predict.Report, level predict.Evidence) *Baseline { return accepting(r, level, r.Order) }
 
 // accepting is New under a given order.
 func accepting(r *predict.Report, level predict.Evidence, order *predict.Order) *Baseline {
 	b := &Baseline{Format: formatName, Version: formatVersion, Order: order, Families: r.Families}
-	// The order may name a table as it was in another schema of its family.
+	// The order may list a table under another schema of its family (see predict.Families). A judge maps those names to this
+	// run's.
 	inThisRun := newJudge(b, r)
 	listed := map[event.Step]bool{}
 	for _, e := range predict.OnCycles(r.State) {
 		listed[predict.StepOf(r.State, e)] = true
 	}
 	for _, e := range r.State.Edges {
-		// Weak table locks are taken in any order, and meet only a migration.
+		// Leave out weak table locks (ROW EXCLUSIVE or weaker). Applications take them in any order, and they conflict only
+		// with DDL or LOCK TABLE.
 		strong := !isWeak(e.Wants) && !isWeak(e.Held) && !e.Has(store.Fixture)
 		if strong && inThisRun.isAgainst(e) {
 			listed[predict.StepOf(r.State, e)] = true
@@ -56,8 +58,8 @@ func (b *Baseline) sort() {
 	slices.SortFunc(b.Steps, func(a, b AcceptedStep) int { return cmp.Compare(a.String(), b.String()) })
 }
 
-// With returns a baseline that accepts all that b does, and all of a report too. The report may be of only a part of the suite,
-// so b's order stays, and only gains the tables that it lacked.
+// With returns a baseline that accepts everything that b does, and everything in a report too. The report may cover only
+// part of the test suite, so b's order is kept, and only the tables that it lacks are added.
 func (b *Baseline) With(r *predict.Report, level predict.Evidence) *Baseline {
 	both := accepting(r, level, b.orderWith(r))
 	gates := both.Gates()
@@ -85,12 +87,13 @@ func (b *Baseline) With(r *predict.Report, level predict.Evidence) *Baseline {
 	return both
 }
 
-// orderWith puts each table that b's order lacks behind the table that it follows in a report's.
+// orderWith returns b's order with the report's other tables added. Each new table goes after the tables that precede it in
+// the report's order.
 func (b *Baseline) orderWith(r *predict.Report) *predict.Order {
 	known := newJudge(b, r).listedAs
 	order := &predict.Order{Falling: map[string]predict.FallingKey{}}
 	maps.Copy(order.Falling, b.Order.Falling)
-	behind := map[int][]string{} // by the place in b's order; -1 is before all
+	behind := map[int][]string{} // the new tables, by the index in b's order that they follow; -1 is the front
 	place := -1
 	for _, name := range r.Order.Tables {
 		if listed, isKnown := known[name]; isKnown {
@@ -128,7 +131,7 @@ func (b *Baseline) Without(other *Baseline) (entries []string) {
 
 func isWeak(end store.End) bool { return end.Mode.OnTable() && end.Mode <= lock.RowExclusive }
 
-// commonGates gives, for each step, the gate that it has had every time, or "".
+// commonGates returns, for each step, the table of the gate (see store.Gate) that protected it every time it ran, or "".
 func commonGates(s *store.State) map[event.Step]string {
 	gates := map[event.Step]string{}
 	for _, e := range s.Edges {

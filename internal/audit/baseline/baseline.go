@@ -1,4 +1,5 @@
-// Package baseline holds the steps that a team has accepted, and judges a report by them.
+// Package baseline reads and writes the baseline file, which lists the out-of-order steps that a team has accepted. It
+// compares a report with that list, so that only new problems fail a check.
 package baseline
 
 import (
@@ -23,19 +24,20 @@ const (
 	formatVersion = 2
 )
 
-// A Baseline holds nothing that changes from run to run, so that it diffs well.
+// A Baseline is the contents of a baseline file. It holds no counts or times, so that it diffs well in version control.
 type Baseline struct {
 	Format  string `json:"format"`
 	Version int    `json:"version"`
-	// Order and Families are what it was made with.
+	// Order and Families are the lock order and the schema families of the report that the baseline was made from.
 	Order    *predict.Order `json:"order,omitempty"`
 	Families [][]string     `json:"families,omitempty"`
-	// Accepted lists findings by id: the advice that --fail-on possible minds, and any errors from a baseline of version 1.
+	// Accepted lists findings by id: advice that would fail under --fail-on possible, and errors carried over from a
+	// baseline of format version 1.
 	Accepted []AcceptedFinding `json:"accepted,omitempty"`
 	Steps    []AcceptedStep    `json:"steps,omitempty"`
 }
 
-// An AcceptedFinding is a finding. Only its id is compared; the rest is for whoever reviews the file.
+// An AcceptedFinding is a finding that is accepted by its id. The other details are for whoever reviews the file.
 type AcceptedFinding struct {
 	ID      string            `json:"id"`
 	Kind    store.FindingKind `json:"kind"`
@@ -44,7 +46,8 @@ type AcceptedFinding struct {
 	FromVersionOne bool `json:"from_version_1,omitempty"`
 }
 
-// An AcceptedStep is a step. If it has a gate, it is accepted only while a lock in that table is held.
+// An AcceptedStep is an entry of the baseline. If Gate names a table, the step is accepted only while its transaction holds
+// a lock in that table.
 type AcceptedStep struct {
 	event.Step
 	Gate string `json:"gate,omitempty"`
@@ -69,7 +72,8 @@ func idsOf(f *predict.Finding) []string {
 	return []string{f.ID}
 }
 
-// lastComma is left by pasting a line of a report as the last step.
+// lastComma matches a trailing comma after the last step, which JSON forbids. Reports print steps with a comma, ready to
+// paste, so Load tolerates it.
 var lastComma = regexp.MustCompile(`},\s*]\s*}\s*$`)
 
 // Load reads a baseline file of any version.
@@ -95,7 +99,8 @@ func Load(path string) (*Baseline, error) {
 	return b, nil
 }
 
-// LoadToEnforce is Load for a baseline whose steps enforce is to spare.
+// LoadToEnforce is Load for enforce mode, which lets the baseline's steps through. It refuses format version 1, which has no
+// steps.
 func LoadToEnforce(path string) (*Baseline, error) {
 	b, err := Load(path)
 	if err == nil && !b.HasSteps() {
@@ -104,7 +109,7 @@ func LoadToEnforce(path string) (*Baseline, error) {
 	return b, err
 }
 
-// Line spells an entry as the file has it.
+// Line returns an entry as one line of JSON, as it appears in the file.
 func Line(entry AcceptedStep) string { return strings.TrimSpace(string(encode(entry, ""))) }
 
 func encode[T any](value T, indent string) []byte {

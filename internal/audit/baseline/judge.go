@@ -10,17 +10,18 @@ import (
 	"pglockorder/internal/event"
 )
 
-// A Comparison is what a baseline makes of a report.
+// A Comparison is the result of comparing a report with a baseline.
 type Comparison struct {
 	Failures []predict.Finding
-	Accepted int      // findings that would have failed
+	Accepted int      // the number of findings that would have failed without the baseline
 	Unseen   []string // entries of the baseline that this run did not show
 }
 
 const acceptedNote = "The baseline accepts it."
 
-// Judge says which findings fail at some level. It notes on each of the report's what the baseline has done to it,
-// and adds one for each new step against the order. The baseline may be nil.
+// Judge returns the findings that fail at the given level of evidence, and that the baseline does not accept. It also
+// changes the report: accepted findings get a Note, and a finding is added for each new step that goes against the
+// baseline's order. b may be nil, which accepts nothing.
 func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Comparison) {
 	accepts := func(*predict.Finding) bool { return false }
 	var j *judge
@@ -53,13 +54,14 @@ type judge struct {
 	baseline *Baseline
 	report   *predict.Report
 	gates    map[event.Step]string
-	order    *predict.Order    // the baseline's, by this run's names
-	listedAs map[string]string // the baseline's name for each of those
+	order    *predict.Order    // the baseline's order, with tables named as in this run
+	listedAs map[string]string // maps this run's name for a table to the baseline's
 }
 
 func newJudge(b *Baseline, r *predict.Report) *judge {
 	j := &judge{baseline: b, report: r, gates: b.Gates(), listedAs: map[string]string{}, order: &predict.Order{Falling: map[string]predict.FallingKey{}}}
-	// A table that the baseline knows in one schema of a family may be in another now.
+	// A table that the baseline lists under one schema may be in another schema in this run, as when each test creates its
+	// own.
 	byName := map[string][]string{}
 	for _, name := range slices.Sorted(maps.Keys(r.State.Tables)) {
 		if _, placed := b.Order.Place(name); !placed {
@@ -93,7 +95,7 @@ func (j *judge) isAgainst(e *store.Edge) bool {
 	return j.report.Order.IsAgainst(e)
 }
 
-// isNew reports whether the baseline lacks an edge's step, or the edge has lost its gate.
+// isNew reports whether the baseline lacks an edge's step, or accepts it only under a gate that the edge does not have.
 func (j *judge) isNew(e *store.Edge) bool {
 	s := j.report.State
 	gate, listed := j.gates[predict.StepOf(s, e)]
@@ -123,7 +125,7 @@ func (j *judge) accepts(f *predict.Finding) bool {
 	return true
 }
 
-// acceptedInVersionOne reports whether all of a finding's ids have come down from a baseline of version 1.
+// acceptedInVersionOne reports whether all of a finding's ids are accepted by entries carried over from format version 1.
 func (j *judge) acceptedInVersionOne(f *predict.Finding) bool {
 	isNew := func(id string) bool {
 		return !slices.ContainsFunc(j.baseline.Accepted, func(a AcceptedFinding) bool { return a.ID == id && a.FromVersionOne })
@@ -131,10 +133,13 @@ func (j *judge) acceptedInVersionOne(f *predict.Finding) bool {
 	return !slices.ContainsFunc(idsOf(f), isNew)
 }
 
-// newStepIn finds an edge of a cycle that is new, and against the order or else a migration's.
+// newStepIn finds the edge to blame for a cycle, and its position. That is an edge which the baseline does not accept, and
+// which goes against the order or, if the cycle involves a migration, belongs to the migration. found is nil if there is
+// none.
 func (j *judge) newStepIn(cycle [][]*store.Edge) (at int, found *store.Edge) {
 	migrates := slices.ContainsFunc(cycle, func(edges []*store.Edge) bool { return edges[0].Migration })
-	// Two orders may each put a part of a ring in order, and then any new step has to do.
+	// isAgainst uses the baseline's order for some edges and the report's for others, so every edge of a cycle may seem to
+	// be in order. Any new step is then blamed.
 	ordered := !slices.ContainsFunc(cycle, func(edges []*store.Edge) bool { return j.isAgainst(edges[0]) })
 	for at, edges := range cycle {
 		for _, e := range edges {
@@ -146,7 +151,8 @@ func (j *judge) newStepIn(cycle [][]*store.Edge) (at int, found *store.Edge) {
 	return 0, nil
 }
 
-// acceptsSteps judges a violation, or a deadlock that nothing foresaw. A party to one that kept the order is not at fault.
+// acceptsSteps reports whether the baseline accepts all the steps of a violation, or of a deadlock that was not predicted. A
+// deadlock's step that followed the order is not at fault, and need not be listed.
 func (j *judge) acceptsSteps(f *predict.Finding) bool {
 	isListed := func(step event.Step) bool {
 		_, listed := j.gates[step]
@@ -157,9 +163,10 @@ func (j *judge) acceptsSteps(f *predict.Finding) bool {
 	return len(f.Steps) > 0 && !slices.ContainsFunc(f.Steps, func(step event.Step) bool { return !isListed(step) })
 }
 
-// strays words the new steps against the baseline's order that no failure has shown, though no cycle through them was seen.
+// strays returns a finding for each new step that goes against the baseline's order and is not already in failures. Such a
+// step fails even though no cycle through it was seen.
 func (j *judge) strays(failures []predict.Finding) (found []predict.Finding) {
-	shown := map[[2]string]bool{} // one for each statement and table
+	shown := map[[2]string]bool{} // report each pair of statement and table once
 	for _, f := range failures {
 		for _, step := range f.Steps {
 			shown[[2]string{step.Statement, step.Wants}] = true

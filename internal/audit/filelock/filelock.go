@@ -1,6 +1,6 @@
 // Package filelock keeps several pglockorder processes from erasing each other's writes to one file.
 //
-// State files and baselines are replaced by renaming, so a lock on the file itself would go with the old copy.
+// State files and baselines are replaced by renaming, so a lock on the file itself would stay with the old, unlinked copy.
 // The system releases every lock here when its process ends, however that happens.
 package filelock
 
@@ -15,7 +15,7 @@ import (
 // ErrInUse means that another process has a conflicting claim.
 var ErrInUse = errors.New("another pglockorder is using it")
 
-// A Sharing says whether a claim tolerates others.
+// A Sharing says whether other processes may claim the file at the same time.
 type Sharing int
 
 // The modes.
@@ -41,7 +41,8 @@ func Claim(path string, mode Sharing) (io.Closer, error) {
 	return file, nil
 }
 
-// Update runs a short read, change and write of a file, after any other Update in the same folder has ended.
+// Update calls update, which should briefly read, change and rewrite the file. It locks the file's folder meanwhile, so it
+// first waits for any other Update in that folder.
 func Update(path string, update func() error) error {
 	folder, err := os.Open(filepath.Dir(path))
 	if err != nil {

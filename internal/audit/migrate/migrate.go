@@ -18,12 +18,14 @@ import (
 // errMalformed means that a row is too short for its own counts.
 var errMalformed = errors.New("an edge makes no sense")
 
-// EdgeRow upgrades a row of a state file. ShortForm returns the id of the short form of the statement with some id.
+// EdgeRow upgrades one edge of a state file to the current format. The shortForm callback takes a statement's text id, and
+// returns the id of that statement's short form.
 func EdgeRow(version int, row []int64, shortForm func(statement uint64) uint64) ([]int64, error) {
 	if version == 1 {
 		return edgeRowFromVersionOne(row, shortForm)
 	}
-	// Version 2 had a trait for the edges that version 1 could not see. It would keep equal edges apart.
+	// Some version 2 files set a trait bit on the edges that version 1 could not record. Clear it, or edges that are
+	// otherwise equal would not be merged.
 	const traitsFromEnd, retiredTrait = 4, 1 << 5
 	if len(row) >= traitsFromEnd && row[len(row)-traitsFromEnd] > 0 {
 		row[len(row)-traitsFromEnd] &^= retiredTrait
@@ -60,7 +62,7 @@ func (c *copier) copy(count int) {
 	}
 }
 
-// copyList copies a count and so many items, and adds some zeros to each.
+// copyList copies a list: its length, and then its items of itemSize numbers each. It pads each item with `zeros` zeros.
 func (c *copier) copyList(itemSize, zeros int) {
 	c.copy(1)
 	if c.short {
@@ -72,6 +74,7 @@ func (c *copier) copyList(itemSize, zeros int) {
 	}
 }
 
-// BaselineAcceptsErrorsByID reports whether the ids that a baseline lists are those of errors. Version 1 had no steps, and listed
-// errors so. Since then the list has had only advice, and an id that comes down from version 1 is marked as such.
+// BaselineAcceptsErrorsByID reports whether a baseline of this format version accepts errors by their finding ids. Version 1
+// does, because it has no steps. Later versions list ids only for advice, and mark any id that was carried over from version
+// 1.
 func BaselineAcceptsErrorsByID(version int) bool { return version == 1 }

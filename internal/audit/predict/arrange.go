@@ -6,8 +6,9 @@ import (
 	"slices"
 )
 
-// arrange orders the tables of a graph so that little traffic runs backward. Finding the least is NP-hard,
-// so it peels off sources and sinks greedily, which is exact without cycles, and then moves single tables while that helps.
+// arrange orders tables so that as little traffic as possible locks them against that order. This is the minimum feedback
+// arc set problem, which is NP-hard. So peel makes a greedy order, which is exact if there are no cycles, and sift then
+// moves single tables for as long as that helps.
 func arrange(arrows []Arrow) []string {
 	index := map[string]int{}
 	for _, a := range arrows {
@@ -34,7 +35,7 @@ func arrange(arrows []Arrow) []string {
 	return ordered
 }
 
-// places numbers the tables of an order.
+// places maps each table to its index in an order.
 func places(order []string) map[string]int {
 	place := make(map[string]int, len(order))
 	for i, name := range order {
@@ -50,6 +51,8 @@ type link struct {
 	weight int64
 }
 
+// peel orders the nodes greedily. It repeatedly removes a source and puts it at the front, or a sink and puts it at the
+// back. If there is neither, it takes the node whose outgoing weight most exceeds its incoming weight, for the front.
 func (g weighted) peel() []int {
 	outgoing := make([]int64, len(g.out))
 	incoming := make([]int64, len(g.out))
@@ -90,7 +93,7 @@ func (g weighted) peel() []int {
 
 // sift moves each node to its best place, and reports whether any moved.
 func (g weighted) sift(order []int) (moved bool) {
-	cost := make([]int64, len(order)) // of standing after a node, rather than before it
+	cost := make([]int64, len(order)) // by node: the extra cost of putting n after it rather than before it
 	for n := range order {
 		for _, l := range g.out[n] {
 			cost[l.node] += l.weight

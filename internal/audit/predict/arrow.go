@@ -6,7 +6,8 @@ import (
 	"pglockorder/internal/audit/store"
 )
 
-// An Arrow says that transactions lock one table and then another, or the same in both directions.
+// An Arrow says that transactions lock table From and then table To. If the two are the same table, they lock several of its
+// rows. Offending is set if the arrow is part of a likely deadlock.
 type Arrow struct {
 	From      string `json:"from"`
 	To        string `json:"to"`
@@ -16,7 +17,7 @@ type Arrow struct {
 	toParent bool
 }
 
-// arrows sums up, by table, the edges between locks that keep an order.
+// arrows sums up the edges that the ordering rules apply to, giving one arrow for each pair of tables.
 func (byPair pairs) arrows() []Arrow {
 	arrows := make([]Arrow, 0, len(byPair))
 	for _, e := range byPair {
@@ -36,7 +37,7 @@ func compareArrows(a, b Arrow) int {
 	return comparePairs(tablePair{from: a.From, to: a.To}, tablePair{from: b.From, to: b.To})
 }
 
-// marked marks the arrows of some cycles, adding those that are missing.
+// marked sets Offending on the arrows that the cycles pass through, and adds any of those arrows that are missing.
 func marked(arrows []Arrow, cycles []cycle) []Arrow {
 	for _, c := range cycles {
 		for _, e := range c {

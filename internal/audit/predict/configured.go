@@ -10,8 +10,9 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// configuredOrder puts the config's entries into a suggestion. Traffic cannot show them again:
-// a table may not have been locked, and the rows of one that is exempt from row order are not compared.
+// configuredOrder copies the entries of the existing config's `order` into a suggestion. They cannot all be derived from
+// traffic again: a listed table may never have been locked, and the audit does not compare the rows of a table that is
+// exempt from row order.
 type configuredOrder struct {
 	listings []store.Listing
 	written  map[int]bool
@@ -32,14 +33,14 @@ func (c configuredOrder) find(t store.TableInfo) int {
 	return -1
 }
 
-// writeBefore writes the entries before one, unless that has been done.
+// writeBefore writes those entries before index end that have not been written yet.
 func (c configuredOrder) writeBefore(out *strings.Builder, end int) {
 	for i := range end {
 		c.write(out, i, "")
 	}
 }
 
-// write writes an entry once, with the guard that traffic suggests, if there is one.
+// write writes entry i, unless it has been written already. guess is the guarded_by table that traffic suggests, or "".
 func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
 	if c.written[i] {
 		return
@@ -48,7 +49,8 @@ func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
 	writeListing(out, c.listings[i], guess)
 }
 
-// writeFor writes the entry of a table. If a later table has the same entry, by a bare name, this one gets its own.
+// writeFor writes the entry for tables[0]. If the entry has no schema and also matches a later table, tables[0] gets a
+// schema-qualified copy, and the original is left for the later one.
 func (c configuredOrder) writeFor(out *strings.Builder, s *store.State, tables []string, guess string) {
 	t := s.Tables[tables[0]]
 	i := c.find(t)

@@ -7,8 +7,9 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// serialises reports whether transactions behind these two gates can be taken never to meet on a row.
-// A parent row, or a lock taken for no other purpose, is assumed to be the same whenever their rows are.
+// serialises reports whether two transactions that hold these gates can be assumed never to compete for a row. The actual
+// keys are often unknown. So if both gates are parent rows, or both are deliberate locks, it assumes that transactions which
+// touch the same rows also lock the same gate.
 func serialises(g, other store.Gate) bool {
 	switch {
 	case g.Table != other.Table:
@@ -47,7 +48,7 @@ func mayShareGate(e, other *store.Edge) bool {
 
 func claimOf(end store.End) *lock.Claim { return &lock.Claim{Mode: end.Mode, Origin: end.Origin} }
 
-// isJudged reports whether the rules look at the edge.
+// isJudged reports whether the ordering rules apply to the edge.
 func isJudged(e *store.Edge) bool {
 	if !claimOf(e.Wants).Ordered() || e.Direction == store.Stronger || isAlone(e) {
 		return false
@@ -61,9 +62,9 @@ func waitsFor(e, other *store.Edge) bool {
 	held := other.Held
 	heldOnTable := claimOf(held).TableMode()
 	if e.Already.Conflicts(heldOnTable) || e.Already.Conflicts(held.Mode) {
-		return false // the two could not both have got this far
+		return false // the two transactions cannot hold their locks at the same time
 	}
-	// Only a write of the same key meets a row that is not committed yet.
+	// An inserted row is invisible until it is committed, so only an upsert of the same key can wait for it.
 	sameRow := wants.Row.Overlaps(held.Row) && (held.Origin != lock.Insert || wants.Origin == lock.Upsert)
 	return wants.Mode.Conflicts(held.Mode) && sameRow || claimOf(wants).TableMode().Conflicts(heldOnTable)
 }
@@ -75,5 +76,5 @@ func IsRejected(e *store.Edge) bool {
 	return isJudged(e) && !e.Has(store.OnlyLogged) && e.Direction != store.Across
 }
 
-// OwnGate returns the table of a gate that keeps two runs of an edge apart, or "".
+// OwnGate returns the table of a gate that keeps two transactions from being at this same edge at once, or "".
 func OwnGate(e *store.Edge) string { return commonGate(e, e) }

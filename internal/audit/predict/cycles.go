@@ -10,12 +10,13 @@ import (
 )
 
 const (
-	// maxCycles bounds the potential deadlocks of one report, and maxVisits the work of finding the long ones.
+	// maxCycles bounds the potential deadlocks of one report. maxVisits bounds the arcs that the search for long cycles
+	// visits.
 	maxCycles = 1000
 	maxVisits = 20_000_000
 )
 
-// A cycle is edges of which each one's request can wait for what the next one holds.
+// A cycle is a list of edges in which each edge's request can wait for the lock that the next edge holds.
 type cycle []*store.Edge
 
 type tablePair struct{ database, from, to string }
@@ -34,7 +35,8 @@ func comparePairs(a, b tablePair) int {
 	return strings.Compare(a.database, b.database)
 }
 
-// possible reports whether transactions can be at all the cycle's edges at once. Migrations run one at a time.
+// possible reports whether transactions can be at all the cycle's edges at the same time. They cannot if two of them share a
+// gate, or if two are migrations, which are assumed to run one at a time.
 func (c cycle) possible() bool {
 	if isAlone(c[0]) {
 		return commonGate(c[0], c[len(c)-1]) == ""
@@ -53,7 +55,8 @@ func isAlone(e *store.Edge) bool {
 	return e.Direction == store.Crossed || e.Direction == store.Bulk || e.Direction == store.Snapshot
 }
 
-// An assumption is what must be so for a cycle to happen, though traffic has not shown it. A likely cycle needs none.
+// An assumption is a condition that a cycle needs in order to deadlock, and that traffic has not shown to be true. A cycle
+// that needs none is reported as likely, and any other as possible.
 type assumption string
 
 const (
@@ -95,13 +98,13 @@ func (c cycle) migration() int { return slices.IndexFunc(c, isMigration) }
 
 func isMigration(e *store.Edge) bool { return e.Migration }
 
-// pairs is edges sorted by their two tables, and then the commonest first.
+// pairs is a list of edges, sorted by held table, wanted table and database, and then with the commonest first.
 type pairs []*store.Edge
 
 func pairsOf(s *store.State) pairs {
 	byPair := slices.Clone(s.Edges)
 	slices.SortFunc(byPair, func(a, b *store.Edge) int {
-		if a.Held.Table != b.Held.Table { // most often, and much sooner than in full
+		if a.Held.Table != b.Held.Table { // a fast path: this decides most comparisons
 			return strings.Compare(a.Held.Table, b.Held.Table)
 		}
 		if order := comparePairs(pairOf(a), pairOf(b)); order != 0 {
@@ -112,7 +115,7 @@ func pairsOf(s *store.State) pairs {
 	return byPair
 }
 
-// leading returns the first edges, as long as they are between a pair.
+// leading returns the edges at the start of the list that belong to the given pair of tables.
 func (byPair pairs) leading(pair tablePair) pairs {
 	n := 0
 	for n < len(byPair) && pairOf(byPair[n]) == pair {
@@ -143,7 +146,7 @@ func (byPair pairs) traffic() (count int64) {
 	return count
 }
 
-// alike lists edge i, and then the edges that make the same cycle in its place.
+// alike returns edge i of the cycle, followed by the other edges that could replace it and make the same cycle.
 func (byPair pairs) alike(c cycle, i int) []*store.Edge {
 	edges := []*store.Edge{c[i]}
 	other := slices.Clone(c)
@@ -156,16 +159,17 @@ func (byPair pairs) alike(c cycle, i int) []*store.Edge {
 	return edges
 }
 
-// A search collects the cycles between two tables, and the edges that have to go because of them.
+// A search collects the cycles that involve only one or two tables.
 type search struct {
 	order *Order
 	found []cycle
-	// Once two tables are known to cross, one direction has to go anyway, so longer cycles leave it out.
+	// condemned is the edges that a cycle already found requires to change. If two tables are locked in both orders, one of
+	// the two directions has to go anyway, so the search for longer cycles leaves it out.
 	condemned map[*store.Edge]bool
 }
 
-// cycles finds a shortest cycle for each pair of tables that has to change, and reports whether the search was complete.
-// Each starts with the edge to change. The likely ones come first.
+// cycles finds a shortest cycle for each pair of tables whose locking has to change, and reports whether the search was
+// complete. Each cycle starts with the edge to change. Likely cycles come before those that are only possible.
 func (byPair pairs) cycles(order *Order) (found []cycle, complete bool) {
 	s := search{order: order, condemned: map[*store.Edge]bool{}}
 	for _, e := range byPair {
@@ -200,7 +204,8 @@ func (byPair pairs) cycles(order *Order) (found []cycle, complete bool) {
 	return found, complete
 }
 
-// withMigration looks for a crossing that it takes a migration to make. It is then the migration that has to change.
+// withMigration looks for a cycle of two tables in which the edge from `there` is a migration's. The migration is then the
+// side that has to change.
 func (s *search) withMigration(there, back pairs) {
 	if !slices.ContainsFunc(there, isMigration) {
 		return
@@ -229,12 +234,14 @@ func (s *search) betweenTables(there, back pairs) {
 	}
 	s.found = append(s.found, c)
 	for _, e := range there {
-		// A crossing that is only possible must not hide a ring that is likely.
+		// If this cycle is only possible, keep its edges (except a loop's) in the search, since they may be part of a longer
+		// cycle that is likely.
 		s.condemned[e] = s.condemned[e] || c.assumption() == noAssumption || e.Has(store.Loop)
 	}
 }
 
-// crossing finds an edge of each list that together make a cycle: a likely one, if there is any.
+// crossing finds two edges, one from each list, that satisfy match and together make a cycle. It prefers a likely cycle to a
+// possible one, and returns nil if there is neither.
 func crossing(there, back []*store.Edge, match func(a, b *store.Edge) bool) (found cycle) {
 	const maxTried = 500
 	for _, a := range there[:min(len(there), maxTried)] {
@@ -258,7 +265,7 @@ func (s *search) withinTable(edges []*store.Edge) {
 		ways[e.Direction] = append(ways[e.Direction], e)
 	}
 	itself := func(a, b *store.Edge) bool { return a == b }
-	// first adds the first of some cycles that there is.
+	// first records the first of its arguments that is not nil.
 	first := func(cycles ...cycle) {
 		if at := slices.IndexFunc(cycles, func(c cycle) bool { return c != nil }); at >= 0 {
 			s.found = append(s.found, cycles[at])
@@ -276,7 +283,8 @@ func (s *search) withinTable(edges []*store.Edge) {
 	first(crossing(ways[store.Upgrade], ways[store.Upgrade], itself),
 		crossing(ways[store.Stronger], ways[store.Stronger], func(a, b *store.Edge) bool { return a.Held.Mode > b.Held.Mode }))
 
-	// A statement in the planner's order can cross another run of itself, or anything else that locks several rows.
+	// A statement that locks rows in the order that PostgreSQL's planner chooses can deadlock with another run of itself, or
+	// with anything else that locks several rows.
 	several := slices.Concat(ways[store.Bulk], ways[store.Rising], ways[store.Falling])
 	first(crossing(ways[store.Bulk], several, func(a, b *store.Edge) bool {
 		return a.Wants.Mode.Conflicts(b.Wants.Mode) || a.Wants.Origin == lock.Insert && b.Wants.Origin == lock.Insert

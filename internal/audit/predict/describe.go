@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// shownStatements is how many a potential deadlock lists for each of its transactions.
+	// shownStatements is how many statements a potential deadlock lists for each of its transactions.
 	shownStatements = 12
 	// namedTables is the longest ring that a summary spells out.
 	namedTables = 6
@@ -25,14 +25,14 @@ const (
 	maxDatabases = 8
 )
 
-// A describer words cycles.
+// A describer turns cycles into findings.
 type describer struct {
 	state  *store.State
 	byPair pairs
 	order  *Order
 }
 
-// byCause makes one finding of the cycles that one piece of code closes.
+// byCause turns cycles into findings. Cycles that the same piece of code causes are merged into one finding.
 func (d describer) byCause(cycles []cycle) (findings []Finding) {
 	byCause := map[string]int{}
 	byID := map[string]int{}
@@ -60,7 +60,7 @@ func (d describer) byCause(cycles []cycle) (findings []Finding) {
 	return findings
 }
 
-// causeOf names the code that has to change for a cycle to end.
+// causeOf returns a grouping key that identifies the code which has to change to remove a cycle.
 func (d describer) causeOf(c cycle) string {
 	first, why := c[0], c.assumption()
 	switch {
@@ -94,13 +94,14 @@ func (f *Finding) absorb(other *Finding, cause string) {
 	f.Edges = append(f.Edges, other.Edges...)
 }
 
-// cycleID is in users' baselines, so it must never change.
+// cycleID returns the finding id of a cycle. Users' baselines hold these ids, so the computation must never change.
 func cycleID(kind string, tables []string) string {
 	tables = slices.Compact(slices.Sorted(slices.Values(tables)))
 	return store.Hash(append([]string{string(store.PotentialDeadlock), kind}, tables...)...).String()
 }
 
-// kindOf tells apart the cycles on one set of tables. A baseline that accepts a migration's must not accept the application's.
+// kindOf returns the part of a cycle's id that distinguishes cycles on the same tables. For example, a baseline that accepts
+// a migration's cycle must not thereby accept the application's.
 func kindOf(c cycle) (kind string) {
 	switch direction := c[0].Direction; {
 	case direction == store.Bulk || direction == store.Snapshot:
@@ -125,7 +126,8 @@ func (c cycle) tables() (tables []string) {
 	return slices.Compact(slices.Concat(tables[least:], tables[:least]))
 }
 
-// describe words a cycle, whose first edge is the one to change. Its count is that of its rarest edge.
+// describe makes the finding for a cycle, whose first edge is the one to change. The finding's count is that of the rarest
+// edge.
 func (d describer) describe(c cycle) Finding {
 	f := Finding{Evidence: Likely, Assumes: string(c.assumption()), Edges: make([][][]*store.Edge, 1)}
 	f.Kind = store.PotentialDeadlock
@@ -169,7 +171,7 @@ func (d describer) addEdges(f *Finding, edges []*store.Edge, toChange bool) {
 	}
 }
 
-// StepOf gives an edge as a baseline has it.
+// StepOf converts an edge to the step that a baseline would list for it.
 func StepOf(s *store.State, e *store.Edge) event.Step {
 	return event.NewStep(s.Texts[e.Statement], claimAt(s, e.Wants, e.Way), claimAt(s, e.Held, e.Way))
 }
@@ -222,7 +224,7 @@ func (d describer) fix(e *store.Edge, why assumption) event.Remedy {
 	return fix.ForCrossing(wants, held, onOneRow(e.Direction))
 }
 
-// OfStep words one edge that is against an order, for when no cycle through it has been seen.
+// OfStep makes a finding for a single edge that goes against an order, when no cycle through that edge has been seen.
 func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	d, step := describer{state: s, order: order}, StepOf(s, e)
 	f := Finding{ID: store.Hash(step.String()).String(), Evidence: Likely}
@@ -245,7 +247,8 @@ func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	return f
 }
 
-// Show makes an edge the one that a finding shows in place i of one of its cycles, and the one to change.
+// Show rewrites the finding's interleaving and fix so that they blame edge e. `of` is one of the cycles in f.Edges, and i is
+// e's position in it.
 func (f *Finding) Show(s *store.State, order *Order, of [][]*store.Edge, i int, e *store.Edge) {
 	d := describer{state: s, order: order}
 	var c cycle
@@ -296,7 +299,7 @@ func columnNames(key []event.SortColumn) string {
 	return strings.Join(names, store.KeySeparator)
 }
 
-// rowNames tells the two rows of an edge within one table apart.
+// rowNames gives the labels that a report uses for the held row and the wanted row, when both are in one table.
 var rowNames = map[store.Direction][2]string{
 	store.Rising:   {"row A", "row B"},
 	store.Falling:  {"row B", "row A"},

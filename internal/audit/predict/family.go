@@ -10,8 +10,9 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// Families returns the schemas that count as one, as when each tenant or each test has its own: those that
-// mostly have the same tables, and that no transaction uses together. The largest family comes first.
+// Families returns the groups of schemas that are analysed as one schema, as when each tenant or each test has its own.
+// Schemas form a family if they have mostly the same tables, and no transaction uses two of them together. The largest
+// family comes first.
 func Families(s *store.State) (families [][]string) {
 	tables := map[string]map[string]bool{}
 	for _, t := range s.Tables {
@@ -47,7 +48,8 @@ func Families(s *store.State) (families [][]string) {
 	return families
 }
 
-// areAlike reports whether most of the smaller set is in the larger. Traffic shows only some of a schema's tables.
+// areAlike reports whether more than half of the smaller set of table names is in the larger. Equality would be too strict,
+// since traffic shows only some of a schema's tables.
 func areAlike(a, b map[string]bool) bool {
 	if len(b) < len(a) {
 		a, b = b, a
@@ -61,8 +63,9 @@ func areAlike(a, b map[string]bool) bool {
 	return 2*common > len(a)
 }
 
-// familyNames gives the tables of a family one name each. That is the bare name, which an order takes for any schema,
-// unless another table has it.
+// familyNames maps the tables of each family to a common name, such as tenant1.orders and tenant2.orders to orders. That is
+// the unqualified name, which in `order` matches any schema. If public or a larger family has a table of that name too, it
+// is qualified with the family's first schema.
 func familyNames(s *store.State, families [][]string) map[string]string {
 	familyOf := map[string]int{}
 	for i, family := range families {
@@ -70,7 +73,7 @@ func familyNames(s *store.State, families [][]string) map[string]string {
 			familyOf[schema] = i + 1
 		}
 	}
-	owner := map[string]int{} // of each bare name
+	owner := map[string]int{} // the family that gets each unqualified name; 0 is public
 	for _, t := range s.Tables {
 		family := familyOf[t.Schema]
 		if known, has := owner[t.Name]; t.Schema == "public" || family > 0 && (!has || family < known && !isPublic(s, t.Name)) {
@@ -92,7 +95,7 @@ func familyNames(s *store.State, families [][]string) map[string]string {
 
 func isPublic(s *store.State, name string) bool { return s.Tables[name].Schema == "public" }
 
-// joinFamilies returns a state in which each family is one schema. It may be s itself, and shares memory with that.
+// joinFamilies returns a state in which each family is one schema. The result shares memory with s, and may be s itself.
 func joinFamilies(s *store.State, families [][]string) *store.State {
 	if len(families) == 0 {
 		return s

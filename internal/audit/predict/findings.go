@@ -1,4 +1,4 @@
-// Package predict finds, in the audit's state, the deadlocks that can happen and the lock order that would end them.
+// Package predict finds, in the audit's state, the deadlocks that can happen and the lock order that would prevent them.
 package predict
 
 import (
@@ -23,7 +23,7 @@ const (
 	Possible Evidence = "possible"
 )
 
-// Reaches reports whether evidence is at some level, or surer.
+// Reaches reports whether e is at least as sure as level.
 func (e Evidence) Reaches(level Evidence) bool {
 	levels := []Evidence{Observed, Likely, Possible}
 	return slices.Index(levels, e) <= slices.Index(levels, level)
@@ -32,40 +32,43 @@ func (e Evidence) Reaches(level Evidence) bool {
 // A Finding is one cause of trouble.
 type Finding struct {
 	ID string `json:"id"`
-	// IDs are those of the cycles that it closes. Each depends only on the tables, and on whether an upgrade or a migration is involved.
+	// IDs are the ids of the cycles that were merged into this finding. Each depends only on the cycle's tables, and on its
+	// kind, such as whether an upgrade or a migration is involved.
 	IDs []string `json:"ids,omitempty"`
 	store.Observation
 	Evidence Evidence `json:"evidence"`
-	Assumes  string   `json:"assumes,omitempty"` // of a deadlock that is only possible
+	Assumes  string   `json:"assumes,omitempty"` // what must be true for a possible deadlock to happen
 	Cycles   []string `json:"cycles,omitempty"`  // a summary of each, if there are several
 	// Deadlocks is how many times it has happened.
 	Deadlocks int64  `json:"deadlocks,omitempty"`
-	Note      string `json:"note,omitempty"` // on what a baseline makes of it
+	Note      string `json:"note,omitempty"` // says that a baseline accepts the finding
 
-	// Edges lists, for each of its cycles and each of their transactions, the edges that can take that place.
+	// Edges is indexed by cycle, and then by the position of a transaction in that cycle. Each innermost list holds the
+	// edges that can fill that position.
 	Edges [][][]*store.Edge `json:"-"`
 }
 
-// A Report is what a state means.
+// A Report is the result of analysing a state.
 type Report struct {
 	Findings     []Finding     `json:"findings"`
 	Applications []Application `json:"applications"`
-	// Rejected lists the kinds of transaction of which enforce would reject some.
+	// Rejected lists the kinds of transaction that enforce would have rejected at least once.
 	Rejected []Application  `json:"rejected_kinds"`
 	Coverage store.Coverage `json:"coverage"`
 	Gaps     []store.Gap    `json:"commonest_gaps"`
 	// Bodies lists the functions that could not be read, each with the reason.
 	Bodies []string `json:"unread_bodies"`
-	// Incomplete is set if a limit was reached, so that there may be more findings. Limits names those.
+	// Incomplete is set if a size limit was reached, so that findings may be missing. Limits says which limits.
 	Incomplete bool          `json:"incomplete"`
 	Limits     []store.Limit `json:"limits,omitempty"`
 
-	// Graph is the order graph, and Tables all that are in it, in order.
+	// Graph says which tables are locked after which. Tables lists every table of the graph, in lock order.
 	Graph    []Arrow    `json:"-"`
 	Tables   []string   `json:"-"`
 	Order    *Order     `json:"-"`
 	Families [][]string `json:"-"`
-	// State is what was analysed, with each family as one schema. Both are valid only while the Original does not change.
+	// Original is the state that was given to Analyse, and State is the same with each family joined into one schema. Both
+	// are valid only as long as the original is not modified.
 	State, Original *store.State `json:"-"`
 }
 
@@ -78,7 +81,8 @@ type Application struct {
 // shownGaps is how many of the statements that are not fully analysed a report lists.
 const shownGaps = 20
 
-// Analyse says what a state means. Only State and the findings' Edges share memory with it.
+// Analyse makes the report for a state. Only the report's State and Original, and the findings' Edges, share memory with
+// that state.
 func Analyse(original *store.State) *Report {
 	r := &Report{Findings: []Finding{}, Applications: []Application{}, Rejected: []Application{}, Families: Families(original)}
 	s := joinFamilies(original, r.Families)
@@ -128,7 +132,7 @@ func (r *Report) addObservation(id string, o *store.Observation) {
 	r.Findings = append(r.Findings, f)
 }
 
-// foreseeing returns the prediction of a cycle on a deadlock's tables, or nil.
+// foreseeing returns the finding that predicted a cycle on the same tables as an actual deadlock, or nil.
 func (r *Report) foreseeing(deadlock *store.Observation) *Finding {
 	for _, cause := range []string{"", "upgrade", "migration", "upgrademigration", string(store.Bulk), string(store.Snapshot)} {
 		id := cycleID(cause, deadlock.Tables)
@@ -139,7 +143,7 @@ func (r *Report) foreseeing(deadlock *store.Observation) *Finding {
 	return nil
 }
 
-// join makes a prediction the finding of a deadlock that has happened.
+// join merges a deadlock that has happened into the finding that predicted it.
 func (f *Finding) join(happened *Finding) {
 	count := f.Count
 	f.AddTally(happened.Tally)
@@ -210,12 +214,13 @@ func (r *Report) addGraph(cycles []cycle) {
 	}
 }
 
-// Errors returns the findings of that severity.
+// Errors returns the findings whose severity is store.Error.
 func (r *Report) Errors() []Finding {
 	return slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != store.Error })
 }
 
-// FailsAt reports whether a finding fails check at some level. Advice on how long things take never does.
+// FailsAt reports whether a finding fails `pglockorder check` at a --fail-on level. Advice about timing (retry storms, idle
+// transactions, DDL without a timeout) never does.
 func (f *Finding) FailsAt(level Evidence) bool {
 	timing := f.Kind == store.RetryStorm || f.Kind == store.IdleHoldingLocks || f.Kind == store.DDLWithoutTimeout
 	return f.Evidence.Reaches(level) && !timing

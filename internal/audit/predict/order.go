@@ -8,12 +8,14 @@ import (
 	"pglockorder/internal/event"
 )
 
-// overwhelming is how many times as much traffic must go the other way, for a child to come before its parent or for keys to fall.
+// overwhelming is the ratio of traffic that overrides a default. A child table is ordered before its parent, or a key is
+// ordered from high to low, only if at least this many times as much traffic goes that way as the other.
 const overwhelming = 9
 
-// An Order is the one lock order that findings, hints and suggest all go by. It is the configured one as far as that goes.
-// Beyond that, parents come first and keys rise unless traffic is overwhelmingly the other way, and otherwise it is
-// the order that the least traffic breaks.
+// An Order is the lock order that findings, error hints and `pglockorder suggest` all share, so that their advice agrees.
+// Tables that the config lists keep their configured order. For the rest, parent tables come before their children and keys
+// are locked from low to high, unless traffic is overwhelmingly the other way. Anything still open is decided so that the
+// least traffic breaks the order.
 type Order struct {
 	Tables []string `json:"tables"`
 	// Falling gives the key columns that are locked from high to low, for the tables that have any.
@@ -23,10 +25,10 @@ type Order struct {
 	arrows []Arrow
 }
 
-// A FallingKey is a key of which some columns fall.
+// A FallingKey is a key of which some columns are locked from high to low.
 type FallingKey struct {
-	Key     string `json:"key"`     // as a store.Way has it
-	Columns []int  `json:"columns"` // as a store.Way numbers them
+	Key     string `json:"key"`     // in the form of store.Way.Key
+	Columns []int  `json:"columns"` // the falling columns, numbered like store.Way.Column
 }
 
 // OrderOf works out the order of a state.
@@ -38,7 +40,7 @@ func OrderOf(s *store.State) *Order {
 func (byPair pairs) order(s *store.State) *Order {
 	o := &Order{arrows: byPair.arrows(), Falling: map[string]FallingKey{}}
 	o.Tables = arrange(withConfigured(s, byPair.preferParents(o.arrows)))
-	// The listed tables keep the places that they have between them, in their configured order.
+	// Among the positions that arrange gave to configured tables, put those tables in their configured order.
 	rank := func(name string) int { return s.Tables[name].Rank }
 	listed := slices.DeleteFunc(slices.Clone(o.Tables), func(name string) bool { return rank(name) == 0 })
 	slices.SortStableFunc(listed, func(a, b string) int { return rank(a) - rank(b) })
@@ -76,7 +78,8 @@ func withConfigured(s *store.State, arrows []Arrow) []Arrow {
 	return arrows
 }
 
-// preferParents gives the traffic that locks a child before its parent to the other direction, unless it is overwhelming.
+// preferParents returns the arrows reweighted to favour parent tables. Where a child and its parent are locked in both
+// orders, the child-first traffic is counted as parent-first, unless it is overwhelming.
 func (byPair pairs) preferParents(arrows []Arrow) []Arrow {
 	weights := slices.Clone(arrows)
 	for i, a := range arrows {
@@ -89,7 +92,7 @@ func (byPair pairs) preferParents(arrows []Arrow) []Arrow {
 	return weights
 }
 
-// directions sums up the directed edges within a table, and returns the key that most of them go by.
+// directions sums up the rising and falling edges within a table, and returns the key that has the most such traffic.
 func (byPair pairs) directions(table string) (traffic map[store.Way]int64, key string) {
 	traffic = map[store.Way]int64{}
 	byKey := map[string]int64{}
@@ -128,7 +131,7 @@ func (byPair pairs) fallingKey(s *store.State, name string) (falling FallingKey)
 	return falling
 }
 
-// Place gives a table's place, and whether it has one.
+// Place returns a table's index in the order, and whether the order has that table.
 func (o *Order) Place(table string) (place int, placed bool) {
 	if o.place == nil {
 		o.place = places(o.Tables)
@@ -160,7 +163,7 @@ func (o *Order) IsAgainst(e *store.Edge) bool {
 	return true
 }
 
-// Sorted returns a claim whose key is sorted as the order has it.
+// Sorted returns c with each key column's Descending set as the order has it.
 func (o *Order) Sorted(c event.LockKind) event.LockKind {
 	key, falls := o.Falling[c.Table()]
 	if !falls {
@@ -176,14 +179,15 @@ func (o *Order) Sorted(c event.LockKind) event.LockKind {
 	return c
 }
 
-// ComesFirst reports whether one table will come before another, once a deadlock between them has been counted.
-// It changes nothing, so an order can be shared for it.
+// ComesFirst reports whether a's table will come before b's in the order, once a deadlock between them that has just
+// happened is counted. isParent and isChild say how a's table relates to b's by foreign keys. It does not modify the order,
+// so goroutines may call it concurrently.
 func (o *Order) ComesFirst(a, b event.LockKind, isParent, isChild bool) bool {
 	name := func(c event.LockKind) string {
 		if slices.Contains(o.Tables, c.Table()) {
 			return c.Table()
 		}
-		return c.Name // it may be of a family
+		return c.Name // the tables of a schema family are listed without a schema
 	}
 	count := func(from, to event.LockKind) int64 {
 		if at, seen := slices.BinarySearchFunc(o.arrows, Arrow{From: name(from), To: name(to)}, compareArrows); seen {
@@ -191,7 +195,7 @@ func (o *Order) ComesFirst(a, b event.LockKind, isParent, isChild bool) bool {
 		}
 		return 0
 	}
-	// One of the two directions is the deadlock's victim's, and the other its survivor's.
+	// Add the deadlock itself, which has one transaction in each direction.
 	there, back := count(a, b)+1, count(b, a)+1
 	switch {
 	case isParent && !isChild:

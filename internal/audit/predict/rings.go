@@ -8,8 +8,9 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// A graph has a node for each kind of lock that is held and for each kind of request. Edges lead
-// from the first sort to the second, and a request leads to the held locks that it can wait for.
+// A graph is used to find rings: cycles through three or more tables. It has a node for each kind of held lock, and one for
+// each kind of request. Each store.Edge is an arc from a held lock to a request. Further arcs lead from each request to the
+// held locks that it can wait for.
 type graph struct {
 	ids  map[nodeKey]int
 	held map[table][]node
@@ -38,7 +39,7 @@ type node struct {
 type arc struct {
 	edge     *store.Edge // nil from a request to a held lock
 	from, to int
-	gates    uint64 // a bit for each of the edge's gates, which spares the search most looks at the edge
+	gates    uint64 // a Bloom filter of the gates' tables, so that the search rarely has to call commonGate
 }
 
 func arcOf(e *store.Edge, from, to int) arc {
@@ -115,8 +116,9 @@ func (g *graph) components() []int {
 	return component
 }
 
-// rings finds the shortest ring that starts with each suspect. That pair of tables then has to change,
-// so it is left out of further rings, which would only repeat the cause.
+// rings finds, by breadth-first search, the shortest ring that starts with each suspect (an edge against the order). Once a
+// ring is found, the suspect's pair of tables has to change, so its arcs are removed from the graph. Further rings through
+// them would only repeat the same cause.
 func (g *graph) rings(suspects []*store.Edge, most int) (found []cycle, complete bool) {
 	component, visits := g.components(), 0
 	cameBy := make([]*arc, len(g.out))
@@ -173,10 +175,11 @@ func trace(cameBy []*arc, start *arc) (ring cycle) {
 }
 
 // OnCycles returns the edges that may lie on any cycle, and not only on the shortest ones that a report gives.
-// It leaves out those of fixtures, which cross nearly everything.
+// It leaves out the edges between tables that come from loading test fixtures, which would form a cycle with nearly
+// everything.
 func OnCycles(s *store.State) (found []*store.Edge) {
 	var between []*store.Edge
-	troubled := map[string]bool{} // the tables within which some edge does not rise
+	troubled := map[string]bool{} // the tables that have an inner edge other than a rising one
 	for _, e := range s.Edges {
 		if e.Direction == "" && !e.Has(store.Fixture) {
 			between = append(between, e)

@@ -16,7 +16,8 @@ import (
 // maxChanges bounds the pairs of statements that a suggestion lists for one table.
 const maxChanges = 10
 
-// Suggest writes a config with the order of the findings, and the statements that would have to change.
+// Suggest returns a config file with the lock order that the findings use. Comments in it list the statements that would
+// have to change.
 func Suggest(s *store.State) string {
 	applications, dropped := s.Applications, s.Dropped
 	configured := configuredOrder{listings: s.Order, written: map[int]bool{}}
@@ -86,7 +87,8 @@ type entry struct {
 	guardedBy string
 }
 
-// suggestEntry frees a table from row order if its rows go in any order, but always under one gate.
+// suggestEntry makes the config entry for a table. It proposes guarded_by, which exempts the table from row order, if its
+// rows are locked out of order but always while the same gate in another table is held.
 func suggestEntry(order *Order, name string, edges []*store.Edge) entry {
 	e := entry{table: name, falling: order.Falling[name]}
 	directed := slices.DeleteFunc(slices.Clone(edges), func(edge *store.Edge) bool { return edge.Key == "" })

@@ -1,4 +1,8 @@
 // Package record watches transactions on the query path, and adds the order in which they take locks to the audit's state.
+//
+// A Recorder follows one transaction, and keeps a step for each statement, table and lock mode. When the transaction ends,
+// the Auditor counts its list of steps (a sequence) in a batch. Later, off the query path, the batch is folded into the
+// store.State: each sequence becomes edges, which say "held this lock, then asked for that one".
 package record
 
 import (
@@ -15,17 +19,18 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// batchSteps is the size at which a batch is folded into the state. If that falls behind, a batch
-// takes no new sequences past twice as many, or under check a hundred times.
+// batchSteps is the number of steps at which a batch is folded (merged) into the state. If folding falls behind, the batch
+// drops new sequences once it has twice as many steps, or a hundred times as many under `pglockorder check`.
 const batchSteps = 8192
 
-// An Auditor gathers what connections see. They only count it in a batch, which is analysed off their path.
+// An Auditor gathers what all connections see. A connection only counts its transactions in a batch. The batch is analysed
+// later, off the query path.
 type Auditor struct {
 	statements [event.None + 1]atomic.Uint64
 	container  panics.Container
 	onDrop     func()
 	pairs      pairTable
-	batchRoom  int // steps
+	batchRoom  int // the number of steps at which a batch takes no new sequences
 
 	mu      sync.Mutex // guards the fields up to the next mutex
 	batch   batch
@@ -42,7 +47,7 @@ type Auditor struct {
 type batch struct {
 	*store.State
 	sequences map[uint64]*sequence
-	variants  map[uint64]int // how many sequences differ from this one only in their advisory keys
+	variants  map[uint64]int // by a sequence's hash: how many copies of it, with different advisory keys, are counted separately
 	steps     int
 }
 
@@ -50,7 +55,8 @@ func newBatch() batch {
 	return batch{State: store.NewState(), sequences: map[uint64]*sequence{}, variants: map[uint64]int{}}
 }
 
-// variant returns the hash under which a sequence with certain advisory keys is counted.
+// variant returns the hash under which to count a sequence, given its own hash and the hash of its advisory lock keys. Up to
+// store.MaxVariants sets of keys are counted separately. Further ones, and new ones in a full batch, share the plain hash.
 func (b *batch) variant(hash, keys uint64, room int) uint64 {
 	switch exact := hash ^ keys; {
 	case keys == 0 || b.sequences[exact] != nil:
@@ -64,13 +70,13 @@ func (b *batch) variant(hash, keys uint64, room int) uint64 {
 
 type traffic struct{ transactions, rejectable atomic.Int64 }
 
-// New returns an auditor that goes on from a state. It calls onDrop when it has no room for something.
+// New returns an auditor that adds to an existing state. It calls onDrop whenever a limit makes it drop something.
 func New(state *store.State, container panics.Container, onDrop func()) *Auditor {
 	state.Narrow()
 	return &Auditor{pairs: make(pairTable, 1<<16), batchRoom: 2 * batchSteps, state: state, container: container, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
 }
 
-// Widen raises the limits, for a test suite. It must come before any other call.
+// Widen raises the auditor's size limits, so that a whole test suite fits. It must be called before any other method.
 func (a *Auditor) Widen() {
 	a.state.Widen()
 	a.pairs = make(pairTable, 1<<20)
@@ -85,7 +91,7 @@ type Feed struct {
 	hash, databaseHash    uint64
 }
 
-// Source returns the link for a connection.
+// Source returns the Feed through which a client's connection reports its transactions.
 func (a *Auditor) Source(c event.Client) Feed {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -105,7 +111,7 @@ func (a *Auditor) Statement(analysis event.Analysis) { a.statements[analysis].Ad
 // Statements is the number of statements counted since the start.
 func (a *Auditor) Statements(analysis event.Analysis) uint64 { return a.statements[analysis].Load() }
 
-// Gap notes a statement whose locks are not all known.
+// Gap counts a statement whose locks are not all known, with the reason.
 func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -116,7 +122,7 @@ func (a *Auditor) Gap(fingerprint uint64, shape, reason string) {
 	a.batch.AddGap(event.Fingerprint(fingerprint), store.Gap{Statement: store.Shorten(shape), Reason: reason, Count: 1})
 }
 
-// An EndedTransaction is one that has ended.
+// An EndedTransaction is what the audit needs to know about a transaction that has committed or rolled back.
 type EndedTransaction struct {
 	Recorder   *Recorder
 	Held       policy.Held
@@ -174,7 +180,8 @@ func (s *Feed) Finish(txn EndedTransaction) {
 	}
 }
 
-// newSequence copies the steps and their SQL. Redacting that is left to the fold, since other connections wait for the mutex.
+// newSequence copies a recorder's steps and their SQL. The caller holds the auditor's mutex, which other connections wait
+// for, so the literals are removed from that SQL later, when the batch is folded.
 func (s *Feed) newSequence(rec *Recorder, held policy.Held, view redact.View, now time.Duration) *sequence {
 	q := &sequence{database: s.database, application: s.application, steps: slices.Clone(rec.steps), dialect: view.Dialect, first: now}
 	q.migration, q.fixture = rec.migrates()
@@ -193,7 +200,8 @@ func (s *Feed) newSequence(rec *Recorder, held policy.Held, view redact.View, no
 	return q
 }
 
-// With brings the state up to date and lends it to use. The edition changes whenever the state does.
+// With folds the current batch into the state, and calls use with the state locked. The edition is a counter that rises
+// whenever the state changes, so a caller can tell whether there is anything new.
 func (a *Auditor) With(use func(state *store.State, edition uint64)) {
 	a.stateMu.Lock()
 	defer a.stateMu.Unlock()
@@ -236,7 +244,7 @@ func (a *Auditor) fold() {
 	}
 }
 
-// Forget drops what was last seen before some time.
+// Forget drops the edges and findings that were last seen before the given time.
 func (a *Auditor) Forget(before time.Time) {
 	a.With(func(state *store.State, _ uint64) {
 		if state.Forget(before) {
@@ -245,7 +253,8 @@ func (a *Auditor) Forget(before time.Time) {
 	})
 }
 
-// NoteOrder records the config's order, so that a suggestion can keep what traffic does not show.
+// NoteOrder records the config's `order` in the state, so that `pglockorder suggest` can keep the entries that traffic gives
+// no evidence for.
 func (a *Auditor) NoteOrder(order []store.Listing) {
 	a.With(func(state *store.State, _ uint64) {
 		if len(order)+len(state.Order) > 0 {

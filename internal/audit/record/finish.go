@@ -9,7 +9,8 @@ import (
 
 var seed = maphash.MakeSeed()
 
-// finish records the checks that were deferred to the commit. It adds the steps to a hash, and reports whether they give any edge.
+// finish records the constraint checks that were deferred to COMMIT. It returns hash with the key of every step mixed in,
+// and reports whether the steps give any edge.
 func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool) {
 	if rec.defers {
 		held.Transaction.Deferred(func(check, top lock.Lock) { rec.noteDeferred(held, check, top) })
@@ -26,7 +27,8 @@ func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool
 	return hash, edges
 }
 
-// noteDeferred records that a deferred check waits for its row, and where that lies from the highest one held.
+// noteDeferred records that a deferred constraint check can wait for its row at COMMIT, and whether that row sorts above or
+// below top, the highest row that is already held.
 func (rec *Recorder) noteDeferred(held policy.Held, check, top lock.Lock) {
 	at := rec.indexOf(held.Transaction, check)
 	if at < 0 || !top.Exists() || check.Table.AnyOrder || held.Guarded(check.Table) || check.Key.Order == lock.Computed {
@@ -40,7 +42,8 @@ func (rec *Recorder) noteDeferred(held policy.Held, check, top lock.Lock) {
 	s.compare(check.Key, top.Value, check.Value, rec.stepOf(held.Transaction, top))
 }
 
-// holdsParent reports whether the row of a deferred lock may have been locked or created since, so that it does not wait.
+// holdsParent reports whether the transaction may itself have locked or inserted the parent row that a deferred check needs.
+// The check then has nothing to wait for.
 func (rec *Recorder) holdsParent(check *step) bool {
 	for i := range rec.steps {
 		s := &rec.steps[i]
@@ -62,8 +65,8 @@ func (rec *Recorder) advisoryKeys() (hash uint64) {
 	return hash
 }
 
-// migrates reports whether the transaction runs DDL, and whether all of that only enables or disables triggers.
-// DDL that a trigger runs is traffic.
+// migrates reports whether the transaction runs DDL (migration), and whether all of that DDL only enables or disables
+// triggers, as loaders of test fixtures do (fixture). DDL that a trigger runs counts as ordinary traffic.
 func (rec *Recorder) migrates() (migration, fixture bool) {
 	fixture = true
 	for i := range rec.steps {

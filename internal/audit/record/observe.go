@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// retryWindow is how soon a victim must be one again to count as a retry.
+	// retryWindow is the longest time between two deadlocks with the same victim for the second to count as a retry.
 	retryWindow = 30 * time.Second
 	maxVictims  = 10_000
 )
@@ -22,7 +22,8 @@ const (
 func (a *Auditor) observe(c event.Client, o store.Observation, locks ...event.ShownLock) {
 	identity := []string{string(o.Kind)}
 	for _, l := range locks {
-		// A restore runs thousands of DDL statements, all for want of one setting.
+		// The tables identify the finding, and so do the statements, except for DDL without a timeout. A restore runs
+		// thousands of such statements, and one setting fixes them all, so they make one finding per table.
 		identity = append(identity, l.Table)
 		if o.Kind != store.DDLWithoutTimeout {
 			identity = append(identity, l.Fingerprint.String())
@@ -60,7 +61,8 @@ func (a *Auditor) Violation(v *event.Violation) {
 	}
 }
 
-// Deadlock notes one, and reports whether the victim's transaction, with the same statements and rows, was a victim shortly before.
+// Deadlock records a deadlock. It reports whether this looks like a retry: the same application, with the same statements
+// and rows, was also a victim within retryWindow.
 func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 	a.noteDeadlock(d)
 	victim, now := d.Cycle[0], event.Now()
@@ -83,7 +85,7 @@ func (a *Auditor) Deadlock(d *event.Deadlock) (retried bool) {
 	return retried
 }
 
-// Idle notes a transaction that left the server idle for longer than limit while it held a lock.
+// Idle records a session that was idle in transaction for longer than limit while it held a lock.
 func (a *Auditor) Idle(c event.Client, held event.ShownLock, limit time.Duration) {
 	a.observe(c, store.Observation{
 		Kind: store.IdleHoldingLocks, Severity: store.Advice,
@@ -100,14 +102,16 @@ func (a *Auditor) UnboundedDDL(c event.Client, asked event.ShownLock) {
 	}, asked)
 }
 
-// Wrapper notes a transaction that used savepoints and was then rolled back, with no error to call for it.
+// Wrapper counts a transaction that used savepoints and was then rolled back although nothing had failed. Test frameworks
+// wrap each test in such a transaction.
 func (a *Auditor) Wrapper() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.batch.Wrappers++
 }
 
-// noteDeadlock keeps a deadlock as a finding, without its keys. Those on the same tables are one.
+// noteDeadlock keeps a deadlock as a finding, without its key values. All deadlocks on the same set of tables make one
+// finding.
 func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Remedy: d.Remedy}
 	move := func(l event.ShownLock) store.Move {
@@ -123,7 +127,7 @@ func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 	}
 	for _, p := range d.Cycle {
 		if p.Holds.Number == p.Wants.Number && p.Holds.Subject() == p.Wants.Subject() && p.Certain && len(d.Cycle) > 2 {
-			continue // it only stood in the queue for a row
+			continue // this party only stood in the queue for a row
 		}
 		column := store.Participant{Name: callsite.Of(p.Wants.Redacted).Name, Applications: []string{p.Application}, Change: p.Change}
 		column.Takes = move(p.Holds)

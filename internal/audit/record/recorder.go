@@ -7,26 +7,28 @@ import (
 )
 
 const (
-	// MaxSteps bounds the distinct pairs of statement and table that are followed in one transaction, and MaxStepsInCheck does so under check.
+	// MaxSteps bounds the distinct pairs of statement and table that are followed in one transaction. MaxStepsInCheck takes
+	// its place under `pglockorder check`.
 	MaxSteps        = 256
 	MaxStepsInCheck = 4096
 	// maxSessionLocks bounds the session advisory locks that count as held when a transaction starts.
 	maxSessionLocks = 4
-	// sessionSearch is how many of the session's latest locks are looked at to see whether one is still held.
+	// sessionSearch is how many of the session's latest advisory locks dropReleased searches, to see whether a step's lock
+	// is still held.
 	sessionSearch = 32
 )
 
 // A Recorder follows the order in which one transaction takes its locks. The zero value is ready.
 type Recorder struct {
-	// Checking raises the limit on steps.
+	// Checking is set under `pglockorder check`. It raises the limit on steps to MaxStepsInCheck.
 	Checking bool
 
 	steps     []step
 	held      StepSet
-	session   StepSet // those that an unlock can release
+	session   StepSet // the steps of session-level advisory locks, which pg_advisory_unlock can release
 	values    []value
 	rewrites  bool         // the latest UPDATE is of a row that the transaction has written before
-	recheck   lock.Request // a copy of its check
+	recheck   lock.Request // a copy of the request for that UPDATE's foreign-key check
 	defers    bool         // some step has been deferred
 	overflown bool
 }
@@ -48,16 +50,17 @@ type RecorderMark struct {
 	values int
 }
 
-// Mark returns the present point.
+// Mark returns the recorder's current position, for a SAVEPOINT.
 func (rec *Recorder) Mark() RecorderMark { return RecorderMark{rec.held, len(rec.values)} }
 
-// Rewind releases what was taken since a mark. The steps stay, since they could wait.
+// Rewind marks the locks taken since m as released, for a ROLLBACK TO. Their steps stay recorded, because those statements
+// could have waited before they were rolled back.
 func (rec *Recorder) Rewind(m RecorderMark) {
 	rec.held = m.held
 	rec.values = rec.values[:min(m.values, len(rec.values))]
 }
 
-// A HintedRequest is one of the statement that the ledger opened last.
+// A HintedRequest is a lock request together with its hint and its statement, which must be the ledger's latest.
 type HintedRequest struct {
 	*lock.Request
 	*lock.Hint
@@ -66,8 +69,9 @@ type HintedRequest struct {
 
 // Note records a request before it is added to the ledger.
 //
-// After UPDATE a, UPDATE b and UPDATE a of a lower row, there are two steps. The step of b came after {a}.
-// The step of a came after {a, b} the second time, and went below {a}.
+// For example, a transaction updates a row of table a, then a row of b, then a lower row of a with the first statement
+// again. That makes two steps. The step of b has after = {a}. The step of a has after = {a, b}, from its second run, and
+// below = {a}, because its second row sorts below its first.
 func (rec *Recorder) Note(held policy.Held, r HintedRequest) {
 	// Updating a row checks its foreign keys only if they change, or if the transaction has written the row before.
 	if r.Origin == lock.Recheck || r.Rewritten {
@@ -88,7 +92,8 @@ func (rec *Recorder) Note(held policy.Held, r HintedRequest) {
 	}
 }
 
-// inOtherArms returns the steps that the same statement has taken in another arm of an IF.
+// inOtherArms returns the held steps that the same statement took in another branch of an IF, in a function or trigger. Only
+// one branch runs, so those locks are not held at the time of this request.
 func (rec *Recorder) inOtherArms(r HintedRequest) (steps StepSet) {
 	for i := 0; r.Via != nil && i < len(rec.steps); i++ {
 		if s := &rec.steps[i]; s.heldBy == r.Statement && rec.held.has(i) && s.via.Excludes(r.Via) {
@@ -98,7 +103,7 @@ func (rec *Recorder) inOtherArms(r HintedRequest) (steps StepSet) {
 	return steps
 }
 
-// note returns the request's step, or -1 if it needs none.
+// note records a request, and returns the index of its step, or -1 if it gets none.
 func (rec *Recorder) note(held policy.Held, r HintedRequest) int {
 	mode := r.Mode
 	if r.Origin == lock.Insert {
@@ -159,7 +164,7 @@ func (rec *Recorder) hold(at int, r HintedRequest) {
 func (rec *Recorder) stepFor(tx *lock.Ledger, r HintedRequest, mode lock.Mode) int {
 	row := store.TagOf(r.Request)
 	if r.Via != nil && r.Via.May && r.Table.IsAdvisory() {
-		row = store.Varied // both arms of an IF that sorts two keys are noted
+		row = store.Varied // both branches of an IF that sorts two keys are recorded, so either key may be meant
 	}
 	count := len(rec.steps)
 	at := rec.step(&r.Claim, mode, tx.Statement(tx.Statements()-1), row)
@@ -178,11 +183,11 @@ func (rec *Recorder) stepFor(tx *lock.Ledger, r HintedRequest, mode lock.Mode) i
 	return at
 }
 
-// earlierSteps sums up the held steps of one table, with a view to a request in some mode.
+// earlierSteps sums up what the transaction already holds in one table, compared with the mode of a new request.
 type earlierSteps struct {
 	exists          bool
-	coversTable     bool // a table lock makes the request needless
-	keepsWritersOut bool // one makes all of its rows the transaction's own
+	coversTable     bool // a lock on the whole table already covers the request
+	keepsWritersOut bool // a table lock blocks all other writers (SHARE ROW EXCLUSIVE or stronger)
 	insert          int  // an earlier INSERT's step, or -1
 	coversMode      bool // some rows are held strongly enough, or are new
 }
@@ -208,7 +213,9 @@ func (rec *Recorder) earlierIn(table *lock.Table, mode lock.Mode) (earlier earli
 	return earlier
 }
 
-// mayBeOwn gives the benefit of the doubt to rows that may be the transaction's own, such as the unnamed parents of new children.
+// mayBeOwn reports whether the transaction may already hold the request's rows, in which case no wait is recorded. An
+// example is a foreign-key check whose parent key is unknown, after the transaction has inserted or locked rows of the
+// parent table.
 func mayBeOwn(tx *lock.Ledger, r *lock.Request, earlier earlierSteps) bool {
 	switch {
 	case r.Origin == lock.Cascade && tx.DeletedFrom(r.Table):
@@ -219,7 +226,8 @@ func mayBeOwn(tx *lock.Ledger, r *lock.Request, earlier earlierSteps) bool {
 	return tx.MayHoldByAnotherName(r)
 }
 
-// insertFor returns the step that stands for all of a transaction's INSERTs into a table, if the request is another.
+// insertFor is for a request that a table lock already covers. If the request is another INSERT, and other writers are not
+// blocked, it returns the earlier INSERT's step, which stands for all INSERTs into that table. Otherwise it returns -1.
 func (earlier earlierSteps) insertFor(r HintedRequest) int {
 	if r.Origin != lock.Insert || earlier.keepsWritersOut {
 		return -1
@@ -227,7 +235,8 @@ func (earlier earlierSteps) insertFor(r HintedRequest) int {
 	return earlier.insert
 }
 
-// noteWait records that a step can wait while the present steps are held, and how its rows lie to theirs.
+// noteWait records that step `at` can wait while the currently held steps are held. It also records whether the step
+// upgrades a lock, and whether its rows sort above or below those already held in the same table.
 func (rec *Recorder) noteWait(held policy.Held, r HintedRequest, at int, rows *lock.NewRows, tableIsHeld bool) {
 	s, tx, onRow := &rec.steps[at], held.Transaction, &rows.OnFirst
 	s.waitAfter(rec.held, rec.held.has(at))
@@ -249,7 +258,8 @@ func (rec *Recorder) noteWait(held policy.Held, r HintedRequest, at int, rows *l
 	}
 }
 
-// NoteSeveral records that a statement's claim, whose rows were not named, has turned out to lock several in the planner's order.
+// NoteSeveral records that a statement whose keys were unknown has turned out to lock several rows, in whatever order
+// PostgreSQL's planner chose.
 func (rec *Recorder) NoteSeveral(c *lock.Claim, fingerprint uint64) {
 	for i := range rec.steps {
 		if s := &rec.steps[i]; s.fingerprint == fingerprint && s.table.ID == c.Table.ID && s.origin == c.Origin && s.via == c.Via {
@@ -267,14 +277,15 @@ func (rec *Recorder) Held(yield func(lock.Claim) bool) {
 	}
 }
 
-// step finds or adds a step. With no room left, it makes do with another statement's, or gives -1.
+// step returns the index of the step for a claim, adding one if needed. When the recorder is full, it reuses another
+// statement's step on the same table and mode, or returns -1 if there is none.
 func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.LedgerStatement, row store.RowTag) int {
 	room := MaxSteps
 	if rec.Checking {
 		room = MaxStepsInCheck
 	}
 	if c.Origin == lock.Read {
-		room /= 2 // reads meet only migrations, and must not crowd out writes
+		room /= 2 // a plain read conflicts only with DDL, so reads must not use up the room that writes need
 	}
 	full := len(rec.steps) >= room
 	namedBy := keyID(c, mode)
@@ -331,7 +342,7 @@ func (rec *Recorder) indexOf(in *lock.Ledger, l lock.Lock) int {
 			continue
 		}
 		sameRow := s.row == tag || s.row == store.Varied
-		// A result can name a row by another key than its statement did.
+		// Prefer the step with the same key, but accept another: a statement can select a row by one key and return another.
 		if sameRow && (found < 0 || s.namedBy == keyID(l.Claim, l.Mode)) {
 			found = i
 		}
@@ -339,7 +350,7 @@ func (rec *Recorder) indexOf(in *lock.Ledger, l lock.Lock) int {
 	return found
 }
 
-// stepOf is indexOf as a set.
+// stepOf returns the result of indexOf as a set, which is empty if no step took the lock.
 func (rec *Recorder) stepOf(in *lock.Ledger, l lock.Lock) StepSet {
 	if at := rec.indexOf(in, l); at >= 0 {
 		return only(at)

@@ -13,7 +13,7 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// A sequence is one way in which transactions take their locks, with how often it was seen.
+// A sequence is the list of steps that some transactions have in common, with how often it was seen.
 type sequence struct {
 	database, application string
 	steps                 []step
@@ -28,7 +28,8 @@ func wallTime(at time.Duration) time.Time {
 	return time.Now().Add(at - event.Now()).UTC().Truncate(time.Second)
 }
 
-// text gives a statement of a step as the state holds it.
+// text returns one of a step's statements as the state stores it: without literals, shortened, and with a note of the
+// function or trigger that took the lock.
 func (q *sequence) text(s *step, statement lock.Ref) string {
 	text := s.shape
 	if sql := q.sql[statement]; len(sql) > 0 {
@@ -40,7 +41,8 @@ func (q *sequence) text(s *step, statement lock.Ref) string {
 	return store.Shorten(text)
 }
 
-// describe returns the transaction's name, and all its statements.
+// describe returns a name for the transaction, and its statements one to a line. The name comes from a call-site comment, or
+// else from the first statement that is not a plain read.
 func (q *sequence) describe(texts []string) (name, whole string) {
 	const mostOfOne, most = 300, 8 << 10
 	var firstWrite string
@@ -94,8 +96,8 @@ func (q *sequence) addTo(state *store.State) {
 	}
 }
 
-// maxStepsWithWeakEdges is how many of a transaction's first steps get edges between two weak table locks.
-// Such an edge meets only a migration, and a long transaction has very many.
+// maxStepsWithWeakEdges is how many of a transaction's first steps get edges between two weak table locks (ROW EXCLUSIVE or
+// weaker). Such an edge can deadlock only with a migration, and a long transaction would have very many of them.
 const maxStepsWithWeakEdges = 64
 
 func (f *folding) addEdgesTo(j int) {
@@ -153,7 +155,8 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.EdgeTraits) {
 	inBody := held.via != nil || wants.via != nil
 	directed := way.Direction == store.Rising || way.Direction == store.Falling
 	alone := way.Direction == store.Crossed || way.Direction == store.Bulk || way.Direction == store.Snapshot
-	// Only a lock that the rules count makes a later table lock an upgrade.
+	// Taking a table lock after a weaker lock breaks the upgrade rule only if the rules count that weaker lock as
+	// upgradable.
 	weakUpgrade := way.Direction == store.Upgrade && !wants.upgrades.has(i) && !held.origin.Traits().Upgradable
 	note := func(trait store.EdgeTraits, has bool) {
 		if has {
@@ -212,7 +215,8 @@ func (q *sequence) ways(i, j int) (ways []store.Way) {
 
 func (s *step) computed() bool { return s.key != nil && s.key.Order == lock.Computed }
 
-// discards reports whether the step is the client's own TRUNCATE or DROP TABLE, which is not something that runs beside traffic.
+// discards reports whether the step is a TRUNCATE or DROP TABLE that the client sent itself. Those are assumed not to run at
+// the same time as ordinary traffic.
 func (s *step) discards() bool {
 	return s.origin == lock.DDL && s.via == nil && s.source != nil && s.source.DiscardsTables
 }
@@ -220,7 +224,9 @@ func (s *step) discards() bool {
 // empties reports whether the step is the client's own DELETE of all of a table's rows.
 func (s *step) empties() bool { return s.via == nil && s.source != nil && s.source.EmptiesTable }
 
-// already is the strongest lock that was held on the wanted table itself, apart from step i's; or else on the wanted row.
+// already returns the strongest table-level lock that was always held on the wanted table, leaving out step i. For a FOR
+// UPDATE on a row that was already held exclusively, it returns FOR NO KEY UPDATE instead, unless the table lock is stronger
+// than ROW EXCLUSIVE. Package predict uses this to rule out waits that cannot happen.
 func (q *sequence) already(wants *step, i int) (mode lock.Mode) {
 	for g := range q.steps {
 		if s := &q.steps[g]; g != i && wants.always.has(g) && wants.after.has(g) && s.table.ID == wants.table.ID {
@@ -238,9 +244,10 @@ type gateStep struct {
 	index int
 }
 
-// gates lists the locks that can keep others out, and were held whenever a step could wait.
+// gates lists the locks that can block other transactions, and that were held every time the step could wait. See
+// store.Gate.
 func (q *sequence) gates(wants *step, ends []store.End) (gates []gateStep) {
-	var unsure []gateStep // these come last, so that they crowd out no other
+	var unsure []gateStep // taken only under a condition; listed last, so that they never displace a sure gate
 	for g := range q.steps {
 		s := &q.steps[g]
 		keepsOut := s.mode.IsExclusive() || s.mode == lock.ForShare || s.mode == lock.AdvisoryShared || s.mode == lock.Share

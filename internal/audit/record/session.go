@@ -5,7 +5,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// followSession keeps the steps in line with the advisory locks that outlive transactions.
+// followSession keeps the steps up to date with the session-level advisory locks, which outlive transactions and can be
+// released at any time.
 func (rec *Recorder) followSession(session *lock.Ledger) {
 	if !rec.session.isEmpty() {
 		rec.dropReleased(session)

@@ -13,22 +13,26 @@ type step struct {
 	stepDetails
 }
 
-// A stepKey is all that decides which edges a step gives. Transactions whose steps have equal keys are only counted, and
-// analysed once. The key is hashed as a whole, so a field that is added here cannot be forgotten.
+// A stepKey holds everything that decides which edges a step gives. Transactions whose steps have equal keys are analysed
+// once, and after that only counted. The key is hashed as a whole, so a field that is added here cannot be forgotten.
 type stepKey struct {
-	// The steps that were held when this one could wait: at least once, and every time.
+	// after is the steps that were held on at least one occasion when this one could wait. always is those that were held on
+	// every occasion.
 	after, always StepSet
 	// firstAfter is like after, for the time before this step was held itself. A step that is in after and not in firstAfter
 	// was held only when this statement ran again, as in a loop.
 	firstAfter StepSet
-	// The held steps of the same table whose row it went above or below, by the column that decided.
+	// above and below are the held steps of the same table whose row this step's row sorted above or below. They are indexed
+	// by the first key column that differed.
 	above, below directions
-	// The held steps whose row it took again more strongly: in a mode that conflicts with their shared one, and in any other.
+	// upgrades and strengthens are the held steps whose row this step locked again in a stronger mode. It is an upgrade if
+	// the held lock is a shared one that conflicts with the new mode, as with FOR SHARE and then UPDATE. Any other case is
+	// in strengthens, as with FOR NO KEY UPDATE and then FOR UPDATE.
 	upgrades, strengthens StepSet
 
 	fingerprint uint64
 	table       *lock.Table
-	key         *lock.Key // under which its directions were seen
+	key         *lock.Key // the key by which above and below compared rows
 	via         *lock.BodySite
 	namedBy     uint32 // the ID of the key that its statement names rows by, or 0
 	mode        lock.Mode
@@ -39,10 +43,10 @@ type stepKey struct {
 	noWait    bool
 	waits     bool // it has been able to wait
 	bulk      bool // it has locked several rows in the planner's order
-	byOrderBy bool // its direction is that of an ORDER BY, on rows that were not named
+	byOrderBy bool // its direction comes from an ORDER BY, since the key values are unknown
 	directed  bool // above or below is not empty
-	picks     bool // it takes whichever row is free, as a queue's worker does
-	firstHand bool // it has waited for a row that was not yet held exclusively
+	picks     bool // it takes whichever row is free, as a job queue does with SKIP LOCKED
+	firstHand bool // it could wait for a row that the transaction did not yet hold exclusively
 	isCrossed bool // it has taken two values that another transaction has taken in the other order
 }
 
@@ -52,11 +56,12 @@ type stepDetails struct {
 	condition lock.Condition
 	source    *lock.StatementFacts // nil for a session's lock from an earlier transaction
 	shape     string
-	inSession int // its statement in the session's ledger, plus one
+	inSession int // for such a lock, 1 + the index of its statement in the session's ledger; otherwise 0
 
 	statement lock.Ref
-	heldBy    lock.Ref // the statement since which it is held
-	// The first repeats of the statement whose keys rose and fell, which may come from other call sites.
+	heldBy    lock.Ref // the statement that first made the step held
+	// rose and fell are the first runs of the statement that went to a higher key and to a lower key. They are kept
+	// separately because the same SQL may be sent from different places in the application.
 	rose, fell lock.Ref
 	crossed    [2]lock.Ref // the statements that took the two values, if isCrossed
 }
@@ -118,7 +123,8 @@ func (s *step) compare(key *lock.Key, before, row lock.RowKey, holder StepSet) {
 	}
 }
 
-// went records a direction as the column's own values run, whichever way the configured key sorts them.
+// went records that the step moved forward or backward in key order from the rows of the steps in holder. It stores whether
+// the column's value rose or fell, so moving forward in a DESC column counts as falling.
 func (s *step) went(key *lock.Key, column int, forward bool, holder StepSet) {
 	if s.directed && s.key.ID != key.ID {
 		return // in a recorder that is full, one step stands for several keys, whose columns do not compare
@@ -133,7 +139,7 @@ func (s *step) went(key *lock.Key, column int, forward bool, holder StepSet) {
 	}
 }
 
-// noteCallSites remembers the statement, if it is the first repeat of the step to rise or to fall.
+// noteCallSites remembers the statement in rose or fell, if it is the step's first run to go to a higher or a lower key.
 func (s *step) noteCallSites(statement lock.Ref) {
 	if !s.directed {
 		return
@@ -146,7 +152,8 @@ func (s *step) noteCallSites(statement lock.Ref) {
 	}
 }
 
-// waitAfter records that the step can wait while some others are held.
+// waitAfter records that the step can wait while the steps in held are held. repeats says that the step itself is already
+// held, because its statement has run before.
 func (s *step) waitAfter(held StepSet, repeats bool) {
 	s.after.add(held)
 	if !s.waits {
@@ -161,7 +168,8 @@ func (s *step) waitAfter(held StepSet, repeats bool) {
 
 func (s *step) isUnsure() bool { return s.via != nil && s.via.May }
 
-// gatedBy records what is held while an INSERT runs in a table whose own lock is held, so that only a value can make it wait.
+// gatedBy records an INSERT into a table on which the transaction already holds the table lock that it needs. Such an INSERT
+// can wait only for a duplicate unique value. So the held steps count as its gates (always), but give no edges (after).
 func (s *step) gatedBy(held StepSet) {
 	after, firstAfter := s.after, s.firstAfter
 	s.waitAfter(held, false)

@@ -5,7 +5,8 @@ import (
 	"unique"
 )
 
-// StepSet is a set of a recorder's steps. Equal sets compare equal, and only one with members past the first 64 allocates.
+// StepSet is a set of a recorder's steps, as a bitmap of their indexes. Sets can be compared with ==. Only a set with an
+// index of 64 or more allocates.
 type StepSet struct {
 	low  uint64
 	high unique.Handle[string] // the further bits, with no zero byte at the end; the zero handle if there are none

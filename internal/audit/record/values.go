@@ -11,7 +11,8 @@ import (
 // maxValues bounds the values of one transaction that are compared in pairs.
 const maxValues = 16
 
-// A value is a hash of something that only an equal value waits for: a new row's unique key, or conditions that are no key.
+// A value is a hash of something that blocks only a transaction with an equal value: the unique key of an inserted row, or
+// the values in a WHERE clause that does not name a key. The audit looks for two values that are taken in both orders.
 type value struct {
 	space     uint64 // the table, and the key
 	hash      uint64
@@ -34,8 +35,8 @@ func (rec *Recorder) noteValues(r HintedRequest, at int) {
 	}
 }
 
-// A pairTable remembers, in memory only, which value has come before which. A new pair takes the place of any
-// other in its slot, so random keys cost nothing and are soon forgotten.
+// A pairTable is a fixed-size hash table of the facts "a transaction took value A before value B". It is never saved. A new
+// pair overwrites whatever is in its slot, so random keys such as UUIDs use no extra memory and are soon forgotten.
 type pairTable []atomic.Uint64
 
 func (t pairTable) slot(database uint64, first, then value) (*atomic.Uint64, uint64) {
@@ -43,7 +44,8 @@ func (t pairTable) slot(database uint64, first, then value) (*atomic.Uint64, uin
 	return &t[hash>>1%uint64(len(t))], hash
 }
 
-// cross remembers a transaction's pairs, and marks the steps of those that have been seen the other way round.
+// cross stores each ordered pair of a transaction's values. If a pair has also been seen in the opposite order, it sets
+// isCrossed on the step of the later value.
 func (t pairTable) cross(rec *Recorder, database uint64) {
 	for i, then := range rec.values {
 		if slices.ContainsFunc(rec.values[:i], func(v value) bool { return v.space == then.space && v.hash == then.hash }) {

@@ -7,7 +7,7 @@ import (
 	"pglockorder/internal/event"
 )
 
-// A BlindSpot is a reason why a run's findings may lack a deadlock that its traffic has.
+// A BlindSpot is a reason why the audit may have missed a deadlock, such as traffic that bypassed the proxy.
 type BlindSpot string
 
 // The blind spots. State files hold these names.
@@ -18,14 +18,15 @@ const (
 	UnseenWrites    BlindSpot = "unseen_writes"
 )
 
-// NoteBlindSpot records one for good, since it would not show any more once other runs have been merged in.
+// NoteBlindSpot stores a blind spot explicitly. One that is only derived from the state, such as NoSQL, would disappear once
+// other runs are merged in.
 func (s *State) NoteBlindSpot(spot BlindSpot, at time.Time) {
 	if at.After(s.Blind[spot]) {
 		s.Blind[spot] = at.UTC().Truncate(time.Second)
 	}
 }
 
-// BlindSpots lists those that were noted since some time, and those that the state shows by itself.
+// BlindSpots lists the blind spots that were noted at or after since, and those that follow from the state's own contents.
 func (s *State) BlindSpots(since time.Time) (spots []BlindSpot) {
 	for spot, at := range s.Blind {
 		if !at.Before(since) {

@@ -17,7 +17,7 @@ import (
 	"pglockorder/internal/sql/lexer"
 )
 
-// Read decodes a state. The error says what is wrong with it, for the caller to add its name.
+// Read decodes a state file. Its errors call the file "it", so the caller should put the file's name in front.
 func Read(r io.Reader) (*State, error) {
 	const remedy = "restore it, or move it away to start afresh"
 	d := decoder{Decoder: json.NewDecoder(io.LimitReader(r, maxFileSize)), state: NewState()}
@@ -35,7 +35,7 @@ func Read(r io.Reader) (*State, error) {
 	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Kinds) || hasNil(d.head.Observations) || hasNil(d.head.Gaps):
 		return nil, errors.New("it is damaged; " + remedy)
 	}
-	d.state.usedBytes = maxTextBytes // no text is to be dropped before all are there
+	d.state.usedBytes = maxTextBytes // keeps Merge from dropping texts as unused while it loads them
 	d.state.Merge(&d.head)
 	d.state.usedBytes = d.state.textBytes
 	return d.state, nil
@@ -48,7 +48,9 @@ type decoder struct {
 	state   *State
 	row     row
 	numbers numbers
-	misfit  error // the first value of the wrong kind. Reading goes on, since a later version may explain it.
+	// misfit is the first value that has the wrong type or makes no sense. Reading goes on after it, because the file may
+	// turn out to have a newer format version, which makes a better error message.
+	misfit error
 }
 
 func (d *decoder) document() error {
@@ -111,27 +113,29 @@ func (d *decoder) edge() error {
 	case err != nil || !d.row.read(upgraded, &e):
 		d.misfit = cmp.Or(d.misfit, errors.New("an edge makes no sense"))
 	case e.Column > strings.Count(e.Key, KeySeparator):
-		// It names a column that its key lacks, as the first release could write. Which was meant is lost.
+		// Skip an edge whose Column is past the end of its key. Files from the first release can have these, and there is no
+		// way to tell which column was meant.
 	default:
 		d.state.AddEdge(&e)
 	}
 	return nil
 }
 
-// addShortForm keeps the short form of one of the file's statements, and returns its id.
+// addShortForm stores the short form of the statement that has the given text id, and returns the short form's id.
 func (d *decoder) addShortForm(statement uint64) uint64 {
 	shortForm := lexer.ShortFormOf([]byte(d.head.Texts[TextID(statement)]), lexer.Dialect{})
 	return uint64(d.state.AddText(event.ClipShortForm(shortForm)))
 }
 
-// numbers is a row. Reading it without reflection halves the time that a large file takes.
+// numbers is one edge as the file holds it (see row). Decoding it without reflection halves the time that a large file
+// takes.
 type numbers []int64
 
 func (list *numbers) UnmarshalJSON(text []byte) error {
 	for item := range bytes.SplitSeq(bytes.TrimSuffix(bytes.TrimPrefix(text, []byte("[")), []byte("]")), []byte(",")) {
 		n, err := strconv.ParseInt(string(bytes.TrimSpace(item)), 10, 64)
 		if err != nil {
-			n = -1 // no row has that
+			n = -1 // no valid row has a negative number, so the edge is rejected
 		}
 		*list = append(*list, n)
 	}

@@ -15,7 +15,8 @@ const (
 	maxUses = 4
 	// MaxGates bounds the gates kept with one edge.
 	MaxGates = 4
-	// KeyColumns is how many columns of a key have a direction of their own. Later ones share the last's.
+	// KeyColumns is how many leading columns of a key have their direction (rising or falling) tracked separately. Any
+	// further columns are counted with the last of these.
 	KeyColumns = 3
 )
 
@@ -26,12 +27,14 @@ type Edge struct {
 	Tally
 	Uses []Use
 
-	// Pair tags the shapes of its two statements, whichever comes first. These three are 0 once they have varied.
+	// Pair is a hash of the fingerprints of the edge's two statements, and is the same in either order. Pair and the two
+	// conditions each become 0 once edges with different values have been merged.
 	Pair                          uint32
 	HeldCondition, WantsCondition lock.Condition
 }
 
-// An EdgeKey is what tells edges apart, with the tables of their gates.
+// An EdgeKey identifies an edge, together with the tables and modes of the edge's gates. Edges that agree in these are
+// merged.
 type EdgeKey struct {
 	Database string
 	Held     End
@@ -39,7 +42,7 @@ type EdgeKey struct {
 	Way
 	Already   lock.Mode // a lock that was held on the wanted table, or on the wanted row
 	Migration bool
-	Statement TextID // the short form of the one that asks
+	Statement TextID // the short form of the statement that asks for Wants
 	Traits    EdgeTraits
 }
 
@@ -48,19 +51,21 @@ type EdgeTraits uint16
 
 // The traits.
 const (
-	// Loop means that the statement had locked its table before the held lock was taken, and is doing so again.
+	// Loop means that the asking statement also ran before the held lock was taken, as when a loop updates tables a, b, a,
+	// b.
 	Loop EdgeTraits = 1 << iota
-	// Fixture means that the transaction's only DDL enables or disables triggers.
+	// Fixture marks the loading of test data: the transaction's only DDL enables or disables triggers, or both statements of
+	// the edge delete all rows of a table.
 	Fixture
-	// OnlyLogged means that enforce would not reject it, whatever the order.
+	// OnlyLogged means that enforce mode would not reject the statement, whatever order is configured.
 	OnlyLogged
-	// ToParent and ToChild mean that a foreign key joins the two tables.
+	// ToParent and ToChild mean that foreign keys join the two tables, and that the wanted table is the parent or the child.
 	ToParent
 	ToChild
 	// The next bit is not free: old files have it set. See package migrate.
 )
 
-// Has reports whether an edge has any of some traits.
+// Has reports whether the edge has at least one of the given traits.
 func (e *Edge) Has(traits EdgeTraits) bool { return e.Traits&traits != 0 }
 
 // An End is one of the two locks of an edge.
@@ -68,17 +73,19 @@ type End struct {
 	Table  string
 	Mode   lock.Mode
 	Origin lock.Origin
-	Row    RowTag // of an advisory lock
+	Row    RowTag // set only for an advisory lock
 }
 
-// A Way says how an edge runs within one table. It is empty between tables.
+// A Way says how the two locks of an edge relate when both are in the same table. It is empty for an edge between two
+// tables.
 type Way struct {
 	Direction Direction
-	Key       string // its columns, joined by KeySeparator
-	Column    int    // the one that rose or fell
+	Key       string // the key's column names, joined by KeySeparator
+	Column    int    // the index in Key of the column that rose or fell
 }
 
-// Direction is the step from the row that was held to the one that was asked for.
+// Direction says how the row that was asked for relates to the row that was held: a higher key (Rising), a lower key
+// (Falling), the same row in a stronger mode (Upgrade), and so on.
 type Direction string
 
 // The directions.
@@ -86,25 +93,28 @@ const (
 	Rising  Direction = "rising"
 	Falling Direction = "falling"
 	Upgrade Direction = "upgrade"
-	// Stronger is an Upgrade that two copies of one transaction cannot both wait in.
+	// Stronger is like Upgrade, but two runs of the same transaction cannot deadlock on it. An example is FOR NO KEY UPDATE
+	// and then FOR UPDATE: only one of them can hold the first lock.
 	Stronger Direction = "stronger"
 	// Across leads from one advisory key to another, where the server computes them and so their order is not known.
 	Across Direction = "across"
 
-	// The edges of the next three need no other to make a cycle.
+	// An edge with one of the next three directions is a cycle by itself: it needs no opposite edge.
 
-	// Crossed means that the same two values, which are no key or are new, have been seen in the other order too.
+	// Crossed means that two values have been taken in both orders. They are the unique keys of inserted rows, or values in
+	// a WHERE clause that does not name a key.
 	Crossed Direction = "crossed"
 	// Bulk means that one statement locks several rows in the planner's order.
 	Bulk Direction = "bulk"
-	// Snapshot leads from a session's advisory lock to an index that is built concurrently, which waits for whoever waits for that lock.
+	// Snapshot means that a session builds an index CONCURRENTLY while it holds a session-level advisory lock. The build
+	// waits for older snapshots, including that of any session that is waiting for the advisory lock.
 	Snapshot Direction = "snapshot"
 )
 
 // KeySeparator stands between the columns of a Way's key.
 const KeySeparator = "\t"
 
-// KeyName spells a key as a Way has it.
+// KeyName returns a key's column names in the form of Way.Key.
 func KeyName(k *lock.Key) string {
 	names := make([]string, len(k.Columns))
 	for i, c := range k.Columns {
@@ -113,28 +123,29 @@ func KeyName(k *lock.Key) string {
 	return strings.Join(names, KeySeparator)
 }
 
-// A Use is a pair of statements that makes an edge.
+// A Use is an example of an edge: the statement that took the held lock, and the one that asked for the other.
 type Use struct {
 	Held        TextID
 	Wants       TextID
 	Fingerprint event.Fingerprint // of Wants
 	Count       int64
-	Transaction TextID // all the statements of one that made it
+	Transaction TextID // all the statements of one transaction that ran this pair
 }
 
-// A Gate is a lock that was held at the time, and that may keep other transactions out.
+// A Gate is a lock that was already held when an edge's request was made, and that may block other transactions. If two
+// transactions both lock the same account row first, they run one after the other, and cannot deadlock on its invoices.
 type Gate struct {
 	Table      string
 	Mode       lock.Mode
 	Row        RowTag
-	Owner      bool // foreign keys lead to it from both ends of the edge
-	Deliberate bool // taken by a statement that does nothing else
-	Unsure     bool // a body takes it only under some condition
+	Owner      bool // its table is a foreign-key parent of both tables of the edge
+	Deliberate bool // taken by a statement whose purpose is to lock: SELECT ... FOR UPDATE, an advisory lock
+	Unsure     bool // a function or trigger takes it only under some condition
 }
 
 var seed = maphash.MakeSeed()
 
-// ids gives hashes of what tells edges apart, with and without their advisory keys.
+// ids returns two hashes of the edge's identity: exact includes its advisory lock keys, and loose leaves them out.
 func (e *Edge) ids() (exact, loose uint64) {
 	key := e.EdgeKey
 	key.Held.Row = Varied

@@ -39,22 +39,23 @@ func Load(path string) (*State, error) {
 	return state, nil
 }
 
-// A File is a state file that this process may write. One with no path keeps nothing.
+// A File is a state file that this process may write. If its path is empty, writing to it does nothing.
 type File struct {
 	path  string
 	claim io.Closer
 }
 
-// Own opens a state file for a proxy that keeps replacing it, and so must be its only user.
+// Own opens a state file for exclusive use, and returns its contents. It is for a proxy, which keeps overwriting the file
+// and would erase what anyone else added.
 func Own(path string) (*File, *State, error) { return open(path, filelock.Exclusive) }
 
-// Share opens a state file to Add to. Others may do the same meanwhile.
+// Share opens a state file for calls to Add. Other processes may share it at the same time.
 func Share(path string) (*File, error) {
 	file, _, err := open(path, filelock.Shared)
 	return file, err
 }
 
-// open creates a file that is missing, so that a bad path shows at once.
+// open locks and loads a state file. It creates the file if it is missing, so that a bad path is reported at the start.
 func open(path string, mode filelock.Sharing) (*File, *State, error) {
 	if path == "" {
 		return &File{}, NewState(), nil
@@ -89,7 +90,7 @@ func (f *File) Replace(s *State) error {
 	return s.Save(f.path)
 }
 
-// Add merges a state into what the file holds by now.
+// Add reads the file again, merges s into its contents, and writes it back.
 func (f *File) Add(s *State) error {
 	if f.path == "" {
 		return nil
@@ -118,7 +119,7 @@ func (f *File) Close() {
 func (s *State) Write(w io.Writer) error {
 	r := row{places: map[string]int{}, dictionary: []string{}}
 	for _, e := range s.Edges {
-		r.write(e) // only for the dictionary, which comes first
+		r.write(e) // this pass only builds the dictionary, which comes before the edges in the file
 	}
 	head, err := json.Marshal(struct {
 		*State
@@ -169,7 +170,8 @@ func CanSave(path string) error {
 	if err := errors.Join(trial.Close(), os.Remove(trial.Name())); err != nil {
 		return err
 	}
-	// A file that is mounted by itself cannot be replaced, nor linked to from its folder.
+	// A file that is itself a mount point, as in a container, cannot be replaced by a rename. Making a hard link to it from
+	// its folder fails with EXDEV, which detects that without changing the file.
 	err = os.Link(path, trial.Name())
 	if err == nil {
 		return os.Remove(trial.Name())

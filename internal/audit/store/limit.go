@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// A Limit names one that has made the audit drop something.
+// A Limit names a size limit that has made the audit drop something.
 type Limit string
 
 // The limits.
@@ -24,13 +24,14 @@ func (s *State) Drop(limit Limit) {
 	s.Limits[limit]++
 }
 
-// Widen raises the limits on edges and texts, and Narrow puts them back. What is there stays.
+// Widen multiplies the limits on edges and texts by widerBy.
 func (s *State) Widen() { s.scale = widerBy }
 
-// Narrow undoes Widen.
+// Narrow undoes Widen. Edges and texts that are already stored stay, even if they exceed the limits.
 func (s *State) Narrow() { s.scale = 1 }
 
-// AddTransaction keeps the text of a whole transaction, while half of the room for texts is free.
+// AddTransaction is AddText for the text of a whole transaction. It stores the text only while at least half of the room for
+// texts is free, which leaves the rest for single statements.
 func (s *State) AddTransaction(text string) TextID {
 	if s.textBytes >= s.scale*maxTextBytes/2 {
 		return Hash(text)
@@ -38,7 +39,8 @@ func (s *State) AddTransaction(text string) TextID {
 	return s.AddText(text)
 }
 
-// Forget drops the edges, the findings and the counts of what enforce would reject that were last seen before some time, and reports whether there were any.
+// Forget drops whatever was last seen before the given time: edges, findings, and the counts of transactions that enforce
+// would reject. It reports whether it dropped anything.
 func (s *State) Forget(before time.Time) bool {
 	count := len(s.Edges) + len(s.Observations)
 	maps.DeleteFunc(s.Observations, func(_ string, o *Observation) bool { return o.Last.Before(before) })
@@ -63,7 +65,7 @@ func (s *State) Forget(before time.Time) bool {
 func (s *State) forgetRejectable(before time.Time) (forgot bool) {
 	for _, counts := range []map[string]*Traffic{s.Applications, s.Kinds} {
 		for _, t := range counts {
-			// Format version 1 has no time, so its counts last as long as any finding.
+			// Counts from format version 1 have no LastRejectable, so they are kept as long as any finding remains.
 			undated := t.LastRejectable.IsZero() && len(s.Observations) > 0
 			if t.Rejectable > 0 && t.LastRejectable.Before(before) && !undated {
 				*t = Traffic{Transactions: t.Transactions}

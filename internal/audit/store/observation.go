@@ -28,15 +28,16 @@ const (
 	Advice Severity = "advice"
 )
 
-// A Participant is a transaction of a deadlock, which takes one lock and then waits for the next column's.
+// A Participant is one transaction of a deadlock. It takes one lock, and then waits for the lock that the next participant
+// took. Reports show each as a column.
 type Participant struct {
-	Name         string   `json:"name,omitempty"` // of its action, job or route
+	Name         string   `json:"name,omitempty"` // its action, job or route, from a call-site comment
 	Applications []string `json:"applications"`
 	Takes        Move     `json:"takes"`
 	WaitsFor     Move     `json:"waits_for"`
-	// Change is set if its second move is the one to change.
+	// Change is set if the fix is to change this participant's WaitsFor statement.
 	Change bool `json:"change,omitempty"`
-	// Transaction is the first run of each of its statements that locked something.
+	// Transaction lists the statements that locked something, one to a line. A repeated statement is listed once.
 	Transaction string `json:"transaction,omitempty"`
 }
 
@@ -49,7 +50,7 @@ type Move struct {
 	Line      int    `json:"line,omitempty"`
 }
 
-// NewMove reads the place from the statement's comments.
+// NewMove returns a Move whose File and Line come from the statement's call-site comment, if it has one.
 func NewMove(table, lock, statement string) Move {
 	site := callsite.Of(statement)
 	return Move{Table: table, Lock: lock, Statement: statement, File: site.File, Line: site.Line}
@@ -94,7 +95,7 @@ func (s *State) AddObservation(id string, o *Observation) {
 	known.Steps = Union(known.Steps, o.Steps, maxSteps)
 }
 
-// Union returns a list with the items of another that it lacks, up to some length. It changes neither.
+// Union returns list with those items of more that it lacks, up to a length of most. It modifies neither argument.
 func Union[T comparable](list, more []T, most int) []T {
 	for _, item := range more {
 		if len(list) < most && !slices.Contains(list, item) {

@@ -5,16 +5,18 @@ import (
 	"time"
 )
 
-// A row is an edge as the state file holds it: a list of numbers, with each word given by its place in the file's dictionary.
-// That takes a fifth of the room of an object, in a file that is written every few seconds. One walk both reads and writes it.
+// A row is an edge as the state file holds it: a list of numbers, in which each string is an index into the file's
+// dictionary. That takes a fifth of the space of a JSON object, which matters because the file is written every few seconds.
+// The same method, walk, both reads and writes a row.
 type row struct {
 	numbers    []int64
 	dictionary []string
-	places     map[string]int // of the words, when writing; nil when reading
+	places     map[string]int // each word's index in dictionary, when writing; nil when reading
 	broken     bool
 }
 
-// walk is the layout. A change to it needs a new format version, and a step in package migrate.
+// walk reads or writes each field of an edge in turn, and so defines the layout of a row. Changing it needs a new format
+// version, and a conversion in package migrate.
 func (r *row) walk(e *Edge) {
 	r.word(&e.Database)
 	for _, end := range [...]*End{&e.Held, &e.Wants} {
@@ -108,7 +110,7 @@ func (r *row) word(word *string) {
 	}
 }
 
-// text is for modes and origins, which go by name so that their numbers can change.
+// text reads or writes a lock mode or an origin. These are stored by name, so that the Go constants can be renumbered.
 func (r *row) text(value interface {
 	encoding.TextMarshaler
 	encoding.TextUnmarshaler
@@ -132,7 +134,7 @@ func (r *row) add(word string) int {
 	return len(r.dictionary) - 1
 }
 
-// id takes two numbers, since tools for JSON round those of 64 bits.
+// id reads or writes a 64-bit id as two 32-bit numbers, because many JSON tools round larger integers.
 func (r *row) id(id *TextID) {
 	high := int64(*id >> 32)
 	low := int64(uint32(*id))

@@ -11,10 +11,11 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// Limits of a State. Past one, what is new is counted in Dropped, and what is known is still counted.
+// Limits of a State. Once one is reached, new items are dropped and counted in Dropped. Items that are already stored go on
+// being counted.
 const (
 	maxEdges = 100_000
-	// widerBy multiplies the limits on edges and texts, under check and in commands that soon exit.
+	// widerBy multiplies the limits on edges and texts under `pglockorder check` and in other short-lived commands.
 	widerBy         = 10
 	maxTables       = 20_000
 	maxObservations = 10_000
@@ -24,12 +25,12 @@ const (
 	maxText         = 1000 // of one statement
 	maxNamed        = 8    // applications of one tally, and statements of one observation
 	maxSteps        = 200  // of one observation
-	// errorRoom is the part of maxObservations that advice cannot take.
+	// errorRoom is the part of maxObservations that is reserved for errors, so that advice cannot fill the state.
 	errorRoom = 2_000
-	textCost  = 64 // bytes that a text takes besides its own
+	textCost  = 64 // bytes of overhead charged for each text
 )
 
-// OtherApplications stands for those past MaxApplications.
+// OtherApplications is the name under which applications are counted once there are MaxApplications.
 const OtherApplications = "(others)"
 
 // A State is all that the audit knows. It holds no row values.
@@ -38,23 +39,23 @@ type State struct {
 	Version      int                        `json:"version"`
 	Coverage     Coverage                   `json:"coverage"`
 	Dropped      int64                      `json:"dropped"`
-	Limits       map[Limit]int64            `json:"limits,omitempty"` // what each has dropped
-	Kinds        map[string]*Traffic        `json:"kinds,omitempty"`  // of transaction, by name
-	Wrappers     int64                      `json:"wrappers"`         // transactions that look like a test suite's
+	Limits       map[Limit]int64            `json:"limits,omitempty"` // the number dropped by each limit
+	Kinds        map[string]*Traffic        `json:"kinds,omitempty"`  // by the name of a kind of transaction
+	Wrappers     int64                      `json:"wrappers"`         // transactions that seem to wrap a test
 	Applications map[string]*Traffic        `json:"applications"`
 	Observations map[string]*Observation    `json:"observations"` // by finding id
 	Gaps         map[event.Fingerprint]*Gap `json:"gaps"`
 	Tables       map[string]TableInfo       `json:"tables"`
 	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
 	Blind        map[BlindSpot]time.Time    `json:"blind,omitempty"` // when each was last noted
-	Texts        map[TextID]string          `json:"-"`               // these two are written piece by piece
+	Texts        map[TextID]string          `json:"-"`               // Write streams Texts and Edges itself
 	Edges        []*Edge                    `json:"-"`
 
-	scale     int // of the limits on edges and texts
+	scale     int // multiplies the limits on edges and texts
 	edgeIndex map[uint64]*Edge
-	variants  map[uint64]int // how many edges differ from this one only in their advisory keys
+	variants  map[uint64]int // by loose id: how many edges are kept that differ only in their advisory keys
 	textBytes int
-	usedBytes int // of the texts that edges used when the others were last dropped
+	usedBytes int // what textBytes was after MakeRoomForTexts last dropped the unused texts
 }
 
 // Coverage counts statements by how much of their locking is known.
@@ -160,7 +161,7 @@ func (s *State) AddEdge(e *Edge) {
 	}
 }
 
-// AddGap counts a gap. With no room left, the rarer half are forgotten.
+// AddGap counts a gap. When there are maxGaps already, it first forgets the half with the lowest counts.
 func (s *State) AddGap(id event.Fingerprint, g Gap) {
 	if known := s.Gaps[id]; known != nil {
 		known.Count += g.Count
@@ -182,7 +183,7 @@ func (s *State) AddTraffic(application string, t Traffic) { addTraffic(s.Applica
 func (s *State) AddKind(name string, t Traffic) { addTraffic(s.Kinds, name, t) }
 
 func addTraffic(counts map[string]*Traffic, name string, t Traffic) {
-	// Those that enforce would reject matter most, so they have as much room again.
+	// Names with transactions that enforce would reject matter most, so their limit is twice as high.
 	if counts[name] == nil && len(counts) >= MaxApplications && (t.Rejectable == 0 || len(counts) >= 2*MaxApplications) {
 		name = OtherApplications
 	}

@@ -2,10 +2,12 @@ package store
 
 import "pglockorder/policy/lock"
 
-// MaxVariants bounds the advisory keys that are told apart in one sequence or edge. Further ones count as any key.
+// MaxVariants is how many different advisory lock keys are tracked separately for one sequence or edge. Further keys are
+// merged, and then count as matching any key.
 const MaxVariants = 8
 
-// A RowTag tells whether a step always locks the same row. It is a 16-bit hash of the key, which is not kept.
+// A RowTag is a 16-bit hash of a row's key. It shows whether a step always locks the same row, without storing the key's
+// value.
 type RowTag uint16
 
 // Varied is the tag of a step that has locked different or unknown rows.
@@ -31,7 +33,7 @@ func TagOfRow(row lock.RowKey) RowTag {
 	return max(1, RowTag(hash^hash>>16))
 }
 
-// With is the tag of a step that has locked both rows.
+// With merges two tags: the result is the same tag if they are equal, and Varied otherwise.
 func (t RowTag) With(other RowTag) RowTag {
 	if t != other {
 		return Varied

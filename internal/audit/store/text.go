@@ -11,17 +11,18 @@ import (
 // A TextID names a statement's text.
 type TextID = event.Fingerprint
 
-// Hash names a list of words. Its values are in users' files, so it must never change.
+// Hash returns the id of a list of strings. Users' state files and baselines hold these ids, so the algorithm must never
+// change.
 func Hash(parts ...string) event.Fingerprint {
 	h := fnv.New64a()
 	h.Write([]byte(strings.Join(parts, "\x00")))
 	return event.Fingerprint(h.Sum64())
 }
 
-// Shorten keeps both ends of a long statement, since call-site comments stand at either.
+// Shorten cuts the middle out of a long statement. It keeps both ends, because a call-site comment can be at either.
 func Shorten(text string) string { return ShortenTo(text, maxText) }
 
-// ShortenTo is Shorten to some length. A comment at the end is kept whole, if it takes no more than half.
+// ShortenTo is Shorten with a given length. A trailing comment is kept whole if it takes no more than half of that length.
 func ShortenTo(text string, length int) string {
 	if len(text) <= length {
 		return text
@@ -43,7 +44,8 @@ func (s *State) AddText(text string) TextID {
 	return id
 }
 
-// MakeRoomForTexts drops the texts that no edge uses. A comment with a trace id makes every text a new one.
+// MakeRoomForTexts drops the texts that no edge uses, once enough new text has been added to make that worthwhile. Unused
+// texts pile up when statements carry a comment with a trace id, which makes each one different.
 func (s *State) MakeRoomForTexts() {
 	const worthwhile = maxTextBytes / 16
 	if s.textBytes < s.usedBytes+worthwhile {

@@ -26,7 +26,8 @@ func describe(spot store.BlindSpot) string {
 	return string(spot) // a newer release has written it
 }
 
-// NoteBlindSpots takes what one run, or one source of a report, could not see. A run has no name.
+// NoteBlindSpots records the reasons why the audit may have missed deadlocks. source names the state file or URL that they
+// come from, and is empty for check's own run.
 func (g *Criteria) NoteBlindSpots(source string, spots []store.BlindSpot) {
 	for _, spot := range spots {
 		reason := describe(spot)

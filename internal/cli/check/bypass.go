@@ -19,7 +19,7 @@ import (
 	"pglockorder/internal/ui/report"
 )
 
-// reading is what the server has counted so far.
+// A reading is the server's statistics at one moment.
 type reading struct {
 	Now       string // on the server's clock
 	NextXID   int64
@@ -29,7 +29,7 @@ type reading struct {
 type databaseCounters struct {
 	OID                       uint32
 	Sessions, Rows, Deadlocks int64
-	// Active counts the sessions that are older than the run, and have done something during it.
+	// Active counts the sessions that connected before the run began, and have changed state during it.
 	Active int64
 }
 
@@ -42,8 +42,9 @@ const databasesSQL = `SELECT json_object_agg(datname, json_build_object('OID', d
 		AND backend_start < $1::timestamptz AND state_change > $1::timestamptz AND pid <> pg_backend_pid())))
 	FROM pg_stat_database d WHERE datname IS NOT NULL`
 
-// A bypassWatch finds traffic that went round the proxy, by comparing the server's counters with the proxy's.
-// It looks only at the upstream's database and at those that the suite reached through the proxy, since others may be anyone's.
+// A bypassWatch detects traffic that bypassed the proxy, by comparing pg_stat_database with the proxy's own counts. It
+// checks only the upstream's database and those that the suite reached through the proxy, since other databases may be in
+// use by anyone.
 type bypassWatch struct {
 	upstream *pgconn.Config
 	before   reading
@@ -53,7 +54,8 @@ type bypassWatch struct {
 	ownLogins map[string]int64 // of the proxy's own connections, by database
 }
 
-// watchForBypass reads the counters before a run. From then on, it counts the logins that are made with upstream.
+// watchForBypass reads the server's counters before a run. It also sets upstream.AfterConnect to count the proxy's own
+// logins, so that they are not mistaken for sessions that bypassed it.
 func watchForBypass(ctx context.Context, upstream *pgconn.Config) (w *bypassWatch, err error) {
 	w = &bypassWatch{upstream: upstream, ownLogins: map[string]int64{}}
 	w.before, err = w.read(ctx, "infinity")
@@ -76,14 +78,15 @@ func (w *bypassWatch) countLogin(ctx context.Context, conn *pgconn.PgConn) error
 	return nil
 }
 
-// read does not stay connected, since the suite may want to drop or copy any database.
+// read takes a reading. began is when the run started, on the server's clock. It disconnects afterwards, because an open
+// connection would keep the suite from dropping the database or using it as a template.
 func (w *bypassWatch) read(ctx context.Context, began string) (c reading, err error) {
 	const noSuchDatabase = "3D000"
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	conn, err := pool.Connect(ctx, w.upstream, "")
 	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused && refusal.Code == noSuchDatabase {
-		conn, err = pool.Connect(ctx, w.upstream, "postgres") // the suite makes or drops its own
+		conn, err = pool.Connect(ctx, w.upstream, "postgres") // the suite creates or drops its database itself
 	}
 	if err != nil {
 		return c, err
@@ -118,7 +121,8 @@ func (w *bypassWatch) finish(ctx context.Context, carried map[string]*session.Co
 	for _, tally := range carried {
 		writers += tally.Writers.Load()
 	}
-	// Triggers, cascades and DDL write rows that no reply counts. They take no transaction ids of their own, though.
+	// Row counts alone would mislead: triggers, cascades and DDL write rows that no command tag reports to the proxy. But
+	// they use no extra transaction ids, so also require that most ids went to transactions that the proxy did not see.
 	mostXIDsUnseen := after.NextXID-w.before.NextXID > 2*writers
 
 	var spots []store.BlindSpot
@@ -146,7 +150,8 @@ func (w *bypassWatch) finish(ctx context.Context, carried map[string]*session.Co
 	return spots, nil
 }
 
-// since gives what has been counted after an earlier reading. A database that has been made again starts from 0.
+// since returns the counts since an earlier reading. A database that was dropped and recreated has a new OID, and counts
+// from 0.
 func (c databaseCounters) since(earlier databaseCounters) databaseCounters {
 	if c.OID == earlier.OID {
 		c.Sessions -= earlier.Sessions

@@ -76,7 +76,7 @@ func (s *Suite) Run(ctx context.Context) error {
 	spots := seen.BlindSpots(time.Time{})
 	for _, spot := range []store.BlindSpot{store.NoSQL, store.NoCatalog} {
 		if slices.Contains(spots, spot) {
-			return errors.New(describe(spot)) // no flag makes such a run worth anything
+			return errors.New(describe(spot)) // such a run fails even with --no-fail-on-incomplete
 		}
 	}
 	s.NoteBlindSpots("", spots)

@@ -21,7 +21,7 @@ import (
 // shownUnseen bounds the entries of a baseline that are listed as not seen, unless advice is asked for.
 const shownUnseen = 10
 
-// A Criteria is the flags that say how a report is judged. Both check and report have them.
+// Criteria holds the flags that say how a report is judged. The check and report commands share them.
 type Criteria struct {
 	Baseline         string            `placeholder:"FILE" help:"The steps that are accepted."`
 	UpdateBaseline   bool              `help:"Accept all that was seen, by adding it to the baseline."`
@@ -36,12 +36,12 @@ type Criteria struct {
 
 func (g *Criteria) level() predict.Evidence { return *cmp.Or(g.FailOn, new(predict.Likely)) }
 
-// IsAskedFor reports whether any flag is given that is of use only if the report is judged.
+// IsAskedFor reports whether the user has asked for the report to be judged, by giving a flag that matters only then.
 func (g *Criteria) IsAskedFor() bool {
 	return g.Baseline != "" || g.FailOn != nil || g.FailOnIncomplete != nil && *g.FailOnIncomplete
 }
 
-// Load reads the baseline. A bad path is better known before a suite than after it.
+// Load validates the flags and reads the baseline. Call it before running the suite, so that a bad path is reported at once.
 func (g *Criteria) Load() (err error) {
 	if g.Baseline == "" && g.UpdateBaseline {
 		return &config.Error{Where: "--update-baseline", Problem: "name the file with --baseline"}
@@ -72,7 +72,8 @@ func (g *Criteria) Judge(r *predict.Report) baseline.Comparison {
 	return g.loaded.Judge(r, g.level())
 }
 
-// Conclude writes the baseline if that was asked for, says what the baseline has done, and returns why the verdict fails.
+// Conclude finishes a check. With --update-baseline it writes the baseline. Otherwise it prints what the baseline accepted
+// and which of its entries were not seen. It returns an error if the check fails.
 func (g *Criteria) Conclude(out io.Writer, r *predict.Report, v baseline.Comparison) error {
 	incomplete := g.incompleteness(r)
 	if g.UpdateBaseline && incomplete != nil {
@@ -99,7 +100,8 @@ func (g *Criteria) Conclude(out io.Writer, r *predict.Report, v baseline.Compari
 	return errors.Join(failure, incomplete)
 }
 
-// update reads the baseline again, since another shard may have added to it meanwhile.
+// update adds the report to the baseline file. It reads the file again first, since a parallel CI shard may have added to
+// it.
 func (g *Criteria) update(out io.Writer, r *predict.Report, v baseline.Comparison) error {
 	old, err := baseline.Load(g.Baseline)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -29,13 +29,15 @@ func without(query string, drop func(parameter string) bool) []string {
 	return slices.DeleteFunc(strings.Split(query, "&"), func(parameter string) bool { return parameter == "" || drop(parameter) })
 }
 
-// environment leads the command to the proxy. Of entries with one name, the last counts.
+// environment returns the environment variables that point the command at the proxy. If a name appears twice, os/exec uses
+// the last entry.
 func environment(upstream *pgconn.Config, address string) []string {
 	host, port, _ := net.SplitHostPort(address) // it is a bound address
 	if net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	// What the suite's own variables say comes first, so that no part of it ends up in the upstream's database.
+	// Prefer the database and login from the suite's own variables, so that no part of the suite ends up in the upstream's
+	// database.
 	login := suiteConfig(upstream)
 	database := cmp.Or(os.Getenv("PGDATABASE"), login.Database)
 	dsn := &url.URL{Scheme: "postgres", User: url.User(login.User), Path: "/" + database}
@@ -51,7 +53,8 @@ func environment(upstream *pgconn.Config, address string) []string {
 	dsn.Host = net.JoinHostPort(host, port)
 	dsn.RawQuery = strings.Join(append(without(dsn.RawQuery, routing.MatchString), "sslmode=disable"), "&")
 	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool {
-		// libpq would prefer the first to PGHOST. The proxy sees to the second.
+		// libpq would prefer PGHOSTADDR to PGHOST, and so bypass the proxy. Channel binding cannot work on the suite's plain
+		// connection to the proxy, which handles that requirement itself.
 		return strings.HasPrefix(entry, "PGHOSTADDR=") || strings.HasPrefix(entry, "PGCHANNELBINDING=")
 	})
 	return slices.Concat(defaults, inherited, []string{"PGHOST=" + host, "PGPORT=" + port, "PGSSLMODE=disable", "DATABASE_URL=" + dsn.String()})

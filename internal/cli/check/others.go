@@ -13,14 +13,14 @@ import (
 	"pglockorder/internal/pool"
 )
 
-// otherChecks tells whether another check on this machine has used the same database at the same time, as shards can.
-// To the server's counters, its traffic looks like traffic that went round this one's proxy.
+// otherChecks detects whether another `pglockorder check` on this machine has used the same database at the same time, as
+// parallel CI shards can. In the server's counters, its traffic looks like traffic that bypassed this check's proxy.
 //
 // Each check holds a shared lock on a file that is named after the database, and adds a byte to it when it starts.
 type otherChecks struct {
 	file       *os.File
-	size       int64 // after this check's byte
-	wereBefore bool  // one was running when this one started
+	size       int64 // the file's size after this check added its byte
+	wereBefore bool  // another check was running when this one started
 }
 
 func joinOtherChecks(upstream *pgconn.Config) (*otherChecks, error) {
@@ -46,7 +46,8 @@ func (o *otherChecks) isAlone() bool {
 	return syscall.Flock(int(o.file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) == nil
 }
 
-// leave reports whether there were any. The last to leave removes the file.
+// leave releases the file, and reports whether another check overlapped with this one. The last check to leave removes the
+// file.
 func (o *otherChecks) leave() (met bool) {
 	defer o.file.Close()
 	size, _ := o.file.Seek(0, io.SeekEnd) // a failure counts as a change

@@ -20,8 +20,9 @@ type Target struct {
 
 const upstreamVariable = "PGLOCKORDER_UPSTREAM"
 
-// ChooseTarget takes --upstream if it is on the command line, or else the server that the variables agree on.
-// A config file has no say, since it may be production's. Upstream is the value of the flag or of its variable.
+// ChooseTarget picks the test server: --upstream if it is on the command line, or else the server that the environment
+// variables agree on. The config file's upstream is ignored, since it may be production. upstream is the value of the flag,
+// if isFlag is set, or else of PGLOCKORDER_UPSTREAM.
 func ChooseTarget(upstream string, isFlag bool) (Target, error) {
 	if isFlag {
 		return Target{upstream, "--upstream"}, nil
@@ -47,7 +48,7 @@ func ChooseTarget(upstream string, isFlag bool) (Target, error) {
 	return named[0], nil
 }
 
-// libpqVariables names those that are set, of the variables by which libpq finds a server.
+// libpqVariables lists which of PGHOST, PGPORT and PGSERVICE are set, for use in a message.
 func libpqVariables() string {
 	isUnset := func(name string) bool { return os.Getenv(name) == "" }
 	return strings.Join(slices.DeleteFunc([]string{"PGHOST", "PGPORT", "PGSERVICE"}, isUnset), " and ")
@@ -69,7 +70,8 @@ func (t Target) agreeWith(other Target) error {
 		addresses[0], other.Source, addresses[1])}
 }
 
-// serverOf spells a server's address so that the ways to reach one on this host compare equal.
+// serverOf returns a server's host and port. Unix sockets and loopback addresses all become localhost, so that they compare
+// equal.
 func serverOf(dsn *pgconn.Config) string {
 	host := strings.ToLower(dsn.Host)
 	if strings.HasPrefix(host, "/") || host == "127.0.0.1" || host == "::1" {

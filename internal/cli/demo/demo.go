@@ -29,7 +29,8 @@ const schema = `
 
 const policy = "order: [seats]\nddl: {lock_timeout: 300ms}\n"
 
-// A stage is a server with a proxy in front of it. Its methods panic with a mishap, which Run returns.
+// A stage is a PostgreSQL server with a proxy in front of it. On an error its methods panic with a mishap, which Run
+// recovers and returns.
 type stage struct {
 	ctx    context.Context
 	out    io.Writer

@@ -67,7 +67,7 @@ func (e *examination) examine(ctx context.Context, cfg *config.Config) error {
 	return e.tables(ctx, conn, cfg.Order)
 }
 
-// settings looks at what needs no server.
+// settings runs the checks that need no connection to the server.
 func (e *examination) settings(cfg *config.Config) {
 	if cfg.State != "" {
 		_, err := store.Load(cfg.State)
@@ -100,7 +100,7 @@ func (e *examination) say(g grade, topic, finding, remedy string) {
 	}
 }
 
-// expect warns unless something holds.
+// expect prints a check as passed if holds is true, and otherwise as a warning.
 func (e *examination) expect(holds bool, topic, finding, remedy string) {
 	g := warned
 	if holds {
@@ -184,7 +184,7 @@ func (e *examination) lockMonitor(ctx context.Context, conn *pool.Conn, f server
 	e.expect(f.Signals, "monitor", finding, "GRANT pg_signal_backend TO the role in upstream.")
 }
 
-// setting words a change to one of the server's. Managed servers forbid ALTER SYSTEM.
+// setting returns the advice for changing a server setting. It also covers managed servers, which forbid ALTER SYSTEM.
 func setting(name, value string) string {
 	return fmt.Sprintf("ALTER SYSTEM SET %s = %s; SELECT pg_reload_conf(); On a managed server, set %[1]s in its parameter group.", name, value)
 }

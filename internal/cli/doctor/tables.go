@@ -13,11 +13,14 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// candidatesSQL lists tables with a unique index under a collation other than C, up to a number that is quick to look at.
+// candidatesSQL lists the user tables that have a unique index with a collation other than C or POSIX (OIDs 950 and 951). It
+// stops at 2000 tables, to keep the check quick.
 const candidatesSQL = `SELECT json_agg(oid::int8 ORDER BY oid) FROM (
 	SELECT DISTINCT indrelid FROM pg_index WHERE indrelid >= 16384 AND indisunique AND NOT indcollation::oid[] <@ '{0, 950, 951}'
 	ORDER BY 1 LIMIT 2000) found (oid)`
 
+// hidingSQL lists the triggers and rules whose locks the proxy may be unable to see: triggers that use EXECUTE or a
+// procedural language other than PL/pgSQL, and rules other than those of views.
 const hidingSQL = `SELECT json_agg(what || ' on ' || CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname ORDER BY r.oid, what) FROM (
 	SELECT tgrelid, tgname::text FROM pg_trigger JOIN pg_proc f ON f.oid = tgfoid JOIN pg_language l ON l.oid = prolang
 	WHERE NOT tgisinternal AND tgenabled <> 'D' AND tgparentid = 0
@@ -26,7 +29,8 @@ const hidingSQL = `SELECT json_agg(what || ' on ' || CASE nspname WHEN 'public' 
 	SELECT ev_class, 'a rule' FROM pg_rewrite WHERE ev_class >= 16384 AND ev_type <> '1') found (oid, what)
 	JOIN pg_class r USING (oid) JOIN pg_namespace n ON n.oid = r.relnamespace`
 
-// untilRead asks again and again, as the catalog learns what each answer lacked.
+// untilRead calls ask until its answer needs no more catalog entries. The catalog is loaded on demand, so after each call it
+// reads the definitions that the answer lacked.
 func untilRead[T any](ctx context.Context, conn *pool.Conn, schema *planner.Schema, ask func() (T, *planner.Basis)) (T, error) {
 	for {
 		answer, basis := ask()

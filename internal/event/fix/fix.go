@@ -1,4 +1,4 @@
-// Package fix words the fix for each way that locks can cross.
+// Package fix writes the advice, and the SQL, that errors and reports give for each kind of lock order problem.
 package fix
 
 import (
@@ -10,23 +10,24 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// Strengthened goes before the fix for a row that the transaction seems to have locked in good time.
+// Strengthened is put before the fix when the transaction did lock the row in advance, but in too weak a mode.
 const Strengthened = "The row is held only FOR NO KEY UPDATE, and this statement needs FOR UPDATE. "
 
-// BulkComesLate goes after the fix for rows in no set order, if the transaction holds some of that table already.
+// BulkComesLate is put after the fix for a statement that locks several rows in no fixed order, if the transaction already
+// holds rows of that table.
 const BulkComesLate = " An earlier statement has locked rows of this table too: to keep the order across both, run the sorted SELECT ahead of that one."
 
-// say words a remedy that has no SQL of its own.
+// say returns a remedy that has no SQL of its own.
 func say(format string, args ...any) event.Remedy {
 	return event.Remedy{Fix: fmt.Sprintf(format, args...)}
 }
 
-// propose words a remedy that is a statement to run. That fills the last verb of the format.
+// propose returns a remedy that proposes a statement. sql is appended to args, so it fills the format's last %s.
 func propose(sql, format string, args ...any) event.Remedy {
 	return event.Remedy{Fix: fmt.Sprintf(format, append(args, sql)...), FixSQL: sql}
 }
 
-// ForRule gives the fix for a request that broke a rule. The held claim is empty if there is none.
+// ForRule gives the fix for a request that broke a rule. held is the zero value if no held lock is involved.
 func ForRule(rule policy.Rule, wants, held event.LockKind) event.Remedy {
 	switch {
 	case rule == policy.LockUpgrade:
@@ -69,7 +70,7 @@ func ForValues(wants event.LockKind) event.Remedy {
 	return say("Sort the values before writing them to %s, so that every transaction takes them in one order.", wants.Table())
 }
 
-// isNew reports whether a claim's rows may not exist yet, so that no SELECT can lock them beforehand.
+// isNew reports whether the rows to lock may not exist yet, so that no SELECT can lock them beforehand.
 func isNew(c event.LockKind) bool { return c.Origin == lock.Insert || c.Origin == lock.Upsert }
 
 // ForQueue gives the hint for a statement that the proxy has cancelled because traffic queued behind it.
@@ -81,7 +82,7 @@ func ForQueue(sql string) string {
 	return why + "Try again once the blockers have ended."
 }
 
-// bulk gives a fix that works whatever the statement's condition is.
+// bulk gives the fix for a statement that locks several rows in no fixed order. The fix works with any WHERE clause.
 func bulk(wants event.LockKind) event.Remedy {
 	switch wants.Origin {
 	case lock.Select:
@@ -137,6 +138,7 @@ func cascade(wants, held event.LockKind) event.Remedy {
 		"The statement cascades into %s. Delete or lock those rows yourself before touching %s: %s.", wants.Table(), held.Table())
 }
 
+// isPin reports whether the lock is the FOR KEY SHARE that a foreign-key check takes on a parent row.
 func isPin(c event.LockKind) bool { return c.Origin == lock.ForeignKey || c.Origin == lock.Recheck }
 
 func inKeyOrder(wants, held event.LockKind) event.Remedy {

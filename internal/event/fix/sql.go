@@ -10,7 +10,7 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// keyColumns spells the key's columns as a list, and as one value.
+// keyColumns returns the key's columns in two forms: as a select list, "a, b", and as a row value, "(a, b)".
 func keyColumns(c event.LockKind) (list, row string) {
 	names := make([]string, len(c.Key))
 	for i, column := range c.Key {

@@ -26,7 +26,8 @@ type Sample struct {
 	Deadlocks int
 }
 
-// An Incident is one transaction that has kept others waiting for long, as it was when the last of them was logged.
+// An Incident is a transaction that has blocked others for a long time. It is described as it was when the latest waiter was
+// logged.
 type Incident struct {
 	event.RootBlocker
 	First, Last time.Time
@@ -58,7 +59,7 @@ func (h *History) Waiting(sessions int) {
 	s.Waiting = max(s.Waiting, sessions)
 }
 
-// Deadlock notes one.
+// Deadlock counts a deadlock.
 func (h *History) Deadlock() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -66,7 +67,7 @@ func (h *History) Deadlock() {
 	h.deadlocks++
 }
 
-// LongWait adds a waiter to the incident of its root.
+// LongWait adds a waiter to the incident of its root blocker, and starts an incident if there is none.
 func (h *History) LongWait(waiter event.Waiter, root event.RootBlocker) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -88,7 +89,7 @@ func (h *History) LongWait(waiter event.Waiter, root event.RootBlocker) {
 	incident.Last = now
 }
 
-// LockTimeout notes one.
+// LockTimeout remembers a lock timeout.
 func (h *History) LockTimeout(t *event.LockTimeout) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

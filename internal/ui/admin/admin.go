@@ -1,4 +1,5 @@
-// Package admin serves metrics, health, JSON and the page over HTTP, and asks other replicas' servers.
+// Package admin serves metrics, health checks, a JSON API and the admin page over HTTP. It also has the client that queries
+// other replicas of the proxy.
 package admin
 
 import (
@@ -38,7 +39,7 @@ const (
 
 const otherUser = "without admin_token_file, only the proxy's own OS user and root are served; set admin_token_file, and give its token"
 
-// A Proxy is what the pages show.
+// A Proxy is the running proxy, from which the pages get their data.
 type Proxy interface {
 	Config() *config.Config
 	Addr() string
@@ -50,7 +51,7 @@ type Proxy interface {
 	Roots(ctx context.Context) ([]event.RootBlocker, error)
 }
 
-// A HTTPServer is the running HTTP server.
+// An HTTPServer is the running admin server.
 type HTTPServer struct {
 	proxy    Proxy
 	auditor  *record.Auditor
@@ -121,7 +122,8 @@ func probe(ok func() bool) http.HandlerFunc {
 // connKey finds a request's connection in its context.
 type connKey struct{}
 
-// isFromOwnUser also holds for any local user, where the system cannot tell them apart.
+// isFromOwnUser reports whether the request comes from the proxy's own OS user or root. On a system that cannot identify the
+// user of a socket, it is true for any local user.
 func (s *HTTPServer) isFromOwnUser(r *http.Request) bool {
 	caller := s.callers.Identify(r.Context().Value(connKey{}).(net.Conn))
 	return caller == osuser.OwnUser || caller == osuser.UnknownUser
@@ -138,7 +140,7 @@ func (s *HTTPServer) guard(next http.HandlerFunc) http.HandlerFunc {
 		}
 		switch {
 		case token == "" && !config.OnLoopback(r.Host):
-			// A web page can point a name of its own at 127.0.0.1, and so read from it.
+			// This prevents DNS rebinding, in which a web page points a host name of its own at 127.0.0.1 to read from it.
 			http.Error(w, "without admin_token_file, use the address 127.0.0.1 or localhost", http.StatusForbidden)
 		case token == "" && !s.isFromOwnUser(r):
 			http.Error(w, otherUser, http.StatusForbidden)
@@ -163,7 +165,8 @@ const (
 	htmlType = "text/html; charset=utf-8"
 )
 
-// answer builds a whole body before sending it, so that a slow reader holds no lock.
+// answer makes a handler that checks access, and builds the whole response before sending it, so that a slow reader holds no
+// lock.
 func (s *HTTPServer) answer(contentType string, write func(context.Context, io.Writer) error) http.HandlerFunc {
 	return s.guard(func(w http.ResponseWriter, r *http.Request) {
 		select {
@@ -176,7 +179,7 @@ func (s *HTTPServer) answer(contentType string, write func(context.Context, io.W
 		defer cancel()
 		var body bytes.Buffer
 		var err error
-		// A large state takes much less memory packed.
+		// Compress while building the response, since a large state then takes much less memory.
 		packs := strings.Contains(r.Header.Get("Accept-Encoding"), "gzip")
 		if packs {
 			packer, _ := gzip.NewWriterLevel(&body, gzip.BestSpeed) // the level is valid

@@ -15,7 +15,7 @@ import (
 // StatePath is where a server gives its audit state.
 const StatePath = "/api/state"
 
-// get follows no redirect, so that the token goes only where it was meant to.
+// get fetches a URL with the admin token. It follows no redirects, so that the token is never sent to another address.
 func get(ctx context.Context, transport http.RoundTripper, from *url.URL, token string) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, from.String(), nil)
 	if err != nil {

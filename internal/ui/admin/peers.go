@@ -24,16 +24,16 @@ import (
 
 const (
 	partiesPath = "/api/parties"
-	// maxParties bounds the processes of one question, and maxSnapshots the bytes of its answer.
+	// maxParties bounds the process ids in one request, and maxSnapshots the bytes of its response.
 	maxParties   = 64
 	maxSnapshots = 32 << 20
-	// maxReplicas bounds the addresses that are asked for one name.
+	// maxReplicas bounds the addresses that are queried when a peer's host name resolves to many.
 	maxReplicas   = 256
 	peerTimeout   = time.Second
 	complainEvery = 10 * time.Second
 )
 
-// parties answers a replica with the snapshots that this one has of some processes.
+// parties serves another replica of the proxy: it returns this replica's snapshots of the requested backend process ids.
 func (s *HTTPServer) parties(w http.ResponseWriter, r *http.Request) {
 	asked := r.URL.Query()["pid"]
 	snapshots := []*explain.Snapshot{}
@@ -61,7 +61,7 @@ type Peers struct {
 
 // NewPeers returns a client that keeps its connections for a while.
 func NewPeers(container panics.Container, log *zap.Logger) *Peers {
-	// A dial outlives the question that started it, so it needs a limit of its own.
+	// net/http goes on dialling after the request is cancelled, so the dial needs a timeout of its own.
 	dialer := &net.Dialer{Timeout: peerTimeout}
 	return &Peers{
 		transport: &http.Transport{DialContext: dialer.DialContext, IdleConnTimeout: requestTimeout, ResponseHeaderTimeout: peerTimeout},
@@ -69,11 +69,11 @@ func NewPeers(container panics.Container, log *zap.Logger) *Peers {
 	}
 }
 
-// Close drops those connections.
+// Close closes the idle connections to other replicas.
 func (p *Peers) Close() { p.transport.CloseIdleConnections() }
 
-// Ask returns when every process is found, every replica has answered, or ctx ends.
-// Replicas that fail are passed over, and logged if a process stays unknown.
+// Ask queries the other replicas for their snapshots of some backend processes. It returns when every process is found,
+// every replica has answered, or ctx ends. Replicas that fail are skipped, and logged if a process stays unknown.
 func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[uint32]*explain.Snapshot {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -88,7 +88,7 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 		mu.Lock()
 		defer mu.Unlock()
 		if err != nil {
-			// The remedy after the semicolon is for the report command.
+			// Drop the advice that get puts after a semicolon. It is meant for users of `pglockorder report`.
 			reason, _, _ := strings.Cut(err.Error(), ";")
 			failures = append(failures, address+": "+reason)
 			return
@@ -125,7 +125,7 @@ func (p *Peers) Ask(ctx context.Context, cfg *config.Config, pids []uint32) map[
 	return found
 }
 
-// fetch returns the sound snapshots of one replica's answer.
+// fetch queries one replica, and returns those of its snapshots that are valid.
 func (p *Peers) fetch(ctx context.Context, from *url.URL, cfg *config.Config) (snapshots []*explain.Snapshot, err error) {
 	asked := event.Now()
 	body, err := get(ctx, p.transport, from, cfg.AdminToken)

@@ -19,7 +19,7 @@ type bar struct {
 	X, Y     int
 	Deadlock bool
 	Title    string
-	Incident *history.Incident // one that was going on
+	Incident *history.Incident // an incident that overlaps this period, if any
 }
 
 func drawChart(past history.Past) chart {
@@ -48,7 +48,8 @@ func drawChart(past history.Past) chart {
 	return c
 }
 
-// A timeline says where, in percent of the time up to the deadlock, a party took its lock and began to wait.
+// A timeline is one party's row in the picture of a deadlock. Took and Asked say when it took its lock and when it began to
+// wait, as percentages of the picture's width.
 type timeline struct {
 	event.Party
 	Took, Asked int

@@ -14,15 +14,15 @@ import (
 const (
 	rowHeight   = 30
 	letterWidth = 7.3
-	// The room for arcs grows with the tables, up to so much on the right, and half of it on the left.
+	// The width for arcs on the right grows with the number of tables, up to mostRoom. The left side gets half as much.
 	leastRoom, roomPerTable, mostRoom = 80, 8, 360
 	// maxArcs bounds the arcs that are in no cycle, the rarest being left out.
 	maxArcs  = 1500
 	maxLabel = 48 // letters
 )
 
-// A graph lists tables in the order that the least traffic breaks, so that names never overlap however many there are.
-// Arcs on the right run down, with that order; those on the left run against it.
+// A graph draws the tables as one column, in lock order, so that names never overlap however many there are. Arcs on the
+// right run downward, and follow that order. Arcs on the left go against it.
 type graph struct {
 	Width, Height, Left, LabelWidth int
 	Nodes                           []node
@@ -72,7 +72,7 @@ func drawGraph(order []string, arrows []predict.Arrow) *graph {
 		counts[i] = a.Count
 	}
 	slices.Sort(counts)
-	// Arrows above this count all fit. Those that equal it get the room that is left.
+	// Arrows with a count above rarest are all drawn. Those whose count equals it are drawn until maxArcs is reached.
 	rarest := counts[max(0, len(counts)-maxArcs)]
 	above, _ := slices.BinarySearch(counts, rarest+1)
 	room := maxArcs - (len(counts) - above)

@@ -1,5 +1,5 @@
-// Package page writes the admin page and the saved report, which is the same without its live part.
-// All text is put in by html/template. The script only shows, hides and fetches what that has made.
+// Package page writes the admin page and the saved HTML report, which is the same page without its live part. html/template
+// escapes all text. The page's script only shows, hides and fetches HTML that the templates have made.
 package page
 
 import (
@@ -50,14 +50,14 @@ type Live struct {
 	Unknown   string // why the server could not say who waits
 	Deadlocks []*event.Deadlock
 	Past      history.Past
-	// DSN is set until the first statement has come.
+	// DSN is the connection string to show a new user. It is set only until the proxy has seen its first statement.
 	DSN string
 }
 
 // Write writes the live part alone, which the page fetches again and again.
 func (l *Live) Write(w io.Writer) error { return templates.ExecuteTemplate(w, "live.html", l) }
 
-// A Page needs nothing else.
+// A Page is a self-contained HTML document, with its style and script inline.
 type Page struct {
 	*predict.Report
 	Live    *Live    // nil in a saved report
@@ -97,7 +97,7 @@ type filter struct {
 	Choices []string
 }
 
-// Filters has the names that facets uses.
+// Filters returns the page's filters with their choices. Their names must match the keys that facets returns.
 func (v view) Filters() []filter {
 	seen := map[string]map[string]bool{"table": {}, "application": {}, "database": {}}
 	for name := range v.Neighbours {

@@ -39,7 +39,7 @@ func facetsAsJSON(f predict.Finding) (string, error) {
 	return string(text), err
 }
 
-// ending gives the statement that ends a root's transaction.
+// ending returns the SQL that ends a root blocker's transaction.
 func ending(root event.RootBlocker) string {
 	if root.PID != 0 {
 		return fmt.Sprintf("SELECT pg_terminate_backend(%d);", root.PID)

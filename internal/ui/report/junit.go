@@ -32,7 +32,8 @@ type junitOutcome struct {
 	Text    string `xml:",chardata"`
 }
 
-// JUnit writes a test case for each finding. The failures fail, and the rest are skipped. One more always passes, since some readers mind an empty suite.
+// JUnit writes a test case for each finding. Those in failures fail, and the rest are skipped. It adds one case that always
+// passes, because some CI tools reject an empty suite.
 func JUnit(w io.Writer, r *predict.Report, failures []predict.Finding) error {
 	suite := junitSuite{Name: "pglockorder", Cases: []junitCase{{Name: "the traffic was analysed", Class: "pglockorder"}}}
 	for _, f := range r.Findings {

@@ -57,7 +57,8 @@ type (
 	}
 )
 
-// SARIF writes the report for code scanning. That needs a file for each result, so those without a call site are put at the top of fallback.
+// SARIF writes the report for code scanning tools. They need a file for each result, so a finding without a call site is
+// placed on line 1 of the file named by fallback.
 func SARIF(w io.Writer, r *predict.Report, fallback string) error {
 	run := sarifRun{Results: []sarifResult{}}
 	run.Tool.Driver.Name = "pglockorder"
@@ -84,7 +85,8 @@ func SARIF(w io.Writer, r *predict.Report, fallback string) error {
 	return encoder.Encode(sarifLog{Schema: "https://json.schemastore.org/sarif-2.1.0.json", Version: "2.1.0", Runs: []sarifRun{run}})
 }
 
-// relativeURI takes the present folder for the repository's root. Marginalia begins a path within that with a slash.
+// relativeURI makes a path relative to the repository's root, which it takes to be the working directory. It also drops a
+// leading slash, because Rails' Marginalia writes paths within the project as /app/....
 func relativeURI(path string) string {
 	if root, err := os.Getwd(); err == nil {
 		path = strings.TrimPrefix(path, root+"/")

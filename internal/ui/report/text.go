@@ -18,7 +18,8 @@ import (
 )
 
 const (
-	// pageWidth is what the columns of an interleaving share. Those past mostColumns go on below.
+	// pageWidth is the total width of the side-by-side columns that show a deadlock's transactions. If there are more than
+	// mostColumns, the rest continue below.
 	pageWidth   = 116
 	mostColumns = 4
 )
@@ -104,7 +105,8 @@ func writeList(out *strings.Builder, heading string, lines []string, most int) {
 	}
 }
 
-// writeTraffic says what enforce would reject, since a small share of all transactions can be all of one kind.
+// writeTraffic lists what enforce would reject, by application and by kind of transaction. The second list matters because a
+// small share of all transactions can still be every run of one job or route.
 func writeTraffic(out *strings.Builder, r *predict.Report) {
 	describe := func(all []predict.Application) (lines []string) {
 		for _, a := range all {
@@ -137,7 +139,7 @@ func PlaceOf(f predict.Finding) callsite.Location {
 	if len(f.Statements) == 0 {
 		return callsite.Location{}
 	}
-	return callsite.Of(f.Statements[min(1, len(f.Statements)-1)]) // of a violation's two, the second asks
+	return callsite.Of(f.Statements[min(1, len(f.Statements)-1)]) // a violation lists the holding statement, then the asking one
 }
 
 func oneFinding(w io.Writer, r *predict.Report, id string) error {
@@ -167,7 +169,7 @@ func oneFinding(w io.Writer, r *predict.Report, id string) error {
 	return err
 }
 
-// Finding words one finding.
+// Finding formats one finding as text.
 func Finding(f predict.Finding) string {
 	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + Seen(f.Tally)}
 	if f.Note != "" {
@@ -244,7 +246,7 @@ func sideBySide(columns []store.Participant, first int) (lines []string) {
 	return lines
 }
 
-// brief gives a statement in a few lines. --finding has all of it.
+// brief shortens a statement to a few lines. The --finding flag shows all of it.
 func brief(m store.Move) string { return store.ShortenTo(m.Statement, 3*pageWidth) }
 
 // wrap breaks text at spaces. A word longer than width stays whole, so that a call site can be copied.
@@ -286,8 +288,7 @@ func Seen(t store.Tally) string {
 	return fmt.Sprintf("Seen %s, %s UTC, from %s.", Count(t.Count, "time"), when, Applications(t.Applications...))
 }
 
-// share never rounds to none or all.
-// Share spells a percentage.
+// Share formats part/whole as a percentage. It gives 0.0% or 100.0% only when that is exact.
 func Share(part, whole int64) string {
 	percent := 100 * float64(part) / float64(max(whole, 1))
 	if part > 0 && part < whole {
