@@ -144,8 +144,8 @@ func TestGuardLeavesLookalikesAlone(t *testing.T) {
 	}
 }
 
-// Under a fixed snapshot, a row that was made later is not waited for, however it looks in the ledgers.
-func TestGuardKnowsTheDatabasesDefaultIsolation(t *testing.T) {
+// The ledgers cross, but under REPEATABLE READ a does not see the row that was made after its snapshot, and so does not wait for it.
+func TestGuardCancelsNobodyWhenOnlyTheLedgersCross(t *testing.T) {
 	t.Parallel()
 	db := testbed.NewDatabase(t, seats)
 	db.Admin.Must("ALTER DATABASE " + db.Name + " SET default_transaction_isolation = 'repeatable read'")

@@ -50,14 +50,15 @@ const (
 	binary  style = "binary"
 )
 
-// TestScenarios plays each scenario once per mode. The styles rotate, so that each scenario meets all three.
+// TestScenarios plays each scenario once per mode, and once with no overlap. The styles rotate, so that each scenario meets all three.
 func TestScenarios(t *testing.T) {
 	paths, err := filepath.Glob("testdata/scenarios/*/*.yaml")
 	if err != nil || len(paths) == 0 {
 		t.Fatal("no scenarios", err)
 	}
 	for n, path := range paths {
-		t.Run(strings.TrimSuffix(filepath.Base(path), ".yaml"), func(t *testing.T) {
+		name := strings.TrimSuffix(filepath.Base(path), ".yaml")
+		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			text, err := os.ReadFile(path)
 			testbed.Must(t, err)
@@ -69,14 +70,30 @@ func TestScenarios(t *testing.T) {
 				t.Skip("this server does not meet " + s.Needs)
 			}
 			for i, mode := range []string{"shadow", "guard", "enforce"} {
-				how := []style{inlined, asText, binary}[(n+i)%3]
-				if s.SimpleOnly {
-					how = inlined
-				}
+				how := s.style(n + i)
 				t.Run(mode+"-"+string(how), func(t *testing.T) { s.run(t, mode, how) })
 			}
+			t.Run("predict", func(t *testing.T) { s.expectPrediction(t, name, s.style(n)) })
 		})
 	}
+}
+
+// style takes the three styles in turn.
+func (s *scenario) style(turn int) style {
+	if s.SimpleOnly {
+		return inlined
+	}
+	return []style{inlined, asText, binary}[turn%3]
+}
+
+func (s *scenario) moves(t *testing.T, db *testbed.Database, how style) []move {
+	moves := make([]move, len(s.Steps))
+	for i, step := range s.Steps {
+		sqls := []string{step.A, step.B, step.C}
+		client := slices.IndexFunc(sqls, func(sql string) bool { return sql != "" })
+		moves[i] = move{client, how.sender(t, db, marker(i)+" "+sqls[client], step.Args)}
+	}
+	return moves
 }
 
 func (s *scenario) config(t *testing.T, mode string) string {
@@ -108,13 +125,7 @@ func (s *scenario) run(t *testing.T, mode string, how style) {
 		db.Admin.Must("ALTER DATABASE " + db.Name + " SET deadlock_timeout = '20s'")
 	}
 	p := db.Proxy(t, s.config(t, mode))
-	moves := make([]move, len(s.Steps))
-	for i, step := range s.Steps {
-		sqls := []string{step.A, step.B, step.C}
-		client := slices.IndexFunc(sqls, func(sql string) bool { return sql != "" })
-		moves[i] = move{client, how.sender(t, db, marker(i)+" "+sqls[client], step.Args)}
-	}
-	failures := interleave(t, db, p.Endpoint, moves)
+	failures := interleave(t, db, p.Endpoint, s.moves(t, db, how))
 	p.Stop()
 
 	victim := slices.IndexFunc(failures, func(f *pgconn.PgError) bool { return testbed.Code(f) == "40P01" })

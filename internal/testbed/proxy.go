@@ -46,7 +46,7 @@ func (db *Database) Proxy(t testing.TB, yaml string, hooks ...func(*config.Confi
 	load := func() (*config.Config, error) { return config.Load(flags) }
 	cfg, err := load()
 	Must(t, err)
-	cfg.Checking = true // on a busy machine, a first read of the catalog can outlast the usual patience
+	cfg.Checking = true // on a busy machine, a first read of the catalog can take longer than a statement waits for it
 	for _, hook := range hooks {
 		hook(cfg)
 	}

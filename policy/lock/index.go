@@ -110,7 +110,7 @@ func (l *Ledger) review(i int32) {
 		l.unlink(i)
 		return
 	}
-	duplicate := l.earlierTwin(i)
+	duplicate := l.earlierEqual(i)
 	switch {
 	case duplicate != none && c.Session && l.entries[duplicate].extra < math.MaxUint16:
 		l.entries[duplicate].extra++
@@ -123,8 +123,8 @@ func (l *Ledger) review(i int32) {
 	}
 }
 
-// earlierTwin returns an earlier, listed duplicate of entry i that is Held or in the same state, or none.
-func (l *Ledger) earlierTwin(i int32) int32 {
+// earlierEqual returns an earlier, listed duplicate of entry i that is Held or in the same state, or none.
+func (l *Ledger) earlierEqual(i int32) int32 {
 	e := &l.entries[i]
 	for at := *l.bucket(e.hash) - 1; at != none; at = l.entries[at].next {
 		if state := l.entries[at].state; at < i && (state == e.state || state == Held) && l.areDuplicates(at, i) {

@@ -50,6 +50,14 @@ func learn(t *testing.T, db *testbed.Database, transactions []string) predict.Re
 	return r
 }
 
+// expectAllSeen keeps a test that wants no finding from passing because the audit had nothing to judge.
+func expectAllSeen(t *testing.T, r predict.Report, transactions []string) {
+	t.Helper()
+	if r.Coverage.None > 0 || len(r.Applications) != 1 || r.Applications[0].Transactions != int64(len(transactions)) {
+		t.Errorf("not all of it was seen: %+v", r)
+	}
+}
+
 // replay plays an interleaving directly on the server, where it must deadlock.
 func replay(t *testing.T, db *testbed.Database, transactions []string, columns []store.Participant) {
 	type party struct {
@@ -166,7 +174,9 @@ func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
 		"a suite's clean-up":          {"TRUNCATE a, b", "DROP TABLE a, b", "b1; a1"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			for _, f := range ofKind(learn(t, db, transactions), store.PotentialDeadlock) {
+			r := learn(t, db, transactions)
+			expectAllSeen(t, r, transactions)
+			for _, f := range ofKind(r, store.PotentialDeadlock) {
 				t.Error(report.Finding(f))
 			}
 		})
@@ -204,9 +214,7 @@ func TestOrdinaryCodeHasNoFinding(t *testing.T) {
 			for _, f := range r.Findings {
 				t.Error(report.Finding(f))
 			}
-			if r.Coverage.None > 0 || r.Applications[0].Transactions != int64(len(transactions)) {
-				t.Errorf("not all of it was seen: %+v", r)
-			}
+			expectAllSeen(t, r, transactions)
 		})
 	}
 }

@@ -28,7 +28,7 @@ type InFlight struct {
 	inSession lock.Ref // its statement in the ledger of session locks
 	verb      lexer.Verb
 	result    result
-	rare      *rareStep
+	rare      *rareFields
 }
 
 // A Portal ties a statement to its entry in a ledger. The session keeps it between the Executes of a suspended portal.
@@ -43,15 +43,15 @@ type Portal struct {
 // Started reports whether the statement has been sent.
 func (p Portal) Started() bool { return p.txn != nil }
 
-// rareStep holds the fields that most InFlight values do not need, to keep InFlight small.
-type rareStep struct {
+// rareFields holds the fields that most InFlight values do not need, to keep InFlight small.
+type rareFields struct {
 	warnings []*event.Violation
 	stack    *stackChange
 }
 
-func (s *InFlight) extra() *rareStep {
+func (s *InFlight) extra() *rareFields {
 	if s.rare == nil {
-		s.rare = &rareStep{}
+		s.rare = &rareFields{}
 	}
 	return s.rare
 }

@@ -1,9 +1,10 @@
 // Package catalog reads the definitions that the lock model needs from PostgreSQL, over the proxy's own connections.
 //
-// Its cost follows what traffic uses, not the size of the schema. A Catalog has an Entry for each Key that was asked for.
-// Find never waits: it returns the entry as it stands, and queues a read if that is Unread. DDL makes the entries that
-// it may have changed Unread again, and they are read when they are next needed. One that turns out to be unchanged
-// becomes Current again, so that the plans made from it stay.
+// It reads only what statements use, so its cost does not grow with the size of the schema. A Catalog has an Entry for each
+// EntryKey that was asked for. Find never waits: it returns the entry as it stands, and queues a read if the entry is Unread.
+//
+// DDL "doubts" (invalidates) the entries that it may have changed: they become Unread again, and are read when they are next
+// needed. An entry that turns out to be unchanged becomes Current again, so that the plans made from it stay valid.
 package catalog
 
 import (
@@ -17,31 +18,33 @@ import (
 const (
 	// maxEntries bounds one database's entries. A table takes about three. Past it, a quarter are forgotten at random.
 	maxEntries = 60_000
-	// maxChangesInRead bounds the changes that are remembered during one read. Past it, all that it has read is doubted.
+	// maxChangesInRead bounds the DDL changes remembered while one read is in progress. Past it, every entry is invalidated
+	// when the read ends.
 	maxChangesInRead = 1000
 )
 
 // A Catalog is what is known of one database's definitions.
 type Catalog struct {
 	generation     atomic.Uint64 // changes with any entry's status
-	used           atomic.Bool   // since the last periodic check
+	used           atomic.Bool   // a statement has used the catalog since the last periodic check
 	routineChanges atomic.Uint64 // counts the DDL that may have made a function or a type
 	wake           chan struct{} // tells the reader that the queue has grown
 
 	mu      sync.Mutex
 	entries map[EntryKey]*Entry
 	queue   map[EntryKey]bool
-	// complete says of a kind that all things of it have entries, so that any other key is known to find nothing.
+	// complete is set for a kind once every object of that kind has an entry. A key without an entry is then known to find
+	// nothing, and needs no read.
 	complete [kindCount]bool
 
 	progress chan struct{} // closed when a read ends
-	behind   time.Duration // since when there has been work and no progress; 0 if there is none
+	behind   time.Duration // the time since which queued work has made no progress; 0 if there is no work
 	failing  bool
 	reading  bool
-	changes  []*Changes // those during the present read, which may have missed them
+	changes  []*Changes // DDL that ran during the current read, which may have missed its effects
 }
 
-// New returns an empty catalog, to which a Reader can add.
+// New returns an empty catalog. ReadQueued fills in the entries that Find has been asked for.
 func New() *Catalog {
 	return &Catalog{entries: map[EntryKey]*Entry{}, queue: map[EntryKey]bool{}, wake: make(chan struct{}, 1), progress: make(chan struct{})}
 }
@@ -63,6 +66,7 @@ func Fixed(relations []*Relation, views map[uint32]string, routines ...Routine) 
 	}
 	for _, r := range routines {
 		c.put(r.Key(), Definition{Routines: []Routine{r}}, 0)
+		c.put(EntryKey{Kind: Function, Name: r.Name}, Definition{Exists: true}, 0)
 	}
 	return c
 }
@@ -116,7 +120,8 @@ func (c *Catalog) evict() {
 	}
 }
 
-// put stores a definition. The digest is 0 for the definition of nothing.
+// put stores a definition. The digest is a hash of it, or 0 if the object does not exist. If the digest is unchanged, the old
+// entry is kept and becomes Current again.
 func (c *Catalog) put(key EntryKey, d Definition, digest uint64) *Entry {
 	old := c.entries[key]
 	wasRead := old != nil && old.Version.pause > 0
@@ -149,8 +154,8 @@ func (c *Catalog) noteWork() {
 	}
 }
 
-// waitLeft is 0 once the reader has been silent for longer than patience, so that a catalog which hangs
-// makes one statement wait, not each in turn.
+// waitLeft returns how much longer a statement may wait for a read. It is 0 once the reader has made no progress for maxWait,
+// so that a read which hangs delays statements once, not each of them in turn.
 func (c *Catalog) waitLeft(maxWait time.Duration) time.Duration {
 	switch {
 	case c.failing:
@@ -161,18 +166,18 @@ func (c *Catalog) waitLeft(maxWait time.Duration) time.Duration {
 	return max(0, c.behind+maxWait-event.Now())
 }
 
-// IsWorthAwaiting reports whether a read may end within some time.
+// IsWorthAwaiting reports whether waiting for a read makes sense: reads are not failing, and have not stalled for maxWait.
 func (c *Catalog) IsWorthAwaiting(maxWait time.Duration) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.waitLeft(maxWait) > 0
 }
 
-// Await waits until some entries have been read, and reports false if patience ran out or the catalog cannot be read.
+// Await waits until the given entries have been read. It reports false if maxWait runs out or the catalog cannot be read.
 func (c *Catalog) Await(versions []*Version, maxWait time.Duration) bool {
 	deadline := event.Now() + maxWait
 	for {
-		progress, left, done := c.look(versions, maxWait)
+		progress, left, done := c.checkProgress(versions, maxWait)
 		left = min(left, deadline-event.Now())
 		if done || left <= 0 {
 			return done
@@ -184,20 +189,20 @@ func (c *Catalog) Await(versions []*Version, maxWait time.Duration) bool {
 	}
 }
 
-func (c *Catalog) look(versions []*Version, maxWait time.Duration) (progress <-chan struct{}, left time.Duration, done bool) {
+func (c *Catalog) checkProgress(versions []*Version, maxWait time.Duration) (progress <-chan struct{}, left time.Duration, done bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	done = true
 	for _, v := range versions {
 		if v.Status() == Unread {
 			done = false
-			c.enqueue(v.key) // DDL may have doubted it again
+			c.enqueue(v.key) // DDL may have invalidated it again
 		}
 	}
 	return c.progress, c.waitLeft(maxWait), done
 }
 
-// Lookup returns the definition under a key, or that of nothing if it cannot be read within some time.
+// Lookup returns the definition under a key, or the zero Definition if it cannot be read within maxWait.
 func (c *Catalog) Lookup(key EntryKey, maxWait time.Duration) Definition {
 	e, status := c.Find(key)
 	if status != Current && c.Await([]*Version{e.Version}, maxWait) {

@@ -5,8 +5,8 @@ import "slices"
 // maxName is the length in bytes to which PostgreSQL cuts a name.
 const maxName = 63
 
-// A Reach is what a DDL statement's words say of the objects that it changes.
-type Reach struct {
+// A DDLReach is what a DDL statement's words say of the objects that it changes.
+type DDLReach struct {
 	// Unknown is set if it may change objects that it does not name.
 	Unknown bool
 	// Names holds every word that could be a name, and Qualifiers those of them that come before a dot.
@@ -16,12 +16,12 @@ type Reach struct {
 }
 
 // Reach finds which objects a statement may change; its DDL.Changes must be set. The result depends only on its shape.
-func (s *Statement) Reach() Reach {
+func (s *Statement) Reach() DDLReach {
 	w := words(s.Shape)
 	verb := string(w.next())
 	w.take("or replace")
 	w.take("global", "local", "unlogged", "unique", "constraint", "recursive", "materialized", "foreign")
-	r := Reach{Unknown: s.Flaw != ""}
+	r := DDLReach{Unknown: s.Flaw != ""}
 	switch string(w.next()) {
 	case "table", "index", "view", "sequence", "trigger", "rule", "policy":
 		// A rename also changes the definition of each view that reads the object.
@@ -37,7 +37,7 @@ func (s *Statement) Reach() Reach {
 		r.Routines = true
 		r.Unknown = r.Unknown || verb != "create"
 	case "database", "role", "user", "group", "tablespace", "publication", "subscription", "statistics", "default", "system":
-		return Reach{}
+		return DDLReach{}
 	default:
 		// SELECT INTO and EXPLAIN ANALYZE CREATE make a table that they name.
 		r.Unknown = r.Unknown || verb != "select" && verb != "with" && verb != "explain"
@@ -48,7 +48,7 @@ func (s *Statement) Reach() Reach {
 	return r
 }
 
-func (r *Reach) collect(s *Statement) {
+func (r *DDLReach) collect(s *Statement) {
 	var previous string
 	for w := words(s.Shape); len(w) > 0; {
 		token := w.next()
@@ -67,7 +67,7 @@ func (r *Reach) collect(s *Statement) {
 
 // Databases lists every word that could name a database, in a statement whose DDL is OnDatabase.
 func (s *Statement) Databases() []string {
-	var r Reach
+	var r DDLReach
 	r.collect(s)
 	// TEMPLATE takes a string as well, and is template1 if it is left out.
 	s.eachString(func(text []byte) { r.Names = append(r.Names, string(text)) })

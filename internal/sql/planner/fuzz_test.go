@@ -1,7 +1,9 @@
 package planner
 
 import (
+	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -86,19 +88,39 @@ var seeds = []string{
 	"ALTER TABLE c DETACH PARTITION d; CREATE TEMP TABLE t (a int REFERENCES p) ON COMMIT DROP; REINDEX SCHEMA s; CREATE VIEW w AS TABLE p",
 }
 
-// FuzzPlan checks, besides that nothing panics, that a cached plan gives what a new one does.
+// FuzzPlan checks that nothing panics, and that a cached plan gives the same locks and violations as a new one.
 func FuzzPlan(f *testing.F) {
 	for _, sql := range seeds {
 		f.Add(sql, []byte("{1}"))
 	}
-	w := newWalker(f)
+	cached := newWalker(f)
 	f.Fuzz(func(t *testing.T, sql string, value []byte) {
-		w.run([]byte(sql), value)
-		locks, violations := w.tx.Len(), len(w.verdict.Violations)
-		if w.run([]byte(sql), value); w.tx.Len() != locks || len(w.verdict.Violations) != violations {
-			t.Fatalf("%d locks and %d violations, and from the cache %d and %d", locks, violations, w.tx.Len(), len(w.verdict.Violations))
+		// The long-lived cache may answer with the plan of an earlier input of the same shape.
+		fresh := newWalker(t)
+		fresh.run([]byte(sql), value)
+		for range 2 {
+			cached.run([]byte(sql), value)
+			if got, want := cached.outcome(), fresh.outcome(); got != want {
+				t.Fatalf("from the cache:\n%s\nfrom a new plan:\n%s", got, want)
+			}
 		}
 	})
+}
+
+// outcome prints each lock and each violation of the last run.
+func (w *walker) outcome() string {
+	var out strings.Builder
+	for i := range w.tx.Len() {
+		l := w.tx.At(i)
+		fmt.Fprintln(&out, l.Table.Name, l.Mode, l.Value, l.State, l.Statement, l.Origin, l.Sequence, l.Proof, l.Reach, l.Timing, l.Doubts)
+		if l.Key != nil {
+			fmt.Fprintln(&out, "  by", l.Key.Columns)
+		}
+	}
+	for _, v := range w.verdict.Violations {
+		fmt.Fprintln(&out, v.Rule, v.Action)
+	}
+	return out.String()
 }
 
 func TestKnownStatementsAllocateNothing(t *testing.T) {

@@ -137,7 +137,7 @@ func (r *resolver) kindNamed(name string) keys.TypeKind {
 	}
 	kind := keys.Unreadable
 	for i, defined := range r.definition(catalog.EntryKey{Kind: catalog.UserType, Name: name}).Types {
-		next := r.schema.history.typeOf(&defined).Kind
+		next := r.schema.knownTypes.typeOf(&defined).Kind
 		if i > 0 && next != kind {
 			return keys.Unreadable
 		}

@@ -25,13 +25,13 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 	q.describeFilter(t, s, named)
 	p.nameParents(t, s, q)
 	// In UPDATE t ... WHERE id IN (SELECT id FROM t ... FOR UPDATE), the subquery has picked and locked the rows.
-	if twin := q.twin(s); twin != nil {
+	if joined := q.joinedScan(s); joined != nil {
 		if t.limit.slot == noSlot {
-			t.limit = twin.limit
+			t.limit = joined.limit
 		}
-		if twin.locked != nil {
+		if joined.locked != nil {
 			t.Sequence = lock.Fed
-			t.NoWait = twin.locked.NoWait
+			t.NoWait = joined.locked.NoWait
 		}
 	}
 	s.locked = t
@@ -152,8 +152,8 @@ func (f *facts) singles() map[*scan]bool {
 	return singles
 }
 
-// twin finds another scan of the same table to which s is joined row for row, preferring one that is locked.
-func (q *query) twin(s *scan) (found *scan) {
+// joinedScan finds another scan of the same table to which s is joined row for row, preferring one that is locked.
+func (q *query) joinedScan(s *scan) (found *scan) {
 	for a, b := range q.facts.equal {
 		for _, other := range []*scan{a.scan, b.scan} {
 			if other == s || other.table != s.table || slices.Contains(q.own, other.locked) {

@@ -27,20 +27,20 @@ import (
 type Schema struct {
 	Catalog *catalog.Catalog
 
-	id      uint64
-	order   order
-	history *KnownTypes
+	id         uint64
+	order      order
+	knownTypes *KnownTypes
 }
 
 var schemaIDs atomic.Uint64
 
 // NewSchema applies an edition of the order to a catalog.
-func NewSchema(c *catalog.Catalog, entries []config.OrderEntry, edition uint32, history *KnownTypes) *Schema {
-	return &Schema{Catalog: c, id: schemaIDs.Add(1), order: newOrder(entries, edition), history: history}
+func NewSchema(c *catalog.Catalog, entries []config.OrderEntry, edition uint32, knownTypes *KnownTypes) *Schema {
+	return &Schema{Catalog: c, id: schemaIDs.Add(1), order: newOrder(entries, edition), knownTypes: knownTypes}
 }
 
-// maxHistory bounds the type OIDs that a KnownTypes remembers. Past it, all of them are forgotten.
-const maxHistory = 100_000
+// maxKnownTypes bounds the type OIDs that a KnownTypes remembers. Past it, all of them are forgotten.
+const maxKnownTypes = 100_000
 
 // KnownTypes remembers the user-defined types of one database. It outlives each Schema, so that an old and a new Schema agree
 // on them.
@@ -70,7 +70,7 @@ func (h *KnownTypes) typeOf(defined *catalog.TypeDefinition) keys.Type {
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.kindByOID == nil || len(h.kindByOID) > maxHistory {
+	if h.kindByOID == nil || len(h.kindByOID) > maxKnownTypes {
 		h.kindByOID = map[uint32]keys.TypeKind{}
 		h.kindByName = map[string]keys.TypeKind{}
 	}
@@ -89,9 +89,9 @@ func (s *Schema) Kind(oid uint32) keys.TypeKind {
 	if t, builtin := builtinByOID[oid]; builtin {
 		return t.Kind
 	}
-	s.history.mu.RLock()
-	defer s.history.mu.RUnlock()
-	return s.history.kindByOID[oid]
+	s.knownTypes.mu.RLock()
+	defer s.knownTypes.mu.RUnlock()
+	return s.knownTypes.kindByOID[oid]
 }
 
 // KindNamed returns the kind of the type that SQL gives this name.
@@ -99,7 +99,7 @@ func (s *Schema) KindNamed(name string) keys.TypeKind {
 	if t, builtin := builtinByName[name]; builtin {
 		return t.Kind
 	}
-	s.history.mu.RLock()
-	defer s.history.mu.RUnlock()
-	return s.history.kindByName[name]
+	s.knownTypes.mu.RLock()
+	defer s.knownTypes.mu.RUnlock()
+	return s.knownTypes.kindByName[name]
 }

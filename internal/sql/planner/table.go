@@ -75,7 +75,7 @@ func (r *resolver) newTable(relation *catalog.Relation) *table {
 	for _, c := range relation.Columns {
 		typ := builtinByOID[c.Type]
 		if c.UserType != nil {
-			typ = r.schema.history.typeOf(c.UserType)
+			typ = r.schema.knownTypes.typeOf(c.UserType)
 		}
 		if c.Fuzzy {
 			typ = keys.Type{}
