@@ -22,7 +22,8 @@ import (
 func WriteOrder(path, suggestion string, isGenerated func(line string) bool) error {
 	data, err := ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return renameio.WriteFile(path, []byte(suggestion), 0o644)
+		// The comments above `order` describe today's traffic, and a later rewrite would leave them stale.
+		return renameio.WriteFile(path, []byte(suggestion[strings.Index(suggestion, "\norder:")+1:]), 0o644)
 	}
 	if err != nil {
 		return &Error{"--write", err.Error()}
@@ -59,12 +60,18 @@ func replaceFile(path, text string) error {
 	return file.CloseAtomicallyReplace()
 }
 
+// unicodeLineBreaks are what the YAML reader counts as the end of a line, besides CR and LF.
+const unicodeLineBreaks = "\u0085\u2028\u2029"
+
 func withOrder(path, text, suggestion string, isGenerated func(string) bool) (string, error) {
 	body, hasBOM := strings.CutPrefix(text, "\ufeff")
 	if !utf8.ValidString(body) {
 		return "", &Error{path, "it is not UTF-8; save it as that"}
 	}
-	file, err := splitOrder(path, strings.ReplaceAll(body, "\r\n", "\n"))
+	if strings.ContainsAny(body, unicodeLineBreaks) {
+		return "", &Error{path, "it has a Unicode line separator (U+0085, U+2028 or U+2029); replace that with an ordinary line break"}
+	}
+	file, err := splitOrder(path, strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(body))
 	if err != nil {
 		return "", err
 	}
@@ -83,6 +90,8 @@ func withOrder(path, text, suggestion string, isGenerated func(string) bool) (st
 	}
 	if strings.Contains(body, "\r\n") {
 		changed = strings.ReplaceAll(changed, "\n", "\r\n")
+	} else if strings.Contains(body, "\r") && !strings.Contains(body, "\n") {
+		changed = strings.ReplaceAll(changed, "\n", "\r")
 	}
 	if hasBOM {
 		changed = "\ufeff" + changed

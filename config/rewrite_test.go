@@ -32,7 +32,9 @@ func TestWriteOrderKeepsTheRest(t *testing.T) {
 			"order: [rare, {table: orders, key: none}, # mine\n  users]\nmode: guard\n",
 			"order:  # mine\n  - rare\n  - users\n  # CHANGE: new\n  - {table: orders, key: none}\n  - table: items\n    guarded_by: orders\nmode: guard\n",
 		},
-		"Windows": {"\ufeffmode: guard\r\norder:\r\n  - orders\r\n", "\ufeffmode: guard\r\norder:\r\n" + strings.ReplaceAll(entries, "\n", "\r\n")},
+		"bare CR":         {"mode: guard\rorder:\r  - orders\r", "mode: guard\rorder:\r" + strings.ReplaceAll(entries, "\n", "\r")},
+		"mixed line ends": {"mode: guard\r# note\rorder:\n  - orders\n", "mode: guard\n# note\norder:\n" + entries},
+		"Windows":         {"\ufeffmode: guard\r\norder:\r\n  - orders\r\n", "\ufeffmode: guard\r\norder:\r\n" + strings.ReplaceAll(entries, "\n", "\r\n")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			path, link := filepath.Join(t.TempDir(), "real.yaml"), filepath.Join(t.TempDir(), "link.yaml")
@@ -59,6 +61,7 @@ func TestWriteOrderLeavesWhatItCannotEdit(t *testing.T) {
 	for text, says := range map[string]string{
 		`{"mode": "guard"}`:       "one `key: value` a line",
 		"mode: [guard\n":          "must be YAML",
+		"# a\u2028order: [a]\n":   "line separator",
 		"order: users\n":          "expected a list",
 		"\xff\xfem\x00:\x00":      "not UTF-8",
 		"mode: guard\n...\n# end": "too unusual",
@@ -69,6 +72,16 @@ func TestWriteOrderLeavesWhatItCannotEdit(t *testing.T) {
 		if kept, _ := os.ReadFile(path); err == nil || !strings.Contains(err.Error(), says) || string(kept) != text {
 			t.Errorf("%q: got %v, and the file holds %q", text, err, kept)
 		}
+	}
+}
+
+func TestWriteOrderGivesANewFileNoHeadingThatCouldGoStale(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "new.yaml")
+	must(t, WriteOrder(path, "# transactions seen: 2\norder:\n  - users\n", isChange))
+	got, err := os.ReadFile(path)
+	must(t, err)
+	if string(got) != "order:\n  - users\n" {
+		t.Errorf("got %q", got)
 	}
 }
 

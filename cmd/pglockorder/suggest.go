@@ -7,6 +7,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/ui/report"
 )
 
 type suggestCommand struct {
@@ -18,6 +19,9 @@ func (c *suggestCommand) Run(ctx context.Context) error {
 	state, err := c.merge(ctx, nil)
 	if err != nil {
 		return err
+	}
+	if c.Write != "" && state.Coverage.Total() == 0 {
+		return fmt.Errorf("%s is left as it is. %s", c.Write, report.NothingSeen)
 	}
 	suggestion := predict.Suggest(state)
 	if c.Write == "" {

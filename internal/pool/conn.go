@@ -21,7 +21,7 @@ import (
 const ApplicationName = "pglockorder"
 
 // ErrRefused means that the server is up, and would not admit the proxy's own connection.
-var ErrRefused = errors.New("the server refused the credentials in upstream")
+var ErrRefused = errors.New("the server refused the credentials in upstream (a password goes in its URL, or in PGPASSWORD)")
 
 // A Conn is one of the proxy's own connections. It prepares each query once.
 type Conn struct {

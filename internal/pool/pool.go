@@ -180,15 +180,14 @@ func (p *Pool) logIn(ctx context.Context, s *slot, dsn *pgconn.Config) (err erro
 		return err
 	}
 	limits, err := Query[map[string]int](ctx, s.conn, limitsSQL)
-	if err != nil {
-		return err
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.limits = limits
+	if err == nil {
+		p.limits = limits
+	}
 	s.loggingIn = false
 	p.announce()
-	return nil
+	return err
 }
 
 func (p *Pool) giveBack(s *slot, keep bool) {

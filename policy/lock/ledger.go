@@ -31,9 +31,17 @@ type LedgerStatement struct {
 	Replan Replan
 }
 
-// A Replan plans a statement again, and says whether it may still take locks that the proxy cannot see. It waits for the
-// catalog until the deadline.
-type Replan func(deadline time.Time) (requests []Request, hidden bool)
+// A Replan plans a statement again. It waits for the catalog until the deadline.
+type Replan func(deadline time.Time) Replanned
+
+// Replanned is what a Replan has found.
+type Replanned struct {
+	Requests []Request
+	// Hidden is set if the statement may take other locks too.
+	Hidden bool
+	// LacksDefinitions is set if the catalog has still not been read.
+	LacksDefinitions bool
+}
 
 // A Ref names a statement of a ledger. It goes stale, harmlessly, when the ledger is rewound past it.
 type Ref struct {

@@ -51,7 +51,7 @@ func TestBaseline(t *testing.T) {
 	testbed.Must(t, os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll(accepted, "\n", "\r\n")), 0o600))
 	testbed.Contains(t, check(0, ring), "accepts 1 error")
 	testbed.Contains(t, check(1, ring+script("d1; e1", "e1; d1")), "1 new error", "d -> e -> d")
-	testbed.Contains(t, check(0, inOrder), "lists 1 that this run did not show")
+	testbed.Contains(t, check(0, inOrder), "lists 1 step that this run did not show")
 
 	for content, says := range map[string]string{
 		accepted[:len(accepted)/2]: "not JSON", "{}": "not a pglockorder baseline", strings.Replace(accepted, `"version": 2`, `"version": 99`, 1): "newer",

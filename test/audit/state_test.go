@@ -50,6 +50,35 @@ func TestStateIsWholeAfterKill(t *testing.T) {
 	only(t, db.Serve(t, "", "--state", path).Report(), store.PotentialDeadlock)
 }
 
+func TestALinkToAStateIsThatState(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, shop)
+	folder := t.TempDir()
+	path, link := filepath.Join(folder, "state.json"), filepath.Join(folder, "link.json")
+	testbed.Must(t, os.Symlink("state.json", link))
+	p := db.Serve(t, "", "--state", link)
+	second := run(t, 2, "serve", "--upstream="+db.DSN(), "--listen=127.0.0.1:0", "--admin=off", "--state", path)
+	testbed.Contains(t, second, "another pglockorder is using it")
+
+	p.Connect(t).Must(ring)
+	p.Stop()
+	only(t, reportOf(t, path), store.PotentialDeadlock)
+	_, err := os.Readlink(link)
+	testbed.Must(t, err)
+}
+
+func TestAnEmptyStateIsNoAllClear(t *testing.T) {
+	t.Parallel()
+	folder := t.TempDir()
+	state, config := filepath.Join(folder, "state.json"), filepath.Join(folder, "config.yaml")
+	testbed.NewDatabase(t, "").Serve(t, "", "--state", state).Stop()
+	testbed.Contains(t, run(t, 0, "report", state), "No statement has been seen")
+	testbed.Contains(t, run(t, 1, "suggest", "--write", config, state), "No statement has been seen")
+	if _, err := os.Stat(config); err == nil {
+		t.Error("an order was written from no traffic")
+	}
+}
+
 func TestBadStateIsRefusedAndLeftAlone(t *testing.T) {
 	t.Parallel()
 	upstream, good := "--upstream="+testbed.NewDatabase(t, "").DSN(), read(t, "testdata/state-v1.json")

@@ -59,3 +59,21 @@ func TestAPartyThatOnlyPreparedItsStatementIsExplained(t *testing.T) {
 		testbed.Contains(t, detail, "holds  seats (ACCESS SHARE)  since statement 1", sql)
 	}
 }
+
+func TestADeadlockWithoutTheCatalogBlamesNoTrigger(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, shop)
+	var gate testbed.Gate
+	open := gate.Close()
+	defer open()
+	p := db.Proxy(t, "", gate.Hook, func(cfg *config.Config) { cfg.Checking = false })
+	a, b := p.Connect(t, "deadlock_timeout=1h"), p.Connect(t, "deadlock_timeout=1ms")
+	a.Must("BEGIN; " + inlined("seats#1"))
+	b.Must("BEGIN; " + inlined("seats#2"))
+	survivor := a.Start(inlined("seats#2"))
+	db.AwaitBlocked(a)
+	hint := b.Fails("40P01", inlined("seats#1")).Hint
+	survivor.Must()
+	testbed.Contains(t, hint, "could not read the definitions", "doctor")
+	testbed.Lacks(t, hint, "trigger")
+}

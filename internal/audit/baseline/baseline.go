@@ -13,6 +13,7 @@ import (
 	"github.com/google/renameio/v2"
 
 	"pglockorder/config"
+	"pglockorder/internal/audit/filelock"
 	"pglockorder/internal/audit/migrate"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
@@ -130,5 +131,5 @@ func (b *Baseline) Save(path string) error {
 	for i, entry := range b.Steps {
 		lines[i] = "\n    " + Line(entry)
 	}
-	return renameio.WriteFile(path, fmt.Appendf(text, ",\n  \"steps\": [%s\n  ]\n}\n", strings.Join(lines, ",")), 0o644)
+	return renameio.WriteFile(filelock.Target(path), fmt.Appendf(text, ",\n  \"steps\": [%s\n  ]\n}\n", strings.Join(lines, ",")), 0o644)
 }

@@ -24,6 +24,26 @@ const (
 	Exclusive Sharing = syscall.LOCK_EX
 )
 
+// maxLinks is how many symbolic links Linux follows in a path.
+const maxLinks = 40
+
+// Target follows symbolic links to the file that a path names, which need not exist yet. Locking or replacing
+// the link itself would leave that file unguarded and out of date.
+func Target(path string) string {
+	for range maxLinks {
+		next, err := os.Readlink(path)
+		if err != nil {
+			break
+		}
+		if !filepath.IsAbs(next) {
+			folder, _ := filepath.EvalSymlinks(filepath.Dir(path)) // it exists, since it holds the link
+			next = filepath.Join(folder, next)
+		}
+		path = next
+	}
+	return path
+}
+
 // Claim reserves a file until the result is closed, by a lock on a hidden file beside it. It does not wait.
 func Claim(path string, mode Sharing) (io.Closer, error) {
 	folder, name := filepath.Split(path)
@@ -44,7 +64,7 @@ func Claim(path string, mode Sharing) (io.Closer, error) {
 // Update calls update, which should briefly read, change and rewrite the file. It locks the file's folder meanwhile, so it
 // first waits for any other Update in that folder.
 func Update(path string, update func() error) error {
-	folder, err := os.Open(filepath.Dir(path))
+	folder, err := os.Open(filepath.Dir(Target(path)))
 	if err != nil {
 		return err
 	}

@@ -60,6 +60,7 @@ func open(path string, mode filelock.Sharing) (*File, *State, error) {
 	if path == "" {
 		return &File{}, NewState(), nil
 	}
+	path = filelock.Target(path)
 	claim, err := filelock.Claim(path, mode)
 	if errors.Is(err, filelock.ErrInUse) {
 		return nil, nil, fmt.Errorf("%s: %w; give each proxy a state file of its own, and merge them with pglockorder report", path, err)
@@ -163,6 +164,7 @@ func (s *State) Save(path string) error {
 
 // CanSave reports why Save would fail, as far as that can be told without touching the file.
 func CanSave(path string) error {
+	path = filelock.Target(path)
 	trial, err := os.CreateTemp(filepath.Dir(path), ".pglockorder-trial")
 	if err != nil {
 		return err

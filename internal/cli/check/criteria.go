@@ -118,7 +118,7 @@ func (g *Criteria) update(out io.Writer, r *predict.Report, v baseline.Compariso
 	}
 	fmt.Fprintf(out, "\n%s now accepts %s of this run, and %s in all.\n", g.Baseline, report.Count(len(v.Failures), "error"), report.Count(len(updated.Steps), "step"))
 	if dropped := old.Without(updated); len(dropped) > 0 {
-		fmt.Fprintf(out, "\n--prune has dropped %d:\n", len(dropped))
+		fmt.Fprintf(out, "\n--prune has dropped %s:\n", report.Count(len(dropped), "step"))
 		for _, entry := range dropped {
 			fmt.Fprintf(out, "  %s\n", event.Clip(event.OneLine(entry), 200))
 		}
@@ -133,7 +133,8 @@ func (g *Criteria) listUnseen(out io.Writer, unseen []string) {
 	if len(unseen) == 0 {
 		return
 	}
-	fmt.Fprintf(out, "\n%s lists %d that this run did not show. If it was the whole suite, --update-baseline --prune drops them:\n", g.Baseline, len(unseen))
+	fmt.Fprintf(out, "\n%s lists %s that this run did not show. If it was the whole suite, --update-baseline --prune drops them:\n",
+		g.Baseline, report.Count(len(unseen), "step"))
 	for i, entry := range unseen {
 		if i == shownUnseen && !g.Advice {
 			fmt.Fprintf(out, "  and %d more, which --advice lists\n", len(unseen)-i)

@@ -66,7 +66,7 @@ func (t Target) agreeWith(other Target) error {
 	if addresses[0] == addresses[1] {
 		return nil
 	}
-	return &config.Error{Where: t.Source, Problem: fmt.Sprintf("it names the server %s, but the suite's %s names %s; unset one, or choose with --upstream",
+	return &config.Error{Where: t.Source, Problem: fmt.Sprintf("it names the server %s, but by %s the suite would use %s; unset one, or choose with --upstream",
 		addresses[0], other.Source, addresses[1])}
 }
 

@@ -45,7 +45,7 @@ func (s *stage) contended() {
 			clients.Go(func() error { return contend(ctx, conn, run.sorted, &commits) })
 		}
 		must(clients.Wait())
-		s.say("    %-42s %6.0f", run.name, float64(commits.Load())/contentionOf.Seconds())
+		s.say("    %-42s %7.1f", run.name, float64(commits.Load())/contentionOf.Seconds())
 		// Sessions that are stuck in a deadlock would hold up the next run.
 		s.exec(s.connect(s.server.Addr(), "setup"), "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'rush'")
 		s.disconnect()

@@ -12,7 +12,7 @@ func (s *Session) execute(m clientMessage) wait {
 	name := fields.Text()
 	p := s.portals.find(name)
 	switch {
-	case p == nil || p.prepared == nil || p.prepared.refused:
+	case !m.whole || p == nil || p.prepared == nil || p.prepared.refused:
 		s.submitUnread(s.push(wire.Execute), "a statement or portal that was not followed")
 	case len(p.prepared.statement.Shape) == 0:
 		s.push(wire.Execute) // an empty statement begins no transaction

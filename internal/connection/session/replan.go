@@ -38,17 +38,18 @@ func (s *Session) replanOf(x *execution, args planner.Args) lock.Replan {
 	database := s.planner.database
 	shared := s.shared
 
-	return func(deadline time.Time) (requests []lock.Request, hidden bool) {
-		hidden = true
+	return func(deadline time.Time) lock.Replanned {
+		found := lock.Replanned{Hidden: true}
 		shared.Container.Contain(panics.Monitor, func() {
 			args := args // several explanations may run at once
 			args.Statement = new(lexer.Statement)
 			args.Statement.ScanFirst(sql, dialect)
 			shared.Plans.Make(args.Statement, database.Schema(), path).Recheck()
 			plan := shared.Plans.MakeBy(deadline, args.Statement, database.Schema(), path)
-			requests = new(planner.Binder).Bind(plan, &args).Requests
-			hidden = plan.Hidden
+			found.Requests = new(planner.Binder).Bind(plan, &args).Requests
+			found.Hidden = plan.Hidden
+			found.LacksDefinitions = plan.LacksDefinitions()
 		})
-		return requests, hidden
+		return found
 	}
 }

@@ -103,6 +103,12 @@ func bulk(wants event.LockKind) event.Remedy {
 	return propose(lockWhere(columns, wants, "...", wants.Mode), "Lock the rows in key order, by moving the condition into a subquery: WHERE %s IN (%s).", row)
 }
 
+// ForUnreadCatalog stands in for the fix of a deadlock whose statements could not be analysed for lack of their tables' definitions.
+func ForUnreadCatalog() event.Remedy {
+	return say("pglockorder could not read the definitions of these tables, so it cannot tell which locks crossed. " +
+		"Its log and `pglockorder doctor` say why.")
+}
+
 // ForCrossing gives the fix for a transaction of a cycle that held one lock and asked for another.
 func ForCrossing(wants, held event.LockKind, sameRow bool) event.Remedy {
 	switch {

@@ -44,6 +44,9 @@ type Detail struct {
 	ID     string // only this finding, with its transactions whole
 }
 
+// NothingSeen keeps a state without traffic from being taken for an all-clear.
+const NothingSeen = "No statement has been seen yet. A running proxy writes its state file every 5 s; its admin address is always up to date."
+
 // Text writes the report for a terminal: a summary that fits one screen, and then the findings.
 func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	if detail.ID != "" {
@@ -53,6 +56,9 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	errors := r.Errors()
 	advice := r.Findings[len(errors):]
 	fmt.Fprintf(&out, "%s, %s. Coverage: %s.\n", Count(len(errors), "error"), Count(len(advice), "advisory finding"), Coverage(r.Coverage))
+	if r.Coverage.Total() == 0 {
+		out.WriteString(NothingSeen + "\n")
+	}
 	if r.Incomplete {
 		out.WriteString(Incomplete(r) + "\n")
 	}

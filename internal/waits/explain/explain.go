@@ -13,7 +13,8 @@ import (
 // A member is a party of the cycle, with the positions in the lock order of the lock it holds and the lock it wants.
 type member struct {
 	event.Party
-	held, wanted position
+	held, wanted     position
+	lacksDefinitions bool // as its Snapshot says
 }
 
 // A Witness is what is known of one process of a cycle. That is its Snapshot if it came through a proxy, and otherwise the
@@ -157,6 +158,7 @@ func (m *member) want(w Witness, l SnapshotLock, guess bool) {
 	}
 	if w.Snapshot != nil {
 		m.Client = w.Snapshot.Client
+		m.lacksDefinitions = w.Snapshot.LacksDefinitions
 		return
 	}
 	m.Client = w.Client
@@ -222,6 +224,9 @@ func (m *member) goesBack(order TableOrder) bool {
 
 func (m *member) fix(order TableOrder) event.Remedy {
 	wants, held := m.Wants.Claim, m.Holds.Claim
+	if m.lacksDefinitions && (wants.Name == "" || held.Name == "" || wants.Inferred || held.Inferred) {
+		return fix.ForUnreadCatalog()
+	}
 	if m.wanted.Rank == 0 {
 		wants = order.Sorted(wants)
 	}

@@ -20,8 +20,10 @@ func (d *Snapshot) AddLateLocks() {
 		if s.source.Replan == nil {
 			continue
 		}
-		requests, hidden := s.source.Replan(deadline)
-		s.Hidden = hidden
+		found := s.source.Replan(deadline)
+		requests := found.Requests
+		s.Hidden = found.Hidden
+		d.LacksDefinitions = d.LacksDefinitions || found.LacksDefinitions
 		var late lock.Ledger
 		ref := late.Open(lock.LedgerStatement{})
 		for n := range requests {

@@ -19,6 +19,8 @@ type Snapshot struct {
 	event.Client
 	Statements []SnapshotStatement `json:"statements"`
 	Locks      []SnapshotLock      `json:"locks"`
+	// LacksDefinitions is set if some statement could not be analysed, even when tried again, because the catalog was not read.
+	LacksDefinitions bool `json:"lacks_definitions,omitempty"`
 
 	view         redact.View
 	copied       Span

@@ -26,7 +26,7 @@ const (
 	longestPause = time.Minute
 )
 
-var errPanicked = errors.New("a bug stopped the look")
+var errPanicked = errors.New("a bug stopped the poll")
 
 // Hooks are the callbacks through which a Monitor reaches the server and reports to its owner.
 type Hooks struct {
