@@ -105,13 +105,11 @@ func BenchmarkOverhead(b *testing.B) {
 }
 
 // BenchmarkIdleMemory gives the growth in resident memory per connection that has run a transaction and then sits idle.
-// PgBouncer stands behind the proxy, so that thousands of clients need only a few backends.
 func BenchmarkIdleMemory(b *testing.B) {
 	const connections = 2000
-	server := testbed.OwnPostgres(b, throwaway.Options{Access: []string{"host all postgres 127.0.0.0/8 trust"}})
+	server := testbed.OwnPostgres(b, throwaway.Options{Settings: []string{"max_connections = 2100"}, Access: []string{"host all postgres 127.0.0.0/8 trust"}})
 	db := testbed.NewDatabaseOn(b, server, "CREATE TABLE seats (id int PRIMARY KEY, n int); INSERT INTO seats VALUES (1, 0), (2, 0)")
-	bouncer, _ := db.PgBouncer(b, "pool_mode = transaction\nmax_client_conn = 2100\nlog_connections = 0\nlog_disconnections = 0\n")
-	p := db.Serve(b, "mode: enforce\norder: [seats]\nupstream: "+bouncer.DSN())
+	p := db.Serve(b, "mode: enforce\norder: [seats]")
 	residentAfter := func(more int) float64 {
 		for range more {
 			c := p.Connect(b)
