@@ -7,8 +7,12 @@ import (
 	"time"
 )
 
-// limitGarbage makes the collector run sooner than by default, when as much again as is live could lie unused.
-// Most of the heap stays: connections, plans and the audit. So garbage gets the room that one tick fills, within bounds.
+// limitGarbage makes the collector run sooner than by default. Go lets the heap double between collections, but most of this
+// heap is long-lived (connections, plans and the audit), so that would nearly double the memory for nothing. Instead garbage
+// gets as much room as was allocated in the last quarter of a second, within bounds.
+//
+// Go's own memory limit does not serve: it is one fixed size, and the live heap ranges from a few megabytes to hundreds.
+// docs/performance.md has the figures.
 func limitGarbage(ctx context.Context) {
 	const (
 		leastRoom    = 1 << 20

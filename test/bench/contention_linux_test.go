@@ -142,7 +142,7 @@ func BenchmarkMonitor(b *testing.B) {
 		DO $$ BEGIN FOR i IN 1..5000 LOOP EXECUTE format('CREATE TABLE held%s ()', i); END LOOP; END $$`)
 	db.Run(b, "pgbench", "-i", "-s", "1")
 	proxies := []*testbed.Proxy{db.Serve(b, "mode: guard\nupstream: "+db.DSN()+"&user=blind"), db.Serve(b, "mode: guard")}
-	fmt.Println("| Load | Throughput with the monitor / without | Looks per s | Monitor's backend, % of a core |\n|---|--:|--:|--:|")
+	fmt.Println("| Load | Throughput with the monitor / without | Polls per s | Monitor's backend, % of a core |\n|---|--:|--:|--:|")
 	measure := func(name string, clients int) {
 		polls := func() float64 { return proxies[1].Metric("pglockorder_monitor_looks_total") }
 		backend := func() route {
