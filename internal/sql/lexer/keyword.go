@@ -1,5 +1,7 @@
 package lexer
 
+import "slices"
+
 // after is what the last token means for the next one.
 type after uint8
 
@@ -19,9 +21,10 @@ const (
 
 func (s *Statement) word(start, stop int, last after) after {
 	mark := len(s.Shape)
-	s.Shape = append(s.Shape, s.sql[start:stop]...)
-	text := s.Shape[mark:]
-	for i, c := range text {
+	typed := s.sql[start:stop]
+	s.Shape = slices.Grow(s.Shape, len(typed)+1)[:mark+len(typed)]
+	text := s.Shape[mark:][:len(typed)]
+	for i, c := range typed {
 		text[i] = lower[c]
 	}
 	next, literal := afterOther, end
