@@ -124,9 +124,9 @@ func timeCycle(db *testbed.Database, first, second *testbed.Conn, roundTrip time
 	db.AwaitBlocked(first)
 	time.Sleep(100 * time.Millisecond)
 	began := time.Now()
-	second.Start(book + "1").Wait()
+	_ = second.Start(book + "1").Wait() // either may be the victim
 	stood := time.Since(began) - roundTrip
-	waiting.Wait()
+	_ = waiting.Wait()
 	first.Must("ROLLBACK")
 	second.Must("ROLLBACK")
 	return float64(stood.Microseconds())

@@ -84,7 +84,7 @@ func (r lateRace) play(t *testing.T, style string, n, timeoutMillis int) {
 	applied := r.standby.Admin.Value("SELECT count(*) FROM receipts WHERE n = $1", fmt.Sprint(n)) == "1"
 	ofA := closing.Wait()
 	for r.a.TxStatus() != 'I' {
-		r.a.Start("ROLLBACK").Wait() // its timeout is still on
+		_ = r.a.Start("ROLLBACK").Wait() // its timeout is still on
 	}
 	if style != "pipeline" {
 		failures = append(failures, pipeline(t, r.b, next)()...)

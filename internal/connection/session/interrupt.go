@@ -46,7 +46,8 @@ type DDLStanding struct {
 // Any cancel can be late, since the wait may end by itself while the cancel is on its way. It could then hit the next transaction
 // of a pipeline. Or it could hit a commit's wait for a synchronous standby, which the server then reports as a success.
 func (s Standing) IsSafeToCancel(poll *monitor.Poll) bool {
-	return !s.laterWorkSent && !(s.mayCommit && poll.SynchronousStandby)
+	mayAwaitStandby := s.mayCommit && poll.SynchronousStandby
+	return !s.laterWorkSent && !mayAwaitStandby
 }
 
 // Standing returns the session's current Standing. It may be called from any goroutine.

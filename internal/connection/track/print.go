@@ -31,7 +31,7 @@ func (t *Tracker) String() string {
 	var out strings.Builder
 	for txn := t.running; txn != nil; txn = txn.next {
 		fmt.Fprintf(&out, "transaction: %s\n", strings.Join(txn.traits(), ", "))
-		printLedger(&out, &txn.scope.TimedLedger.Ledger)
+		printLedger(&out, &txn.scope.Ledger)
 	}
 	if t.running == nil {
 		out.WriteString("no transaction\n")

@@ -56,7 +56,7 @@ func (t *Tracker) judgeRow(step *InFlight, part uint16, fresh lock.Lock) {
 	}
 	if r.top.Exists() && part == r.topPart {
 		var v Ruling
-		t.Rules.Policy.CheckLearned(&step.scope.TimedLedger.Ledger, fresh, r.top, &v.found)
+		t.Rules.Policy.CheckLearned(&step.scope.Ledger, fresh, r.top, &v.found)
 		t.reportLate(&v, step)
 	}
 }

@@ -219,7 +219,7 @@ func (t *Tracker) Describe(args *planner.Args) {
 	if txn := t.sending; txn != nil {
 		args.Deferring = txn.deferring
 		args.WantFilter = txn.scope.HasSearches()
-		args.Held = &txn.scope.TimedLedger.Ledger
+		args.Held = &txn.scope.Ledger
 	}
 }
 

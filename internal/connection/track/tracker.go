@@ -159,5 +159,5 @@ func (t *Tracker) HoldsUpNobody() bool {
 }
 
 func (t *Tracker) held(s *scope) policy.Held {
-	return policy.Held{Transaction: &s.TimedLedger.Ledger, Session: &t.sessionLocks}
+	return policy.Held{Transaction: &s.Ledger, Session: &t.sessionLocks}
 }

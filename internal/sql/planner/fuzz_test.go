@@ -112,7 +112,7 @@ func (w *walker) outcome() string {
 	var out strings.Builder
 	for i := range w.tx.Len() {
 		l := w.tx.At(i)
-		fmt.Fprintln(&out, l.Table.Name, l.Mode, l.Value, l.State, l.Statement, l.Origin, l.Sequence, l.Proof, l.Reach, l.Timing, l.Doubts)
+		fmt.Fprintln(&out, l.Table.Name, l.Mode, keys.Format(l.Value), l.State, l.Statement, l.Origin, l.Sequence, l.Proof, l.Reach, l.Timing, l.Doubts)
 		if l.Key != nil {
 			fmt.Fprintln(&out, "  by", l.Key.Columns)
 		}

@@ -224,7 +224,7 @@ func (d *Snapshot) show(l SnapshotLock) event.ShownLock {
 	if l.SnapshotClaim == nil {
 		return event.ShownLock{ShownStatement: statement}
 	}
-	return view.Lock(l.SnapshotClaim.LockKind, l.Row, statement)
+	return view.Lock(l.LockKind, l.Row, statement)
 }
 
 // Idle is how long the party has sent nothing, in seconds.
