@@ -163,6 +163,9 @@ func (c *Cluster) Blockers(poll *monitor.Poll, pid uint32) []event.Blocker {
 	if poll == nil || poll.Waits[pid] == nil {
 		return nil
 	}
+	if poll.Backends == nil {
+		poll = c.withStrangers(poll, pid)
+	}
 	s, w := c.newScene(poll), poll.Waits[pid]
 	blockers := s.blockers(w)
 	for _, root := range poll.Roots() {
@@ -174,6 +177,30 @@ func (c *Cluster) Blockers(poll *monitor.Poll, pid uint32) []event.Blocker {
 		blockers[i].SameClient = s.isSameClient(blockers[i], pid)
 	}
 	return blockers
+}
+
+// withStrangers returns a copy of a poll that has pg_stat_activity's rows for those blockers of a process that are not this
+// replica's clients. The monitor skips that query while a wait is young, or a cycle is urgent.
+func (c *Cluster) withStrangers(poll *monitor.Poll, pid uint32) *monitor.Poll {
+	w := poll.Waits[pid]
+	holders := slices.Clone(w.Blockers())
+	for _, root := range poll.Roots() {
+		if slices.Contains(root.Behind, w) {
+			holders = append(holders, root.Holder)
+		}
+	}
+	var strangers []uint32
+	for _, holder := range holders {
+		if holder.PID != 0 && c.Member(holder.PID) == nil {
+			strangers = append(strangers, holder.PID)
+		}
+	}
+	if len(strangers) == 0 {
+		return poll
+	}
+	described := *poll // the poll is shared with other waiters
+	described.Backends = c.describe(strangers, nil)
+	return &described
 }
 
 func (s *scene) blockers(w *monitor.Wait) (blockers []event.Blocker) {

@@ -151,5 +151,5 @@ func TestSuggestWritesOnlyTheOrder(t *testing.T) {
 
 	fresh := filepath.Join(t.TempDir(), "new.yaml")
 	run(t, 0, "suggest", "--write", fresh, state)
-	same(t, "new file", read(t, fresh), run(t, 0, "suggest", state))
+	same(t, "new file", read(t, fresh), "order:\n  - a\n  - b\n  - c\n")
 }
