@@ -125,7 +125,7 @@ func TestPageWhilePostgresIsDown(t *testing.T) {
 
 func TestMarkupStaysText(t *testing.T) {
 	b := newBrowser(t)
-	const script, image = "<script>document.title=1</script>", "/* </code></template><img src=/image> */"
+	const script, image = "<script>document.title=1</script>", "/* </code></template><img><script>alert(1)</script> */"
 	table := `"` + script + `"`
 	db := testbed.NewDatabase(t, createTables(table, "plain"))
 	p := db.Proxy(t, "")

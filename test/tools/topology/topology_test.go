@@ -104,7 +104,7 @@ func TestTwoReplicasBehindHAProxy(t *testing.T) {
 func TestPgBouncerInFrontInTransactionMode(t *testing.T) {
 	db := testbed.NewDatabase(t, seats)
 	db.Run(t, "pgbench", "-iq")
-	p := db.Proxy(t, "order: [seats, pgbench_accounts, pgbench_tellers, pgbench_branches]\nmode: enforce\noverrides: [{match: {application: legacy}, mode: shadow}]")
+	p := db.Proxy(t, "allow_trust: true\norder: [seats, pgbench_accounts, pgbench_tellers, pgbench_branches]\nmode: enforce\noverrides: [{match: {application: legacy}, mode: shadow}]")
 	pooler, _ := p.PgBouncer(t, "pool_mode = transaction\ndefault_pool_size = 2")
 
 	// Six clients share two connections, and one's locks must not count against the next.
