@@ -171,6 +171,13 @@ func TestACommitWhoseWaitWasCancelledIsNotAcknowledged(t *testing.T) {
 		db := patientServer(t, tables)
 		p := db.Proxy(t, watcher(db.Away(t, 300*time.Millisecond))+"mode: guard")
 		a, b := p.Connect(t), db.Connect(t)
+		// Guard never cancels a statement that it could not analyse, and over this network the catalog can be late.
+		testbed.Eventually(t, "the catalog has been read", func() bool {
+			const analysed = `pglockorder_statements_total{analysis="full"}`
+			before := p.Metric(analysed)
+			a.Must(bump("u", 1) + ";" + bump("t", 1))
+			return p.Metric(analysed) == before+2
+		})
 		b.Must("BEGIN; " + bump("t", 1))
 		outcome := make(chan error)
 		go func() {

@@ -37,7 +37,7 @@ func watcher(db *testbed.Database) string {
 	return fmt.Sprintf("upstream: postgres://%s:%[1]s@%s/%s?sslmode=disable\n", role, db.Addr, db.Name)
 }
 
-// awaitPolls returns once the monitor has looked a few more times.
+// awaitPolls returns once the monitor has polled a few more times.
 func awaitPolls(t *testing.T, p *testbed.Proxy) {
 	const metric = "pglockorder_monitor_looks_total"
 	before := p.Metric(metric)
