@@ -49,6 +49,7 @@ const (
 	// The way "typed" books tickets, and sends each part of their key as the language's own type.
 	show   = "6f1c2a9e-0b7d-4c55-9a31-5d2e8f40b7c3"
 	schema = `
+		CREATE FUNCTION be_patient() RETURNS text SECURITY DEFINER LANGUAGE sql AS $$SELECT set_config('deadlock_timeout', '1h', false)$$;
 		CREATE TABLE users (id bigserial PRIMARY KEY, name text NOT NULL UNIQUE, credit int NOT NULL DEFAULT 0);
 		CREATE TABLE seats (id int PRIMARY KEY, holder text);
 		CREATE TABLE tickets (show uuid, starts timestamptz, section text, price numeric, id bigint, holder text,
@@ -208,7 +209,10 @@ func (b bench) deadlock(t *testing.T, way, mode string) {
 		}
 		return "UPDATE " + tableOf(way) + " SET holder = 'rival' WHERE " + where
 	}
-	gate, rival := b.db.Connect(t), b.proxy.Connect(t, "application_name=rival", "deadlock_timeout=1h")
+	gate := b.db.Connect(t)
+	// An error shows the other party's statements only if both have the same role.
+	rival := b.proxy.Connect(t, "user=app", "password=app-password", "application_name=rival")
+	rival.Must("SELECT be_patient()")
 	gate.Must("BEGIN; " + take(10))
 	rival.Must("BEGIN; " + take(11))
 

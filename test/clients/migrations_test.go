@@ -47,7 +47,8 @@ type migration struct {
 func startMigration(t *testing.T, command, retryFor string) *migration {
 	t.Parallel()
 	m := &migration{db: testbed.NewDatabase(t, unpriced), done: make(chan error, 1)}
-	m.proxy = m.db.Proxy(t, "mode: enforce\norder: [seats]\nddl: {lock_timeout: 200ms, retry_for: "+retryFor+"}")
+	const alsoRestores = "overrides: [{match: {application: pg_restore}}]\n"
+	m.proxy = m.db.Proxy(t, alsoRestores+"mode: enforce\norder: [seats]\nddl: {lock_timeout: 200ms, retry_for: "+retryFor+"}")
 	m.blocker = m.proxy.Connect(t, "application_name=blocker")
 	m.blocker.Must("BEGIN; UPDATE seats SET holder = 'ann' WHERE id = 1")
 
