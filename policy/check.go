@@ -30,17 +30,17 @@ func (c *check) report(rule Rule, row lock.RowKey, held lock.Lock, in *lock.Ledg
 	}
 	logOnly := rule == LockUpgrade && held.Rewritten
 	if rule == RowOrder || rule == ForeignKeyOrder && row != nil {
-		mayBeHeld := in != nil && lock.MayBeHeld(c.Transaction, r, r.Mode)
-		logOnly = mayBeHeld || r.Key.Order == lock.Linguistic
+		logOnly = lock.MayBeHeld(c.Transaction, r, r.Mode) || r.Key.Order == lock.Linguistic
 	}
 	c.add(c.verdict, found, logOnly || c.restsOnBody(&found))
 }
 
 // restsOnBody reports whether a violation depends on a lock that a function or a trigger takes or makes stronger. Such a
 // violation is not rejected, since the proxy only infers those locks from the source, and the code may not take them.
+// The same goes for any other held lock that is not firm.
 func (c *check) restsOnBody(found *Breach) bool {
 	r, held := c.request, found.Held
-	if r.Via.InBody() || held.Exists() && held.Via.InBody() {
+	if r.Via.InBody() || held.Exists() && !held.IsFirm() {
 		return true
 	}
 	if r.Via == nil && (!held.Exists() || held.Via == nil) {
@@ -80,7 +80,7 @@ func (p *Policy) Check(held Held, r *lock.Request, v *Verdict) (watch bool) {
 func (c *check) checkCascade() {
 	r, tx := c.request, c.Transaction
 	later := tx.ListedAfter(r.Table, tx.Statements()-1)
-	if !later.Exists() || tx.DeletedFrom(r.Table) {
+	if !later.Exists() || r.Rewritten || tx.DeletedFrom(r.Table) {
 		return
 	}
 	if _, lockedFirst, _ := tx.Searched(r); !lockedFirst {
@@ -183,7 +183,7 @@ func (c *check) checkKeyOrder(rows *lock.NewRows) {
 			c.report(rule, rows.Lowest, top, c.Session)
 		}
 	}
-	for _, class := range [...]lock.Class{lock.InOrder, lock.InBodies} {
+	for _, class := range [...]lock.Class{lock.InOrder, lock.Infirm} {
 		if top := tx.Highest(r.Table, r.Key, class); top.Exists() && rows.Lowest.Before(top.Value) {
 			c.report(rule, rows.Lowest, top, tx)
 		}

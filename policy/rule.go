@@ -79,6 +79,12 @@ type Breach struct {
 	Holder *lock.LedgerStatement
 }
 
+// Spare turns a breach that enforce would reject into one that it only logs.
+func (b *Breach) Spare() {
+	b.Rejectable = false
+	b.Action = Log
+}
+
 // A Verdict collects the violations of one statement, at most one per rule.
 type Verdict struct {
 	Violations []Breach

@@ -143,6 +143,7 @@ func (s *Server) tidyDatabases() {
 	s.mu.Unlock()
 	for _, d := range used {
 		s.checkOrder(d, 0)
+		s.checkVersion(d)
 	}
 	s.catalogs.Tidy()
 	s.catalogPool.CloseIdle(catalogIdle)
@@ -165,6 +166,16 @@ func (s *Server) checkOwnDatabase() {
 	d.Find(catalog.EntryKey{Kind: catalog.Schema, Name: s.epoch.Load().Upstream.User})
 	d.AwaitReadAhead(session.LongCatalogWait)
 	s.checkOrder(d, session.LongCatalogWait)
+	s.checkVersion(d)
+}
+
+// checkVersion warns, once for each version, of a server that is newer than those tested.
+func (s *Server) checkVersion(d *database) {
+	version := d.ServerVersion.Load()
+	if version > pool.NewestTested && s.warnedVersion.Swap(version) != version {
+		s.log.Warn("the server is newer than those tested", zap.Int32("server_version", version), zap.Int("newest_tested", pool.NewestTested),
+			zap.String("remedy", "Start in shadow mode, and look under \"Not fully analysed\" in the report. Syntax that is not understood is relayed unchanged."))
+	}
 }
 
 // checkOrder logs the entries of the configured order that do not fit a database's schema, unless the last check logged

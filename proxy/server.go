@@ -77,6 +77,8 @@ type Server struct {
 	counters    map[string]*session.Counters // by database; kept after its entry in databases is dropped
 	clusters    map[string]*watched          // by address
 	deadlocks   []*event.Deadlock
+
+	warnedVersion atomic.Int32 // the version of PostgreSQL that checkVersion last warned of
 }
 
 // An epoch is one loaded config. Each reload makes a new one, with the next edition number.

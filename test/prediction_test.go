@@ -24,36 +24,16 @@ const (
 	falseAlarm prediction = "a false alarm"
 )
 
-// mispredicted lists the scenarios that the audit is known to get wrong. Mending one fails the test until its line is removed.
-var mispredicted = map[string]prediction{
-	"conditional-before-trigger-strengthens": missed,
-	"create-table-references":                missed,
-	"cursor-locks-when-fetched":              missed,
-	"drop-child-vs-reader":                   missed,
-	"exclusion-constraint-single-inserts":    missed,
-	"foreign-key-set-after-insert":           missed,
-	"key-from-subquery":                      missed,
-	"partition-of-vs-writer":                 missed,
-	"transfer-locks-only-its-sender":         missed,
-	"upsert-crosses-set-null":                missed,
-	"wants-names-a-finished-statement":       missed,
-	"writers-attach-partitions-with-fk":      missed,
-
-	"cursor-locks-when-fetched-fixed":   falseAlarm,
-	"joined-lock-two-sort-orders-fixed": falseAlarm,
-	"omitted-foreign-keys-lock-nothing": falseAlarm,
-}
-
 // isCorrect reports whether the scenario is code that nothing should be said against.
 func (s *scenario) isCorrect() bool {
 	return !s.Deadlocks && !slices.ContainsFunc(s.Steps, func(step scenarioStep) bool { return step.Violates != "" })
 }
 
 // expectPrediction checks what the audit makes of the clients when they never overlap.
-func (s *scenario) expectPrediction(t *testing.T, name string, how style) {
+func (s *scenario) expectPrediction(t *testing.T, how style) {
 	findings := s.playAlone(t, how).Findings
-	if got, want := s.judgePrediction(findings), mispredicted[name]; got != want {
-		t.Errorf("the prediction is %q, want %q; the findings are %+v", got, want, findings)
+	if got := s.judgePrediction(findings); got != right {
+		t.Errorf("the prediction is %s; the findings are %+v", got, findings)
 	}
 }
 

@@ -73,7 +73,7 @@ func TestScenarios(t *testing.T) {
 				how := s.style(n + i)
 				t.Run(mode+"-"+string(how), func(t *testing.T) { s.run(t, mode, how) })
 			}
-			t.Run("predict", func(t *testing.T) { s.expectPrediction(t, name, s.style(n)) })
+			t.Run("predict", func(t *testing.T) { s.expectPrediction(t, s.style(n)) })
 		})
 	}
 }

@@ -83,13 +83,32 @@ type ShownLock struct {
 	// Pending is used in the list of a transaction's locks. It marks a lock that was requested, and may not have been
 	// granted yet.
 	Pending bool `json:"pending,omitempty"`
+	// OneOf is set if the lock is on one of several rows that its statement reaches, and it is not known which.
+	OneOf bool `json:"one_of,omitempty"`
+	// Cause names what is waited for, if that is neither a table nor one of its rows.
+	Cause Cause `json:"cause,omitempty"`
 	ShownStatement
 	Claim LockKind `json:"-"`
 }
 
+// A Cause is something other than a table or a row that a statement can wait for.
+type Cause string
+
+// The causes.
+const (
+	Notify        Cause = "the lock of NOTIFY, which each commit that notifies takes"
+	Exclusion     Cause = "an entry of an exclusion constraint"
+	CatalogEntry  Cause = "an entry of a system catalog or its index"
+	CatalogObject Cause = "a lock on a schema, a type or another object that is not a table"
+)
+
 // Subject names what is locked, as seats(id=10).
 func (l ShownLock) Subject() string {
 	switch {
+	case l.Cause != "" && l.Table != "":
+		return string(l.Cause) + " on " + l.Table
+	case l.Cause != "":
+		return string(l.Cause)
 	case l.Table == "" && l.Via != nil:
 		return "a lock" // a function or trigger took it, and its table is hidden from this reader
 	case l.Table == "":
@@ -100,6 +119,8 @@ func (l ShownLock) Subject() string {
 		return fmt.Sprintf("%s (%s)", l.Table, l.Mode)
 	case len(l.Key) == 0 && l.Claim.Origin == lock.Advisory:
 		return "an advisory lock"
+	case len(l.Key) == 0 && l.OneOf:
+		return "one of the rows of " + l.Table
 	case len(l.Key) == 0:
 		return "rows of " + l.Table
 	}

@@ -90,6 +90,12 @@ func IsOutage(err error) bool {
 // PID is the process id that the server gave at login.
 func (c *Conn) PID() uint32 { return c.pg.PID() }
 
+// The major versions of PostgreSQL that pglockorder is tested with.
+const (
+	OldestTested = 14
+	NewestTested = 18
+)
+
 // ServerVersion is the server's major version, or 0 if that cannot be read.
 func (c *Conn) ServerVersion() (major int) {
 	_, _ = fmt.Sscanf(c.pg.ParameterStatus("server_version"), "%d", &major)

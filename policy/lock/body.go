@@ -17,6 +17,8 @@ type BodySite struct {
 	// May is set unless the lock is sure to be taken, given that the client's statement succeeds and the row exists.
 	May bool `json:"may,omitempty"`
 
+	// Reached is set if the body is sure to run the statement that takes the lock, so that May is only about its rows.
+	Reached bool `json:"-"`
 	// Strengthens is set if the lock is the statement's own, and the trigger only makes it stronger.
 	Strengthens bool `json:"-"`
 	// Undone is set if an error surely follows, so that the lock is not held afterwards.

@@ -20,12 +20,23 @@ type Hint struct {
 	// Several is set if the request may lock several rows in no set order, and no row count from the server will show
 	// whether it did.
 	Several bool
+	// Excludes is set for an INSERT whose rows an exclusion constraint checks, with no ON CONFLICT clause.
+	Excludes bool
+	// Vacuous is set if a constant condition, such as WHERE false, keeps it from matching any row.
+	Vacuous bool
+	// Implied is set for a table that DDL locks without naming it, such as the parent of a table that is dropped.
+	Implied bool
+	// Through is the foreign key by which a cascade reaches its rows.
+	Through ForeignKeyTag
 	// Values is a hash of the equalities that select the request's rows, when those are not on a key. It is 0 if there are
 	// none.
 	Values uint64
 	// Condition identifies one of those equalities that seems to test a type or a status, such as state = 'queued'.
 	Condition Condition
 }
+
+// A ForeignKeyTag is a hash of a foreign key's name. 0 stands for none, or for several.
+type ForeignKeyTag uint32
 
 // A Condition stands for `column = 'text'`. Its high 16 bits are the column's number, and its low 16 bits a hash of the
 // text. 0 means unknown.

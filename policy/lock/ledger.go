@@ -158,6 +158,7 @@ func (l *Ledger) Add(r *Request) {
 		Claim: r.Claim, statement: int32(len(l.statements) - 1), first: int32(len(l.entries)),
 		asked: int32(len(r.Rows)), named: r.Named,
 	})
+	l.claims[c].MayBeNew = r.Origin.Traits().Target && l.MayHaveCreated(r)
 	state := Pending
 	if r.Deferred {
 		state = Waiting

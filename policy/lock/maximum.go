@@ -15,10 +15,11 @@ const (
 	InOrder       Class = iota // named rows that take part in row order
 	Pinned                     // rows under a foreign key's KEY SHARE
 	KeyUpdate                  // named rows held at UPDATE strength
-	InBodies                   // like InOrder, for the rows that functions and triggers lock
+	Infirm                     // like InOrder, for claims that are not firm
 	strongest                  // any ordered lock, by mode
-	direct                     // the same, of those that statements take themselves
+	direct                     // the same, of those that are firm
 	asNamed                    // the same, of rows under the key that their statement gave
+	written                    // any firm UPDATE, DELETE or upsert
 	deleted                    // any DELETE
 	createdUnseen              // new rows whose key is not known
 	createdLocked              // locks on rows that the transaction inserted
@@ -106,10 +107,13 @@ func (l *Ledger) raise(i int32) {
 		return
 	}
 	l.offer(g, strongest, i)
-	inOrder := InBodies
-	if !c.Via.InBody() {
+	inOrder := Infirm
+	if c.IsFirm() {
 		inOrder = InOrder
 		l.offer(g, direct, i)
+	}
+	if c.IsFirm() && c.TableMode() == RowExclusive {
+		l.offer(g, written, i)
 	}
 	if c.named && !c.alias {
 		l.offer(g, asNamed, i)

@@ -68,12 +68,26 @@ func (l *Ledger) Highest(t *Table, k *Key, class Class) Lock {
 	return l.lockAt(l.top(&l.groups[g], class))
 }
 
+// maxRecent is how many of the most recent locks Lowest looks through.
+const maxRecent = 256
+
+// Lowest returns the recently locked row whose key sorts first, of those that take part in a table's row order.
+func (l *Ledger) Lowest(t *Table, k *Key) (lowest Lock) {
+	for i := max(0, len(l.entries)-maxRecent); i < len(l.entries); i++ {
+		held := l.At(i)
+		isInOrder := held.Value != nil && held.Table.ID == t.ID && held.Key.ID == k.ID && held.Ordered() && held.State.Counts()
+		if isInOrder && (!lowest.Exists() || !lowest.Value.Before(held.Value)) && !l.Created(t, k, held.Value) {
+			lowest = held
+		}
+	}
+	return lowest
+}
+
 // ListedAfter returns a held lock in a table that the configured order lists after t, choosing the table that is listed
-// last. It considers only statements whose index is less than statements. A lock that a client's statement took itself is
-// preferred to one that a function or a trigger took.
+// last. It considers only statements whose index is less than statements. A firm lock is preferred to any other.
 func (l *Ledger) ListedAfter(t *Table, statements int) Lock {
 	found := l.listedAfter(t, statements, strongest)
-	if found.Exists() && found.Via.InBody() {
+	if found.Exists() && !found.IsFirm() {
 		if own := l.listedAfter(t, statements, direct); own.Exists() {
 			return own
 		}
@@ -153,7 +167,7 @@ func (l *Ledger) RowsBlocking(t *Table, mode Mode) Lock {
 	blocks := func(g *group, c *claimRecord) bool {
 		return g.table.ID == t.ID && !c.Mode.OnTable() && c.TableMode().Conflicts(mode)
 	}
-	for _, class := range [...]Class{direct, inserted, strongest} {
+	for _, class := range [...]Class{direct, written, inserted, strongest} {
 		if found := l.findTop(class, blocks); found.Exists() {
 			return found
 		}
@@ -193,13 +207,30 @@ func (l *Ledger) MayHoldByAnotherName(r *Request) bool {
 	if r.Table.IsAdvisory() || !r.Named && !r.Single {
 		return false
 	}
-	sameKey := func(g *group) bool { return r.Named && g.key == r.Key.ID }
-	return l.findTop(createdUnseen, func(g *group, _ *claimRecord) bool {
-		return g.table.ID == r.Table.ID && (sameKey(g) || !r.Named)
-	}).Exists() || l.findTop(asNamed, func(g *group, c *claimRecord) bool {
+	return l.MayHaveCreated(r) || l.findTop(asNamed, func(g *group, c *claimRecord) bool {
+		sameKey := r.Named && g.key == r.Key.ID
 		translated := c.aliased && r.Named && r.Key.ID == r.Table.Key.id()
-		return g.table.ID == r.Table.ID && !sameKey(g) && !translated && c.Mode.Covers(r.Mode)
+		return g.table.ID == r.Table.ID && !sameKey && !translated && c.Mode.Covers(r.Mode)
 	}).Exists()
+}
+
+// MayHaveCreated reports whether the rows of r could be ones that the transaction created without seeing their keys.
+func (l *Ledger) MayHaveCreated(r *Request) bool {
+	return (r.Named || r.Single) && l.findTop(createdUnseen, func(g *group, _ *claimRecord) bool {
+		return g.table.ID == r.Table.ID && (!r.Named || g.key == r.Key.ID)
+	}).Exists()
+}
+
+// OnlyMayPin reports whether a row is held by nothing but foreign key checks that may not have run, as an upsert's does not
+// when it keeps the value.
+func (l *Ledger) OnlyMayPin(t *Table, k *Key, row RowKey) bool {
+	for i := l.first(t, k, row); i != none; i = l.same(l.entries[i].next, t, k, row) {
+		e := &l.entries[i]
+		if c := &l.claims[e.claim]; e.state.Counts() && (!c.Doubtful || !c.Origin.Traits().ByForeignKey) {
+			return false
+		}
+	}
+	return true
 }
 
 // HoldsUpOthers returns the first lock that can make other transactions' reads or writes wait.

@@ -10,6 +10,7 @@ const (
 	Reversed                  // by ORDER BY, against key order
 	Unordered                 // as the planner chooses
 	Fed                       // already locked by a subquery of the same statement
+	ByParent                  // by ORDER BY, in the key order of the parent rows that they are joined to
 )
 
 // Proof says what the server's reply to a successful statement proves about whether its locks were taken.
@@ -58,11 +59,14 @@ type Timing struct {
 type Doubts struct {
 	// MayRekey is set for an UPDATE that sets a unique column. If the value is new, its lock is FOR UPDATE.
 	MayRekey bool
-	// Rewritten is set for the check of a foreign key whose column an UPDATE assigns. ORMs write every column, so most often
-	// the value is unchanged and the server takes no lock.
+	// Rewritten is set for a foreign key's check or cascade, when an UPDATE assigns one of its columns. ORMs write every column,
+	// so most often the value is unchanged and the server takes no lock.
 	Rewritten bool
 	// Doubtful is set if the lock may not be taken at all.
 	Doubtful bool
+	// MayBeNew is set by the ledger if the rows may be ones that the transaction inserted without seeing their keys. Nobody
+	// else could wait for those.
+	MayBeNew bool
 }
 
 // A Request is a claim with one execution's values.
@@ -81,6 +85,10 @@ func (c *Claim) Ordered() bool {
 	}
 	return c.Origin.Traits().Ordered
 }
+
+// IsFirm reports whether enforce may reject a later statement because the claim is held. It may not if the claim is inferred
+// from the source of a function or a trigger, or if its rows may be new.
+func (c *Claim) IsFirm() bool { return !c.Via.InBody() && !c.MayBeNew }
 
 // TableMode is the table-level lock mode of the claim. For row locks it is the mode that the statement takes on their table.
 func (c *Claim) TableMode() Mode {

@@ -22,6 +22,7 @@ type Table struct {
 	GuardedBy []uint32 // guarded_by: an exclusive row lock in one of these exempts this table from row order
 	Owners    []uint32 // the tables that its foreign keys reference
 	SharedBy  []uint32 // tables in which several rows can refer to one row of this, directly or by a link table
+	Excludes  bool     // it has an exclusion constraint
 }
 
 // IsAdvisory reports whether t stands for advisory locks.

@@ -38,9 +38,9 @@ func accepting(r *predict.Report, level predict.Evidence, order *predict.Order) 
 			listed[step] = true
 		}
 	}
-	for _, f := range r.Findings {
+	for _, f := range r.Parts {
 		if f.Severity == store.Advice && f.FailsAt(level) {
-			for _, id := range idsOf(&f) {
+			for _, id := range f.OwnIDs() {
 				b.Accepted = append(b.Accepted, AcceptedFinding{ID: id, Kind: f.Kind, Summary: f.Summary})
 			}
 		}

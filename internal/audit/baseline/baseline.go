@@ -66,13 +66,6 @@ func (b *Baseline) Gates() map[event.Step]string {
 	return gates
 }
 
-func idsOf(f *predict.Finding) []string {
-	if len(f.IDs) > 0 {
-		return f.IDs
-	}
-	return []string{f.ID}
-}
-
 // lastComma matches a trailing comma after the last step, which JSON forbids. Reports print steps with a comma, ready to
 // paste, so Load tolerates it.
 var lastComma = regexp.MustCompile(`},\s*]\s*}\s*$`)

@@ -23,30 +23,37 @@ const acceptedNote = "The baseline accepts it."
 // changes the report: accepted findings get a Note, and a finding is added for each new step that goes against the
 // baseline's order. b may be nil, which accepts nothing.
 func (b *Baseline) Judge(r *predict.Report, level predict.Evidence) (v Comparison) {
-	accepts := func(*predict.Finding) bool { return false }
-	var j *judge
 	if b != nil {
-		j = newJudge(b, r)
-		accepts = j.accepts
 		v.Unseen = b.Unseen(r)
+		newJudge(b, r).markParts(level)
+		r.Group()
 	}
-	for i := range r.Findings {
-		switch f := &r.Findings[i]; {
-		case !f.FailsAt(level):
-		case !accepts(f):
-			v.Failures = append(v.Failures, *f)
-		default:
-			f.Note = acceptedNote
+	for _, f := range r.Findings {
+		if f.Note != "" {
 			v.Accepted++
+		} else if f.FailsAt(level) {
+			v.Failures = append(v.Failures, f)
 		}
 	}
-	if j != nil && predict.Likely.Reaches(level) {
-		strays := j.strays(v.Failures)
-		r.Findings = append(r.Findings, strays...)
-		v.Failures = append(v.Failures, strays...)
-	}
-	r.Sort()
 	return v
+}
+
+// markParts gives a Note to the parts of the report that would fail without the baseline, and adds the strays.
+func (j *judge) markParts(level predict.Evidence) {
+	r := j.report
+	var failures []predict.Finding
+	for i := range r.Parts {
+		switch f := &r.Parts[i]; {
+		case !f.FailsAt(level):
+		case j.accepts(f):
+			f.Note = acceptedNote
+		default:
+			failures = append(failures, *f)
+		}
+	}
+	if predict.Likely.Reaches(level) {
+		r.Parts = append(r.Parts, j.strays(failures)...)
+	}
 }
 
 // A judge compares the steps of a report with a baseline's.
@@ -107,7 +114,11 @@ func (j *judge) accepts(f *predict.Finding) bool {
 		return slices.ContainsFunc(j.baseline.Accepted, func(a AcceptedFinding) bool { return a.ID == id })
 	}
 	if f.Severity == store.Advice {
-		return !slices.ContainsFunc(idsOf(f), func(id string) bool { return !listsID(id) })
+		listsAll := !slices.ContainsFunc(f.OwnIDs(), func(id string) bool { return !listsID(id) })
+		// The cascade of a statement that matched no row is an error in a run where it does match. So its steps decide too.
+		if listsAll || !f.IsUntaken() {
+			return listsAll
+		}
 	}
 	if j.acceptedInVersionOne(f) {
 		return true
@@ -130,7 +141,7 @@ func (j *judge) acceptedInVersionOne(f *predict.Finding) bool {
 	isNew := func(id string) bool {
 		return !slices.ContainsFunc(j.baseline.Accepted, func(a AcceptedFinding) bool { return a.ID == id && a.FromVersionOne })
 	}
-	return !slices.ContainsFunc(idsOf(f), isNew)
+	return !slices.ContainsFunc(f.OwnIDs(), isNew)
 }
 
 // newStepIn finds the edge to blame for a cycle, and its position. That is an edge which the baseline does not accept, and
@@ -173,9 +184,9 @@ func (j *judge) strays(failures []predict.Finding) (found []predict.Finding) {
 		}
 	}
 	accepted := map[*store.Edge]bool{}
-	for i := range j.report.Findings {
-		if f := &j.report.Findings[i]; j.acceptedInVersionOne(f) {
-			for _, e := range slices.Concat(slices.Concat(f.Edges...)...) {
+	for i := range j.report.Parts {
+		if f := &j.report.Parts[i]; j.acceptedInVersionOne(f) {
+			for _, e := range f.AllEdges() {
 				accepted[e] = true
 			}
 		}
@@ -211,8 +222,8 @@ func (b *Baseline) Unseen(r *predict.Report) (entries []string) {
 		}
 	}
 	for _, old := range b.Accepted {
-		shows := func(f predict.Finding) bool { return slices.Contains(idsOf(&f), old.ID) }
-		if old.FromVersionOne && !slices.ContainsFunc(r.Findings, shows) {
+		shows := func(f predict.Finding) bool { return slices.Contains(f.OwnIDs(), old.ID) }
+		if old.FromVersionOne && !slices.ContainsFunc(r.Parts, shows) {
 			entries = append(entries, old.ID+": "+old.Summary)
 		}
 	}

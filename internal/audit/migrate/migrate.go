@@ -8,6 +8,7 @@
 //	a list       its applications, 1 number each
 //	a list       its uses: 7 numbers each in version 1 and 9 since. Each begins with the ids of two statements, 2 numbers each
 //	6 numbers    since version 2: the id of its statement's short form, its traits, and three tags
+//	2 numbers    since version 3: the foreign keys that its cascades go through
 package migrate
 
 import (
@@ -20,17 +21,24 @@ var errMalformed = errors.New("an edge makes no sense")
 
 // EdgeRow upgrades one edge of a state file to the current format. The shortForm callback takes a statement's text id, and
 // returns the id of that statement's short form.
-func EdgeRow(version int, row []int64, shortForm func(statement uint64) uint64) ([]int64, error) {
+func EdgeRow(version int, row []int64, shortForm func(statement uint64) uint64) (_ []int64, err error) {
 	if version == 1 {
-		return edgeRowFromVersionOne(row, shortForm)
+		row, err = edgeRowFromVersionOne(row, shortForm)
 	}
-	// Some version 2 files set a trait bit on the edges that version 1 could not record. Clear it, or edges that are
-	// otherwise equal would not be merged.
+	if version <= 2 && err == nil {
+		row = edgeRowFromVersionTwo(row)
+	}
+	return row, err
+}
+
+func edgeRowFromVersionTwo(row []int64) []int64 {
+	// Some files set a trait bit on the edges that version 1 could not record. Clear it, or edges that are otherwise equal
+	// would not be merged.
 	const traitsFromEnd, retiredTrait = 4, 1 << 5
 	if len(row) >= traitsFromEnd && row[len(row)-traitsFromEnd] > 0 {
 		row[len(row)-traitsFromEnd] &^= retiredTrait
 	}
-	return row, nil
+	return append(row, 0, 0)
 }
 
 func edgeRowFromVersionOne(old []int64, shortForm func(uint64) uint64) ([]int64, error) {

@@ -1,9 +1,10 @@
 package predict
 
 import (
-	"cmp"
+	"container/heap"
 	"maps"
 	"slices"
+	"sort"
 )
 
 // arrange orders tables so that as little traffic as possible locks them against that order. This is the minimum feedback
@@ -54,54 +55,115 @@ type link struct {
 // peel orders the nodes greedily. It repeatedly removes a source and puts it at the front, or a sink and puts it at the
 // back. If there is neither, it takes the node whose outgoing weight most exceeds its incoming weight, for the front.
 func (g weighted) peel() []int {
-	outgoing := make([]int64, len(g.out))
-	incoming := make([]int64, len(g.out))
-	left := make([]int, len(g.out))
-	for n := range left {
-		left[n] = n
+	p := peeling{weighted: g, outgoing: make([]int64, len(g.out)), incoming: make([]int64, len(g.out)), removed: make([]bool, len(g.out))}
+	for n := range g.out {
 		for _, l := range g.out[n] {
-			outgoing[n] += l.weight
-			incoming[l.node] += l.weight
+			p.outgoing[n] += l.weight
+			p.incoming[l.node] += l.weight
 		}
 	}
+	for n := range g.out {
+		p.offer(n)
+	}
 	var front, back []int
-	for len(left) > 0 {
-		side := &front
-		i := slices.IndexFunc(left, func(n int) bool { return incoming[n] == 0 })
-		if i < 0 {
-			side = &back
-			i = slices.IndexFunc(left, func(n int) bool { return outgoing[n] == 0 })
+	for range g.out {
+		n, side := p.first(&p.sources), &front
+		if n < 0 {
+			n, side = p.first(&p.sinks), &back
 		}
-		if i < 0 {
-			best := slices.MaxFunc(left, func(a, b int) int { return cmp.Compare(outgoing[a]-incoming[a], outgoing[b]-incoming[b]) })
-			side = &front
-			i = slices.Index(left, best)
+		if n < 0 {
+			n, side = p.mostOutgoing(), &front
 		}
-		n := left[i]
 		*side = append(*side, n)
-		left = slices.Delete(left, i, i+1)
-		for _, l := range g.out[n] {
-			incoming[l.node] -= l.weight
-		}
-		for _, l := range g.in[n] {
-			outgoing[l.node] -= l.weight
-		}
+		p.remove(n)
 	}
 	slices.Reverse(back)
 	return append(front, back...)
 }
 
+// A peeling is a graph from which nodes are being removed.
+type peeling struct {
+	weighted
+	outgoing, incoming []int64 // by node: the weight of its links with the nodes that are left
+	removed            []bool
+	sources, sinks     nodeHeap
+}
+
+// offer lists a node if it is a source or a sink.
+func (p *peeling) offer(n int) {
+	if p.incoming[n] == 0 {
+		heap.Push(&p.sources, n)
+	} else if p.outgoing[n] == 0 {
+		heap.Push(&p.sinks, n)
+	}
+}
+
+// first takes the lowest node of a heap that has not been removed. It returns -1 if there is none.
+func (p *peeling) first(nodes *nodeHeap) int {
+	for nodes.Len() > 0 {
+		if n := heap.Pop(nodes).(int); !p.removed[n] {
+			return n
+		}
+	}
+	return -1
+}
+
+func (p *peeling) mostOutgoing() int {
+	best := -1
+	for n, isRemoved := range p.removed {
+		if !isRemoved && (best < 0 || p.outgoing[n]-p.incoming[n] > p.outgoing[best]-p.incoming[best]) {
+			best = n
+		}
+	}
+	return best
+}
+
+func (p *peeling) remove(n int) {
+	p.removed[n] = true
+	for _, l := range p.out[n] {
+		p.incoming[l.node] -= l.weight
+		p.offer(l.node)
+	}
+	for _, l := range p.in[n] {
+		p.outgoing[l.node] -= l.weight
+		p.offer(l.node)
+	}
+}
+
+// A nodeHeap is for package heap, and gives the lowest node first.
+type nodeHeap struct{ sort.IntSlice }
+
+func (h *nodeHeap) Push(n any) { h.IntSlice = append(h.IntSlice, n.(int)) }
+
+func (h *nodeHeap) Pop() any {
+	last := h.IntSlice[h.Len()-1]
+	h.IntSlice = h.IntSlice[:h.Len()-1]
+	return last
+}
+
 // sift moves each node to its best place, and reports whether any moved.
 func (g weighted) sift(order []int) (moved bool) {
 	cost := make([]int64, len(order)) // by node: the extra cost of putting n after it rather than before it
+	place := make([]int, len(order))
+	notePlaces := func() {
+		for i, n := range order {
+			place[n] = i
+		}
+	}
+	notePlaces()
 	for n := range order {
+		isBefore := func(l link) bool { return place[l.node] < place[n] }
+		isAfter := func(l link) bool { return !isBefore(l) }
+		if !slices.ContainsFunc(g.out[n], isBefore) && !slices.ContainsFunc(g.in[n], isAfter) {
+			continue // none of its links goes against the order
+		}
 		for _, l := range g.out[n] {
 			cost[l.node] += l.weight
 		}
 		for _, l := range g.in[n] {
 			cost[l.node] -= l.weight
 		}
-		at := slices.Index(order, n)
+		at := place[n]
 		var total, present, least int64
 		best := 0
 		for i, other := range order {
@@ -120,6 +182,7 @@ func (g weighted) sift(order []int) (moved bool) {
 			}
 			moved = true
 			_ = slices.Insert(slices.Delete(order, at, at+1), best, n) // in place: the length is unchanged
+			notePlaces()
 		}
 	}
 	return moved

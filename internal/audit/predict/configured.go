@@ -16,17 +16,30 @@ import (
 type configuredOrder struct {
 	listings []store.Listing
 	written  map[int]bool
+	byName   map[[2]string]int // the first entry that can be read as a schema, which may be empty, and a name
+	next     int               // all entries before this index have been written
+}
+
+func newConfiguredOrder(listings []store.Listing) *configuredOrder {
+	c := &configuredOrder{listings: listings, written: map[int]bool{}, byName: map[[2]string]int{}}
+	for i, l := range slices.Backward(listings) {
+		for _, parts := range [][]string{{l.Table}, strings.SplitN(l.Table, ".", 2), lexer.Names(l.Table, '.')} {
+			if len(parts) == 1 {
+				c.byName[[2]string{"", parts[0]}] = i
+			} else if len(parts) == 2 {
+				c.byName[[2]string(parts)] = i
+			}
+		}
+	}
+	return c
 }
 
 func isExempt(l store.Listing) bool { return l.AnyOrder || l.GuardedBy != "" }
 
 // find returns the entry that stands for a table, or -1.
-func (c configuredOrder) find(t store.TableInfo) int {
-	for _, name := range [][]string{{t.Schema, t.Name}, {t.Name}} {
-		means := func(l store.Listing) bool {
-			return l.Table == strings.Join(name, ".") || slices.Equal(lexer.Names(l.Table, '.'), name)
-		}
-		if at := slices.IndexFunc(c.listings, means); at >= 0 {
+func (c *configuredOrder) find(t store.TableInfo) int {
+	for _, name := range [][2]string{{t.Schema, t.Name}, {"", t.Name}} {
+		if at, listed := c.byName[name]; listed {
 			return at
 		}
 	}
@@ -34,14 +47,14 @@ func (c configuredOrder) find(t store.TableInfo) int {
 }
 
 // writeBefore writes those entries before index end that have not been written yet.
-func (c configuredOrder) writeBefore(out *strings.Builder, end int) {
-	for i := range end {
-		c.write(out, i, "")
+func (c *configuredOrder) writeBefore(out *strings.Builder, end int) {
+	for ; c.next < end; c.next++ {
+		c.write(out, c.next, "")
 	}
 }
 
 // write writes entry i, unless it has been written already. guess is the guarded_by table that traffic suggests, or "".
-func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
+func (c *configuredOrder) write(out *strings.Builder, i int, guess string) {
 	if c.written[i] {
 		return
 	}
@@ -49,13 +62,11 @@ func (c configuredOrder) write(out *strings.Builder, i int, guess string) {
 	writeListing(out, c.listings[i], guess)
 }
 
-// writeFor writes the entry for tables[0]. If the entry has no schema and also matches a later table, tables[0] gets a
+// writeFor writes the entry for a table. If that has no schema and also stands for a later table, this one gets a
 // schema-qualified copy, and the original is left for the later one.
-func (c configuredOrder) writeFor(out *strings.Builder, s *store.State, tables []string, guess string) {
-	t := s.Tables[tables[0]]
+func (c *configuredOrder) writeFor(out *strings.Builder, t store.TableInfo, isLastOfEntry bool, guess string) {
 	i := c.find(t)
-	sharesEntry := func(name string) bool { return s.Tables[name].Name == t.Name && c.find(s.Tables[name]) == i }
-	if !slices.ContainsFunc(tables[1:], sharesEntry) {
+	if isLastOfEntry {
 		c.write(out, i, guess)
 		return
 	}

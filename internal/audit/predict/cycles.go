@@ -35,64 +35,6 @@ func comparePairs(a, b tablePair) int {
 	return strings.Compare(a.database, b.database)
 }
 
-// possible reports whether transactions can be at all the cycle's edges at the same time. They cannot if two of them share a
-// gate, or if two are migrations, which are assumed to run one at a time.
-func (c cycle) possible() bool {
-	if isAlone(c[0]) {
-		return commonGate(c[0], c[len(c)-1]) == ""
-	}
-	for i, e := range c {
-		if !waitsFor(e, c[(i+1)%len(c)]) || slices.ContainsFunc(c[:i], func(other *store.Edge) bool { return commonGate(e, other) != "" }) {
-			return false
-		}
-	}
-	at := c.migration()
-	return at < 0 || c[at+1:].migration() < 0
-}
-
-// isAlone reports whether an edge makes a cycle with another run of its own transaction.
-func isAlone(e *store.Edge) bool {
-	return e.Direction == store.Crossed || e.Direction == store.Bulk || e.Direction == store.Snapshot
-}
-
-// An assumption is a condition that a cycle needs in order to deadlock, and that traffic has not shown to be true. A cycle
-// that needs none is reported as likely, and any other as possible.
-type assumption string
-
-const (
-	noAssumption assumption = ""
-	ownLoop      assumption = "two runs of one loop reach the same rows in different orders"
-	fixtures     assumption = "fixtures are loaded beside traffic"
-	plannerOrder assumption = "the planner takes the same rows in two orders"
-	recheck      assumption = "a second UPDATE of a row checks its foreign key while the parent is locked"
-	overlap      assumption = "conditions that look disjoint match the same row"
-	skippedGate  assumption = "a function skips the lock that otherwise keeps the two apart"
-	twoRunners   assumption = "two migration runners start at once"
-)
-
-func (c cycle) assumption() assumption {
-	for i, e := range c {
-		switch {
-		case e.Has(store.Fixture):
-			return fixtures
-		case e.Direction == store.Bulk:
-			return plannerOrder
-		case e.Direction == store.Snapshot:
-			return twoRunners
-		case e.Wants.Origin == lock.Recheck:
-			return recheck
-		case e.Direction == "" && e.WantsCondition.Excludes(c[(i+1)%len(c)].HeldCondition):
-			return overlap
-		case isAlone(e) && mayShareGate(e, e) || slices.ContainsFunc(c[:i], func(other *store.Edge) bool { return mayShareGate(e, other) }):
-			return skippedGate
-		}
-	}
-	if len(c) == 2 && c[0].Has(store.Loop) != c[1].Has(store.Loop) && c[0].Pair != 0 && c[0].Pair == c[1].Pair {
-		return ownLoop
-	}
-	return noAssumption
-}
-
 // migration returns the index of the first edge that a migration made, or -1.
 func (c cycle) migration() int { return slices.IndexFunc(c, isMigration) }
 
@@ -195,13 +137,28 @@ func (byPair pairs) cycles(order *Order) (found []cycle, complete bool) {
 	edges := slices.DeleteFunc(byPair, func(e *store.Edge) bool {
 		return e.Held.Table == e.Wants.Table || s.condemned[e] || e.Has(store.Fixture) || e.Wants.Origin == lock.Recheck
 	})
+	// The search stops at the shortest ring, so it first leaves out the edges that would make a ring only possible.
+	isUntaken := func(e *store.Edge) bool { return e.Has(store.HeldUntaken | store.WantsUntaken) }
+	complete = s.rings(slices.DeleteFunc(slices.Clone(edges), isUntaken))
+	if slices.ContainsFunc(edges, isUntaken) {
+		reported := map[tablePair]bool{}
+		for _, c := range s.found {
+			reported[pairOf(c[0])] = true
+		}
+		s.rings(slices.DeleteFunc(edges, func(e *store.Edge) bool { return reported[pairOf(e)] }))
+	}
+	slices.SortStableFunc(s.found, func(a, b cycle) int { return cmp.Or(cmp.Compare(a.assumption(), b.assumption()), len(a)-len(b)) })
+	return s.found, complete
+}
+
+// rings adds the cycles through three or more tables, and reports whether the search was complete. It uses up the list.
+func (s *search) rings(edges []*store.Edge) (complete bool) {
 	g := newGraph(edges)
-	suspects := slices.DeleteFunc(edges, func(e *store.Edge) bool { return order.before(e.Held.Table, e.Wants.Table) })
+	suspects := slices.DeleteFunc(edges, func(e *store.Edge) bool { return s.order.before(e.Held.Table, e.Wants.Table) })
 	slices.SortStableFunc(suspects, func(a, b *store.Edge) int { return cmp.Compare(a.Count, b.Count) })
 	rings, complete := g.rings(suspects, maxCycles)
-	found = append(s.found, rings...)
-	slices.SortStableFunc(found, func(a, b cycle) int { return cmp.Compare(a.assumption(), b.assumption()) })
-	return found, complete
+	s.found = append(s.found, rings...)
+	return complete
 }
 
 // withMigration looks for a cycle of two tables in which the edge from `there` is a migration's. The migration is then the
@@ -210,7 +167,9 @@ func (s *search) withMigration(there, back pairs) {
 	if !slices.ContainsFunc(there, isMigration) {
 		return
 	}
-	if c := crossing(there, back, func(a, _ *store.Edge) bool { return a.Migration }); c != nil {
+	// Two migrations make one cycle, not one from each side.
+	match := func(a, b *store.Edge) bool { return a.Migration && (!b.Migration || s.order.IsAgainst(a)) }
+	if c := crossing(there, back, match); c != nil {
 		s.found = append(s.found, c)
 		for _, e := range there {
 			s.condemned[e] = s.condemned[e] || e.Migration
@@ -285,8 +244,15 @@ func (s *search) withinTable(edges []*store.Edge) {
 
 	// A statement that locks rows in the order that PostgreSQL's planner chooses can deadlock with another run of itself, or
 	// with anything else that locks several rows.
-	several := slices.Concat(ways[store.Bulk], ways[store.Rising], ways[store.Falling])
-	first(crossing(ways[store.Bulk], several, func(a, b *store.Edge) bool {
+	directed := slices.Concat(ways[store.Rising], ways[store.Falling])
+	conflict := func(a, b *store.Edge) bool {
 		return a.Wants.Mode.Conflicts(b.Wants.Mode) || a.Wants.Origin == lock.Insert && b.Wants.Origin == lock.Insert
-	}))
+	}
+	// Rows whose keys do not compare may be one and the same row. So that is reported only if other code surely locks several,
+	// or if one statement is repeated.
+	repeats := func(a, b *store.Edge) bool { return a == b && a.Has(store.Loop) }
+	first(crossing(ways[store.Bulk], slices.Concat(ways[store.Bulk], directed), conflict),
+		crossing(ways[store.Unkeyed], directed, conflict),
+		crossing(ways[store.Unkeyed], ways[store.Unkeyed], repeats))
+	first(crossing(ways[store.Overlapping], ways[store.Overlapping], itself))
 }

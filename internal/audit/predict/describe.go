@@ -64,7 +64,7 @@ func (d describer) byCause(cycles []cycle) (findings []Finding) {
 func (d describer) causeOf(c cycle) string {
 	first, why := c[0], c.assumption()
 	switch {
-	case why == fixtures:
+	case why == fixtures || why == twoMigrations:
 		return string(why)
 	case why == ownLoop:
 		return string(why) + first.Uses[0].Transaction.String()
@@ -92,6 +92,7 @@ func (f *Finding) absorb(other *Finding, cause string) {
 	f.Databases = store.Union(f.Databases, other.Databases, maxDatabases)
 	f.Steps = store.Union(f.Steps, other.Steps, maxSteps)
 	f.Edges = append(f.Edges, other.Edges...)
+	f.Rings = append(f.Rings, other.Rings...)
 }
 
 // cycleID returns the finding id of a cycle. Users' baselines hold these ids, so the computation must never change.
@@ -104,7 +105,7 @@ func cycleID(kind string, tables []string) string {
 // a migration's cycle must not thereby accept the application's.
 func kindOf(c cycle) (kind string) {
 	switch direction := c[0].Direction; {
-	case direction == store.Bulk || direction == store.Snapshot:
+	case byDirection[direction] != noAssumption:
 		return string(direction)
 	case onOneRow(direction):
 		kind = "upgrade"
@@ -146,6 +147,8 @@ func (d describer) describe(c cycle) Finding {
 		d.addEdges(&f, edges, i == changes)
 	}
 	f.Count = rarest
+	f.KeysCrossed = c[0].Direction != "" && byDirection[c[0].Direction] == noAssumption
+	f.Rings = [][]string{c.tables()}
 	f.Tables = c.tables()
 	f.Databases = []string{c[0].Database}
 	f.ID = cycleID(kindOf(c), f.Tables)
@@ -184,6 +187,10 @@ func summarise(c cycle, tables []string) (summary string) {
 		return fmt.Sprintf("an index on %s is built concurrently under an advisory lock that other sessions wait for", first.Wants.Table)
 	case first.Direction == store.Bulk:
 		return fmt.Sprintf("statements lock several rows of %s in orders that the planner chooses", table)
+	case first.Direction == store.Unkeyed:
+		return fmt.Sprintf("several rows of %s are locked without keys that show their order", table)
+	case first.Direction == store.Overlapping:
+		return fmt.Sprintf("inserts into %s can wait for each other in its exclusion constraint", table)
 	case onOneRow(first.Direction):
 		summary = fmt.Sprintf("transactions share a lock in %s and then each wait to upgrade it", table)
 	case first.Direction == store.Across:
@@ -216,6 +223,8 @@ func (d describer) fix(e *store.Edge, why assumption) event.Remedy {
 		return fix.ForSnapshot
 	case e.Direction == store.Bulk:
 		return fix.ForRule(policy.UnorderedBulk, wants, event.LockKind{})
+	case e.Direction == store.Overlapping:
+		return fix.ForExclusion(wants)
 	case e.Direction == store.Crossed:
 		return fix.ForValues(wants)
 	case e.Direction == "" && !e.Migration && e.Uses[0].Held == e.Uses[0].Wants && wants.Origin == lock.Select:
@@ -266,7 +275,7 @@ func (f *Finding) Show(s *store.State, order *Order, of [][]*store.Edge, i int, 
 func (d describer) column(c cycle, i int, toChange bool) store.Participant {
 	e, use := c[i], c[i].Uses[0]
 	rows := rowNames[e.Direction]
-	if swapped := e.Direction == store.Across || isAlone(e); swapped && i == 0 && len(c) > 1 {
+	if swapped := e.Direction == store.Across || e.Direction.IsAlone() || e.Direction == store.Unkeyed; swapped && i == 0 && len(c) > 1 {
 		rows = rowNames[store.Falling]
 	}
 	return store.Participant{
@@ -301,13 +310,15 @@ func columnNames(key []event.SortColumn) string {
 
 // rowNames gives the labels that a report uses for the held row and the wanted row, when both are in one table.
 var rowNames = map[store.Direction][2]string{
-	store.Rising:   {"row A", "row B"},
-	store.Falling:  {"row B", "row A"},
-	store.Across:   {"row A", "row B"},
-	store.Crossed:  {"row A", "row B"},
-	store.Bulk:     {"row A", "row B"},
-	store.Upgrade:  {"row A", "row A"},
-	store.Stronger: {"row A", "row A"},
+	store.Rising:      {"row A", "row B"},
+	store.Falling:     {"row B", "row A"},
+	store.Across:      {"row A", "row B"},
+	store.Crossed:     {"row A", "row B"},
+	store.Bulk:        {"row A", "row B"},
+	store.Unkeyed:     {"row A", "row B"},
+	store.Overlapping: {"row A", "row B"},
+	store.Upgrade:     {"row A", "row A"},
+	store.Stronger:    {"row A", "row A"},
 }
 
 func moveAt(s *store.State, end store.End, statement store.TextID, row string) store.Move {

@@ -39,6 +39,8 @@ type Finding struct {
 	Evidence Evidence `json:"evidence"`
 	Assumes  string   `json:"assumes,omitempty"` // what must be true for a possible deadlock to happen
 	Cycles   []string `json:"cycles,omitempty"`  // a summary of each, if there are several
+	// Also lists the findings that were folded into this one; see Report.Group.
+	Also []Folded `json:"also,omitempty"`
 	// Deadlocks is how many times it has happened.
 	Deadlocks int64  `json:"deadlocks,omitempty"`
 	Note      string `json:"note,omitempty"` // says that a baseline accepts the finding
@@ -46,11 +48,16 @@ type Finding struct {
 	// Edges is indexed by cycle, and then by the position of a transaction in that cycle. Each innermost list holds the
 	// edges that can fill that position.
 	Edges [][][]*store.Edge `json:"-"`
+
+	Rings       [][]string `json:"-"` // the tables of each cycle
+	KeysCrossed bool       `json:"-"` // rows were seen to cross, and not only tables
 }
 
 // A Report is the result of analysing a state.
 type Report struct {
-	Findings     []Finding     `json:"findings"`
+	Findings []Finding `json:"findings"`
+	// Parts are the findings before Group has folded some into others. A baseline accepts them one by one.
+	Parts        []Finding     `json:"-"`
 	Applications []Application `json:"applications"`
 	// Rejected lists the kinds of transaction that enforce would have rejected at least once.
 	Rejected []Application  `json:"rejected_kinds"`
@@ -85,7 +92,7 @@ const shownGaps = 20
 // that state.
 func Analyse(original *store.State) *Report {
 	r := &Report{Findings: []Finding{}, Applications: []Application{}, Rejected: []Application{}, Families: Families(original)}
-	s := joinFamilies(original, r.Families)
+	s := prepare(original, r.Families)
 	byPair := pairsOf(s)
 	r.State = s
 	r.Original = original
@@ -97,11 +104,11 @@ func Analyse(original *store.State) *Report {
 	}
 	r.Incomplete = original.Dropped > 0 || len(r.Limits) > 0
 	cycles = cycles[:min(len(cycles), maxCycles)]
-	r.Findings = append(r.Findings, describer{s, byPair, r.Order}.byCause(cycles)...)
+	r.Parts = describer{s, byPair, r.Order}.byCause(cycles)
 	for _, id := range slices.Sorted(maps.Keys(s.Observations)) {
 		r.addObservation(id, s.Observations[id])
 	}
-	r.Sort()
+	r.Group()
 	r.addTraffic(original)
 	r.addGraph(cycles)
 	return r
@@ -129,19 +136,30 @@ func (r *Report) addObservation(id string, o *store.Observation) {
 			f.FixSQL = ""
 		}
 	}
-	r.Findings = append(r.Findings, f)
+	r.Parts = append(r.Parts, f)
 }
 
-// foreseeing returns the finding that predicted a cycle on the same tables as an actual deadlock, or nil.
-func (r *Report) foreseeing(deadlock *store.Observation) *Finding {
-	for _, cause := range []string{"", "upgrade", "migration", "upgrademigration", string(store.Bulk), string(store.Snapshot)} {
-		id := cycleID(cause, deadlock.Tables)
-		if at := slices.IndexFunc(r.Findings, func(f Finding) bool { return slices.Contains(f.IDs, id) }); at >= 0 {
-			return &r.Findings[at]
+// foreseeing returns the finding that predicted an actual deadlock, or nil. Of those with a cycle on the same tables, it prefers
+// one that has the deadlock's steps.
+func (r *Report) foreseeing(deadlock *store.Observation) (found *Finding) {
+	isOfDeadlock := func(e *store.Edge) bool { return slices.Contains(deadlock.Steps, StepOf(r.State, e)) }
+	kinds := []store.Direction{"", "upgrade", "migration", "upgrademigration", store.Bulk, store.Unkeyed, store.Overlapping, store.Snapshot}
+	for _, kind := range kinds {
+		id := cycleID(string(kind), deadlock.Tables)
+		at := slices.IndexFunc(r.Parts, func(f Finding) bool { return slices.Contains(f.IDs, id) })
+		if at < 0 {
+			continue
 		}
+		if slices.ContainsFunc(r.Parts[at].AllEdges(), isOfDeadlock) {
+			return &r.Parts[at]
+		}
+		found = cmp.Or(found, &r.Parts[at])
 	}
-	return nil
+	return found
 }
+
+// AllEdges lists the edges of all the finding's cycles.
+func (f *Finding) AllEdges() []*store.Edge { return slices.Concat(slices.Concat(f.Edges...)...) }
 
 // join merges a deadlock that has happened into the finding that predicted it.
 func (f *Finding) join(happened *Finding) {
@@ -154,22 +172,6 @@ func (f *Finding) join(happened *Finding) {
 	f.Assumes = ""
 	f.Deadlocks += happened.Count
 	f.Statements = store.Union(f.Statements, happened.Statements, len(f.Statements)+shownStatements)
-}
-
-// Sort puts what has happened first, then other errors, then advice, each with the commonest on top.
-func (r *Report) Sort() {
-	urgency := func(f Finding) int {
-		return slices.Index([]bool{
-			f.Evidence == Observed && f.Severity == store.Error,
-			f.Kind == store.PotentialDeadlock && f.Severity == store.Error,
-			f.Severity == store.Error,
-			f.Kind == store.PotentialDeadlock,
-			true,
-		}, true)
-	}
-	slices.SortFunc(r.Findings, func(a, b Finding) int {
-		return cmp.Or(urgency(a)-urgency(b), cmp.Compare(b.Count, a.Count), len(a.Interleaving)-len(b.Interleaving), cmp.Compare(a.ID, b.ID))
-	})
 }
 
 func (r *Report) addTraffic(s *store.State) {
@@ -222,6 +224,9 @@ func (r *Report) Errors() []Finding {
 // FailsAt reports whether a finding fails `pglockorder check` at a --fail-on level. Advice about timing (retry storms, idle
 // transactions, DDL without a timeout) never does.
 func (f *Finding) FailsAt(level Evidence) bool {
-	timing := f.Kind == store.RetryStorm || f.Kind == store.IdleHoldingLocks || f.Kind == store.DDLWithoutTimeout
-	return f.Evidence.Reaches(level) && !timing
+	return f.Evidence.Reaches(level) && !f.isAboutTiming()
+}
+
+func (f *Finding) isAboutTiming() bool {
+	return f.Kind == store.RetryStorm || f.Kind == store.IdleHoldingLocks || f.Kind == store.DDLWithoutTimeout
 }

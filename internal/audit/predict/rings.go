@@ -39,7 +39,7 @@ type node struct {
 type arc struct {
 	edge     *store.Edge // nil from a request to a held lock
 	from, to int
-	gates    uint64 // a Bloom filter of the gates' tables, so that the search rarely has to call commonGate
+	gates    uint64 // a Bloom filter of the gates' tables, so that the search rarely has to call areApart
 }
 
 func arcOf(e *store.Edge, from, to int) arc {
@@ -137,7 +137,7 @@ func (g *graph) rings(suspects []*store.Edge, most int) (found []cycle, complete
 			visits += len(arcs)
 			for k := range arcs {
 				a := &arcs[k]
-				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.gates&start.gates == 0 || commonGate(suspect, a.edge) == "") {
+				if cameBy[a.to] == nil && component[a.to] == component[start.to] && (a.gates&start.gates == 0 || !areApart(suspect, a.edge)) {
 					cameBy[a.to] = a
 					queue = append(queue, a.to)
 				}
@@ -183,7 +183,7 @@ func OnCycles(s *store.State) (found []*store.Edge) {
 	for _, e := range s.Edges {
 		if e.Direction == "" && !e.Has(store.Fixture) {
 			between = append(between, e)
-		} else if e.Direction != "" && e.Direction != store.Rising {
+		} else if e.Direction != "" && e.Direction != store.Rising && e.Direction != store.Unkeyed {
 			troubled[e.Wants.Table] = true
 		}
 	}

@@ -16,12 +16,18 @@ import (
 // maxChanges bounds the pairs of statements that a suggestion lists for one table.
 const maxChanges = 10
 
+// The marks of the pairs of statements that break the order.
+const (
+	changeMark = "# CHANGE: "
+	checkMark  = "# CHECK, since it is rejected once its first statement matches a row: "
+)
+
 // Suggest returns a config file with the lock order that the findings use. Comments in it list the statements that would
 // have to change.
 func Suggest(s *store.State) string {
 	applications, dropped := s.Applications, s.Dropped
-	configured := configuredOrder{listings: s.Order, written: map[int]bool{}}
-	s = joinFamilies(s, Families(s))
+	configured := newConfiguredOrder(s.Order)
+	s = prepare(s, Families(s))
 	byPair := pairsOf(s)
 	order := byPair.order(s)
 	into := map[string][]*store.Edge{}
@@ -37,19 +43,29 @@ func Suggest(s *store.State) string {
 
 	var entries strings.Builder
 	changes := 0
-	for i, name := range order.Tables {
+	lastOfEntry := map[int]string{}
+	for _, name := range order.Tables {
+		lastOfEntry[configured.find(s.Tables[name])] = name
+	}
+	deadlocked := deadlockedTables(s)
+	for _, name := range order.Tables {
 		listed := configured.find(s.Tables[name])
 		var entry entry
 		if listed < 0 || !isExempt(configured.listings[listed]) {
-			entry = suggestEntry(order, name, into[name])
+			entry = suggestEntry(order, name, byPair.within(name))
+		}
+		if deadlocked[name] {
+			entry.guardedBy = ""
 		}
 		configured.writeBefore(&entries, listed)
 		against := slices.DeleteFunc(into[name], func(e *store.Edge) bool {
 			return !order.IsAgainst(e) || e.Key != "" && entry.guardedBy != ""
 		})
-		changes += writeChanges(s, &entries, against)
+		isIfMatched := func(e *store.Edge) bool { return e.Has(store.IfMatched) }
+		changes += writeChanges(s, &entries, changeMark, slices.DeleteFunc(slices.Clone(against), isIfMatched))
+		writeChanges(s, &entries, checkMark, slices.DeleteFunc(against, func(e *store.Edge) bool { return !isIfMatched(e) }))
 		if listed >= 0 {
-			configured.writeFor(&entries, s, order.Tables[i:], entry.guardedBy)
+			configured.writeFor(&entries, s.Tables[name], lastOfEntry[listed] == name, entry.guardedBy)
 		} else {
 			entry.write(&entries)
 		}
@@ -75,10 +91,21 @@ func Suggest(s *store.State) string {
 	return out.String() + "order:\n" + entries.String()
 }
 
+// deadlockedTables returns the tables whose rows have deadlocked with each other, which shows that no gate guards them all.
+func deadlockedTables(s *store.State) map[string]bool {
+	tables := map[string]bool{}
+	for _, o := range s.Observations {
+		if o.Kind == store.Deadlock && len(o.Tables) == 1 {
+			tables[o.Tables[0]] = true
+		}
+	}
+	return tables
+}
+
 // IsSuggestionComment reports whether a line is a comment that Suggest has put above an entry.
 func IsSuggestionComment(line string) bool {
 	isStart := func(start string) bool { return strings.HasPrefix(strings.TrimSpace(line), start) }
-	return slices.ContainsFunc([]string{"# CHANGE: ", "#   first: ", "#   then:  "}, isStart)
+	return slices.ContainsFunc([]string{changeMark, checkMark, "#   first: ", "#   then:  "}, isStart)
 }
 
 type entry struct {
@@ -91,13 +118,16 @@ type entry struct {
 // rows are locked out of order but always while the same gate in another table is held.
 func suggestEntry(order *Order, name string, edges []*store.Edge) entry {
 	e := entry{table: name, falling: order.Falling[name]}
-	directed := slices.DeleteFunc(slices.Clone(edges), func(edge *store.Edge) bool { return edge.Key == "" })
+	directed := slices.DeleteFunc(slices.Clone(edges), func(edge *store.Edge) bool { return edge.Key == "" || !IsRejected(edge) })
 	if !slices.ContainsFunc(directed, order.IsAgainst) {
 		return e
 	}
 	gate := OwnGate(directed[0])
-	lacksGate := func(edge *store.Edge) bool { return commonGate(edge, directed[0]) != gate || OwnGate(edge) != gate }
-	if gate != name && !slices.ContainsFunc(directed, lacksGate) {
+	lacksGate := func(edge *store.Edge) bool {
+		locksSeveral := edge.Wants.Origin.Traits().Target && !onOneRow(edge.Direction)
+		return locksSeveral && (commonGate(edge, directed[0]) != gate || OwnGate(edge) != gate)
+	}
+	if gate != name && !slices.ContainsFunc(edges, lacksGate) {
 		e.guardedBy = gate
 	}
 	return e
@@ -142,7 +172,7 @@ func writeGuess(out *strings.Builder, guardedBy string) {
 	fmt.Fprintf(out, "    guarded_by: %s  # its rows go in any order, but always under that lock: check that it is the same one\n", scalar(guardedBy))
 }
 
-func writeChanges(s *store.State, out *strings.Builder, against []*store.Edge) (count int) {
+func writeChanges(s *store.State, out *strings.Builder, mark string, against []*store.Edge) (count int) {
 	slices.SortStableFunc(against, func(a, b *store.Edge) int { return cmp.Compare(b.Count, a.Count) })
 	seen := map[[2]store.TextID]bool{}
 	for _, e := range against {
@@ -159,13 +189,13 @@ func writeChanges(s *store.State, out *strings.Builder, against []*store.Edge) (
 			seen[[2]store.TextID{use.Held, use.Wants}] = true
 			count++
 			if count <= maxChanges {
-				fmt.Fprintf(out, "  # CHANGE: %s (seen %d)\n  #   first: %s\n  #   then:  %s\n",
-					event.OneLine(problem), use.Count, event.OneLine(s.Text(use.Held)), event.OneLine(s.Text(use.Wants)))
+				fmt.Fprintf(out, "  %s%s (seen %d)\n  #   first: %s\n  #   then:  %s\n",
+					mark, event.OneLine(problem), use.Count, event.OneLine(s.Text(use.Held)), event.OneLine(s.Text(use.Wants)))
 			}
 		}
 	}
 	if count > maxChanges {
-		fmt.Fprintf(out, "  # CHANGE: and %d rarer pairs\n", count-maxChanges)
+		fmt.Fprintf(out, "  %sand %d rarer pairs\n", mark, count-maxChanges)
 	}
 	return count
 }

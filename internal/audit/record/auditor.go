@@ -30,6 +30,7 @@ type Auditor struct {
 	container  panics.Container
 	onDrop     func()
 	pairs      pairTable
+	gates      gateTable
 	batchRoom  int // the number of steps at which a batch takes no new sequences
 
 	mu      sync.Mutex // guards the fields up to the next mutex
@@ -73,7 +74,17 @@ type traffic struct{ transactions, rejectable atomic.Int64 }
 // New returns an auditor that adds to an existing state. It calls onDrop whenever a limit makes it drop something.
 func New(state *store.State, container panics.Container, onDrop func()) *Auditor {
 	state.Narrow()
-	return &Auditor{pairs: make(pairTable, 1<<16), batchRoom: 2 * batchSteps, state: state, container: container, onDrop: onDrop, batch: newBatch(), sources: map[string]*traffic{}, victims: map[event.Fingerprint]time.Duration{}}
+	return &Auditor{
+		pairs:     make(pairTable, 1<<16),
+		gates:     make(gateTable, 1<<16),
+		batchRoom: 2 * batchSteps,
+		state:     state,
+		container: container,
+		onDrop:    onDrop,
+		batch:     newBatch(),
+		sources:   map[string]*traffic{},
+		victims:   map[event.Fingerprint]time.Duration{},
+	}
 }
 
 // Widen raises the auditor's size limits, so that a whole test suite fits. It must be called before any other method.
@@ -147,8 +158,13 @@ func (s *Feed) Finish(txn EndedTransaction) {
 	}
 	a := s.auditor
 	keys := rec.advisoryKeys()
+	var fallen []store.FallenGate
+	if rec.mayHaveGate() {
+		fallen = a.gates.check(txn.Held.Transaction, s.databaseHash)
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.batch.AddFallen(fallen...)
 	hash = a.batch.variant(hash, keys, a.batchRoom)
 	q := a.batch.sequences[hash]
 	if rec.overflown {

@@ -21,8 +21,9 @@ func (rec *Recorder) finish(held policy.Held, hash uint64) (_ uint64, edges bool
 			s.waitAfter(rec.held, false)
 			s.firstHand = true
 		}
+		s.unmatched = s.isCounted && s.mayHaveMatched == 0
 		hash = (hash ^ hash>>29 ^ maphash.Comparable(seed, s.stepKey)) * 0x9e3779b97f4a7c15
-		edges = edges || s.directed || s.isCrossed || s.bulk || !s.after.isEmpty()
+		edges = edges || s.directed || s.isCrossed || s.bulk || s.uncounted || s.excludes || !s.after.isEmpty() || !s.unkeyed.isEmpty() || !s.upgrades.isEmpty()
 	}
 	return hash, edges
 }

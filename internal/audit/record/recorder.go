@@ -1,6 +1,8 @@
 package record
 
 import (
+	"slices"
+
 	"pglockorder/internal/audit/store"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
@@ -22,12 +24,16 @@ const (
 type Recorder struct {
 	// Checking is set under `pglockorder check`. It raises the limit on steps to MaxStepsInCheck.
 	Checking bool
+	// OnlyLogged is set while enforce would reject nothing in the transaction, since it may hold locks that were not seen.
+	OnlyLogged bool
 
 	steps     []step
 	held      StepSet
+	missed    StepSet // the steps whose statements have matched no row, each time that they ran
 	session   StepSet // the steps of session-level advisory locks, which pg_advisory_unlock can release
 	values    []value
 	rewrites  bool         // the latest UPDATE is of a row that the transaction has written before
+	ownRow    bool         // the latest UPDATE is of a row that the transaction has inserted, or may have
 	recheck   lock.Request // a copy of the request for that UPDATE's foreign-key check
 	defers    bool         // some step has been deferred
 	overflown bool
@@ -74,8 +80,9 @@ type HintedRequest struct {
 // below = {a}, because its second row sorts below its first.
 func (rec *Recorder) Note(held policy.Held, r HintedRequest) {
 	// Updating a row checks its foreign keys only if they change, or if the transaction has written the row before.
-	if r.Origin == lock.Recheck || r.Rewritten {
-		if !rec.rewrites {
+	// A row that is given its parent after its INSERT takes a first lock on that parent.
+	if givesParent := r.Rewritten && r.Origin == lock.ForeignKey && rec.ownRow; !givesParent && (r.Origin == lock.Recheck || r.Rewritten) {
+		if !rec.rewrites || r.Origin == lock.Cascade || r.Mode.OnTable() {
 			return
 		}
 		rec.recheck = *r.Request
@@ -109,9 +116,9 @@ func (rec *Recorder) note(held policy.Held, r HintedRequest) int {
 	if r.Origin == lock.Insert {
 		mode = r.TableMode() // nobody else can see the new rows
 	}
-	earlier := rec.earlierIn(r.Table, mode)
+	earlier := rec.earlierIn(r.Table, mode, r.TableMode())
 	if r.Origin == lock.Update {
-		rec.rewrites = earlier.exists && r.Named && held.Transaction.Holding(r.Table, r.Key, r.Rows[0], r.Mode).Written
+		rec.noteUpdate(held.Transaction, r.Request, earlier.exists)
 	}
 	if earlier.coversTable && (r.Origin != lock.Insert || earlier.insert >= 0 || earlier.keepsWritersOut) {
 		return earlier.insertFor(r)
@@ -119,12 +126,18 @@ func (rec *Recorder) note(held policy.Held, r HintedRequest) int {
 	var rows lock.NewRows
 	if earlier.exists && !mode.OnTable() {
 		rows.Assess(held.Transaction, held.Session, r.Request)
-		if rows.AllHeld || mayBeOwn(held.Transaction, r.Request, earlier) {
-			return -1
+		if rows.AllHeld && mayPinFirst(held.Transaction, r.Request) {
+			rows = allNew(r.Request)
 		}
+		if rows.AllHeld || mayBeOwn(held.Transaction, r.Request, earlier) {
+			if earlier.sharesTable.isEmpty() {
+				return -1
+			}
+			rows.MaybeFound = true
+		}
+		rows.MaybeFound = rows.MaybeFound || held.Transaction.MayHoldByAnotherName(r.Request)
 	} else if r.Named {
-		rows.First = r.Rows[0]
-		rows.Count = len(r.Rows)
+		rows = allNew(r.Request)
 	}
 
 	at := rec.stepFor(held.Transaction, r, mode)
@@ -144,6 +157,14 @@ func (rec *Recorder) note(held policy.Held, r HintedRequest) int {
 		s.bulk = s.bulk || r.Several
 	case wait == lock.WaitsNow && !rows.MaybeFound:
 		rec.noteWait(held, r, at, &rows, earlier.exists)
+	case !earlier.sharesTable.isEmpty():
+		// Its rows may be held already, but its table lock has to wait for any other holder of the shared one.
+		rec.noteWhetherRejectable(at)
+		s.upgrades.add(earlier.sharesTable)
+		s.gatedBy(rec.held)
+	}
+	if wait == lock.WaitsNow && (!r.Named || rows.MaybeFound) {
+		rec.noteUnkeyed(held, r, at, &rows)
 	}
 	if !s.deferred && r.Origin != lock.Recheck && (r.Via == nil || !r.Via.Undone) {
 		rec.hold(at, r)
@@ -151,7 +172,34 @@ func (rec *Recorder) note(held policy.Held, r HintedRequest) int {
 	return at
 }
 
+// allNew describes a request that names its rows, none of which is held.
+func allNew(r *lock.Request) lock.NewRows {
+	return lock.NewRows{First: r.Rows[0], Lowest: r.Rows[0], Highest: r.Rows[0], Count: len(r.Rows)}
+}
+
+func (rec *Recorder) noteUpdate(tx *lock.Ledger, r *lock.Request, tableIsHeld bool) {
+	var before lock.Holding
+	if tableIsHeld && r.Named {
+		before = tx.Holding(r.Table, r.Key, r.Rows[0], r.Mode)
+	}
+	rec.rewrites = before.Written
+	rec.ownRow = before.Own || tableIsHeld && tx.MayHaveCreated(r)
+}
+
+// mayPinFirst reports whether a foreign key check that is sure to run may be the first to lock a parent that seems held.
+func mayPinFirst(tx *lock.Ledger, r *lock.Request) bool {
+	isUnsure := func(row lock.RowKey) bool { return tx.OnlyMayPin(r.Table, r.Key, row) }
+	if r.Origin != lock.ForeignKey || r.Doubtful || !slices.ContainsFunc(r.Rows, isUnsure) {
+		return false
+	}
+	found, _, _ := tx.Searched(r)
+	return !found
+}
+
 func (rec *Recorder) hold(at int, r HintedRequest) {
+	if rec.missed.has(at) {
+		rec.missed.remove(only(at))
+	}
 	if !rec.held.has(at) {
 		rec.steps[at].heldBy = r.Statement
 		rec.held.add(only(at))
@@ -176,6 +224,21 @@ func (rec *Recorder) stepFor(tx *lock.Ledger, r HintedRequest, mode lock.Mode) i
 		s.condition = r.Condition
 	}
 	s.condition = s.condition.With(r.Condition)
+	s.implied = r.Implied
+	s.excludes = s.excludes || r.Excludes
+	if at == count {
+		s.through = r.Through
+	} else if s.through != r.Through {
+		s.through = 0
+	}
+	if s.latest != r.Statement {
+		s.latest = r.Statement
+		s.mayHaveMatched++
+	}
+	// A statement is written to match rows, even if it has matched none so far. What follows from those rows is less sure.
+	followsRows := !r.Origin.Traits().Target || r.Via.InBody() || r.Vacuous
+	s.isCounted = !mode.OnTable() && (r.Proof == lock.Counted || r.Proof == lock.Implied)
+	s.needsRows = followsRows && s.isCounted
 	if s.statement == (lock.Ref{}) {
 		s.statement = r.Statement
 		s.source = r.StatementFacts
@@ -186,13 +249,14 @@ func (rec *Recorder) stepFor(tx *lock.Ledger, r HintedRequest, mode lock.Mode) i
 // earlierSteps sums up what the transaction already holds in one table, compared with the mode of a new request.
 type earlierSteps struct {
 	exists          bool
-	coversTable     bool // a lock on the whole table already covers the request
-	keepsWritersOut bool // a table lock blocks all other writers (SHARE ROW EXCLUSIVE or stronger)
-	insert          int  // an earlier INSERT's step, or -1
-	coversMode      bool // some rows are held strongly enough, or are new
+	coversTable     bool    // a lock on the whole table already covers the request
+	keepsWritersOut bool    // a table lock blocks all other writers (SHARE ROW EXCLUSIVE or stronger)
+	insert          int     // an earlier INSERT's step, or -1
+	coversMode      bool    // some rows are held strongly enough, or are new
+	sharesTable     StepSet // the steps that hold a shared lock on the whole table, which the request's own would upgrade
 }
 
-func (rec *Recorder) earlierIn(table *lock.Table, mode lock.Mode) (earlier earlierSteps) {
+func (rec *Recorder) earlierIn(table *lock.Table, mode, tableMode lock.Mode) (earlier earlierSteps) {
 	earlier.insert = -1
 	covering := lock.Exclusive
 	if mode.OnTable() {
@@ -205,6 +269,9 @@ func (rec *Recorder) earlierIn(table *lock.Table, mode lock.Mode) (earlier earli
 			earlier.keepsWritersOut = earlier.keepsWritersOut || s.tableMode.Covers(lock.ShareRowExclusive)
 			if s.origin == lock.Insert {
 				earlier.insert = i
+			}
+			if s.mode.OnTable() && !s.mode.IsExclusive() && s.mode.Conflicts(tableMode) {
+				earlier.sharesTable.add(only(i))
 			}
 			earlier.coversTable = earlier.coversTable || s.tableMode.Covers(covering)
 			earlier.coversMode = earlier.coversMode || s.mode.Covers(mode) || s.origin == lock.Insert
@@ -223,7 +290,7 @@ func mayBeOwn(tx *lock.Ledger, r *lock.Request, earlier earlierSteps) bool {
 	case r.Origin == lock.ForeignKey && !r.Named && earlier.coversMode:
 		return true
 	}
-	return tx.MayHoldByAnotherName(r)
+	return tx.MayHaveCreated(r) || !r.Origin.Traits().Target && tx.MayHoldByAnotherName(r)
 }
 
 // insertFor is for a request that a table lock already covers. If the request is another INSERT, and other writers are not
@@ -239,10 +306,14 @@ func (earlier earlierSteps) insertFor(r HintedRequest) int {
 // upgrades a lock, and whether its rows sort above or below those already held in the same table.
 func (rec *Recorder) noteWait(held policy.Held, r HintedRequest, at int, rows *lock.NewRows, tableIsHeld bool) {
 	s, tx, onRow := &rec.steps[at], held.Transaction, &rows.OnFirst
+	rec.noteWhetherRejectable(at)
 	s.waitAfter(rec.held, rec.held.has(at))
 	s.firstHand = s.firstHand || !onRow.Exclusive || len(r.Rows) != 1
 	if onRow.Shared.Exists() && !onRow.Exclusive {
 		s.upgrades.add(rec.stepOf(tx, onRow.Shared))
+		if onRow.Shared.Rewritten || lock.MayBeHeld(tx, r.Request, lock.ForNoKeyUpdate) {
+			s.loggedAfter.add(rec.stepOf(tx, onRow.Shared))
+		}
 		return
 	}
 	if onRow.Weaker.Exists() && !r.Table.IsAdvisory() {
@@ -253,8 +324,42 @@ func (rec *Recorder) noteWait(held policy.Held, r HintedRequest, at int, rows *l
 	}
 	s.bulk = s.bulk || r.Several || r.Sequence == lock.Unordered && rows.Count > 1 && !r.Single && r.Origin.Traits().Target
 	if !s.mode.OnTable() {
-		rec.noteDirections(held, r.Request, at, rows.First)
+		rec.noteDirections(held, r.Request, at, rows)
 		s.noteCallSites(r.Statement)
+	}
+}
+
+// noteUnkeyed is for a request whose rows cannot be compared with those held in its table, because the keys of one or the
+// other are unknown, or are different keys. It records which steps hold those rows.
+func (rec *Recorder) noteUnkeyed(held policy.Held, r HintedRequest, at int, rows *lock.NewRows) {
+	prelocked := rows.MaybeFound && rows.FoundBy == lock.Select && held.Transaction.HasSearches()
+	if !r.Origin.Traits().Target || prelocked || r.Table.AnyOrder || held.Guarded(r.Table) {
+		return
+	}
+	s := &rec.steps[at]
+	for i := range rec.steps {
+		other := &rec.steps[i]
+		// Two runs of one statement are compared by their values instead, if those are known.
+		if rec.held.has(i) && other.table.ID == r.Table.ID && other.origin.Traits().Target && (i != at || r.Values == 0) {
+			s.unkeyed.add(only(i))
+		}
+	}
+	// No count will show how many rows a statement in a WITH clause has locked.
+	s.uncounted = s.uncounted || r.Proof == lock.Unknown && r.Sequence == lock.Unordered && !r.Single && !r.Named
+	if s.uncounted || !s.unkeyed.isEmpty() {
+		s.gatedBy(rec.held)
+	}
+}
+
+// NoteNoRows records that a statement has matched no row.
+func (rec *Recorder) NoteNoRows(statement lock.Ref) {
+	for i := range rec.steps {
+		if s := &rec.steps[i]; s.latest == statement && s.isCounted {
+			s.mayHaveMatched--
+			if s.mayHaveMatched == 0 {
+				rec.missed.add(only(i))
+			}
+		}
 	}
 }
 
@@ -303,7 +408,7 @@ func (rec *Recorder) step(c *lock.Claim, mode lock.Mode, source *lock.LedgerStat
 		}
 	}
 	if full {
-		rec.overflown = true
+		rec.overflown = rec.overflown || c.Origin != lock.Read || !c.Doubtful // a read that may not happen is no loss
 		return -1
 	}
 	rec.steps = append(rec.steps, step{})
@@ -341,7 +446,7 @@ func (rec *Recorder) indexOf(in *lock.Ledger, l lock.Lock) int {
 		if s.table.ID != l.Table.ID || s.mode != l.Mode || s.fingerprint != fingerprint || s.via != l.Via {
 			continue
 		}
-		sameRow := s.row == tag || s.row == store.Varied
+		sameRow := s.row == tag || s.row == store.Varied || l.Alias
 		// Prefer the step with the same key, but accept another: a statement can select a row by one key and return another.
 		if sameRow && (found < 0 || s.namedBy == keyID(l.Claim, l.Mode)) {
 			found = i

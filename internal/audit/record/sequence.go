@@ -78,7 +78,7 @@ func (q *sequence) addTo(state *store.State) {
 	var texts []string
 	for i := range q.steps {
 		s := &q.steps[i]
-		end := store.End{Table: state.AddTable(s.table), Mode: s.mode, Origin: s.origin}
+		end := store.End{Table: state.AddTable(s.table), Mode: s.mode, Origin: s.origin, Through: s.through}
 		if s.table.IsAdvisory() {
 			end.Row = s.row
 		}
@@ -154,7 +154,6 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.EdgeTraits) {
 	held, wants := &q.steps[i], &q.steps[j]
 	inBody := held.via != nil || wants.via != nil
 	directed := way.Direction == store.Rising || way.Direction == store.Falling
-	alone := way.Direction == store.Crossed || way.Direction == store.Bulk || way.Direction == store.Snapshot
 	// Taking a table lock after a weaker lock breaks the upgrade rule only if the rules count that weaker lock as
 	// upgradable.
 	weakUpgrade := way.Direction == store.Upgrade && !wants.upgrades.has(i) && !held.origin.Traits().Upgradable
@@ -169,7 +168,11 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.EdgeTraits) {
 	note(store.ToParent, between && slices.Contains(held.table.Owners, wants.table.ID))
 	note(store.ToChild, between && slices.Contains(wants.table.Owners, held.table.ID))
 	note(store.OnlyLogged, held.via.InBody() || wants.via.InBody() || inBody && !between && !directed)
-	note(store.OnlyLogged, alone || weakUpgrade)
+	note(store.OnlyLogged, way.Direction.IsAlone() || weakUpgrade || wants.loggedAfter.has(i))
+	note(store.Loop, way.Direction == store.Unkeyed && i == j && wants.unkeyed.has(j))
+	note(store.IfMatched, wants.missedAfter.has(i) && i != j)
+	note(store.HeldUntaken, held.mayBeUntaken())
+	note(store.WantsUntaken, wants.mayBeUntaken())
 	note(store.OnlyLogged, directed && (wants.byOrderBy || wants.key.Order == lock.Linguistic))
 	return traits
 }
@@ -183,11 +186,17 @@ func (q *sequence) ways(i, j int) (ways []store.Way) {
 	if i == j && wants.isCrossed {
 		ways = append(ways, store.Way{Direction: store.Crossed})
 	}
+	if i == j && wants.excludes {
+		ways = append(ways, store.Way{Direction: store.Overlapping})
+	}
+	if i == j && wants.uncounted || wants.unkeyed.has(i) {
+		ways = append(ways, store.Way{Direction: store.Unkeyed})
+	}
 	if held.table.ID != wants.table.ID {
 		if held.inSession > 0 && !held.noWait && wants.source != nil && wants.source.AwaitsSnapshots {
 			ways = append(ways, store.Way{Direction: store.Snapshot})
 		}
-		if wants.after.has(i) && (held.fingerprint != wants.fingerprint || !wants.discards()) {
+		if wants.after.has(i) && (held.fingerprint != wants.fingerprint || !wants.discards() || held.implied || wants.implied) {
 			ways = append(ways, store.Way{})
 		}
 		return ways
@@ -255,7 +264,7 @@ func (q *sequence) gates(wants *step, ends []store.End) (gates []gateStep) {
 			continue
 		}
 		gate := store.Gate{Table: ends[g].Table, Mode: s.mode, Row: s.row, Deliberate: s.origin == lock.Select && !s.picks || s.origin == lock.Advisory}
-		gate.Unsure = s.isUnsure()
+		gate.Unsure = s.isUnsure() || s.unmatched
 		switch {
 		case !gate.Unsure:
 			gates = append(gates, gateStep{gate, g})

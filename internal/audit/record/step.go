@@ -29,6 +29,12 @@ type stepKey struct {
 	// the held lock is a shared one that conflicts with the new mode, as with FOR SHARE and then UPDATE. Any other case is
 	// in strengthens, as with FOR NO KEY UPDATE and then FOR UPDATE.
 	upgrades, strengthens StepSet
+	// unkeyed is the held steps of the same table whose rows could not be compared with this step's.
+	unkeyed StepSet
+	// loggedAfter is the steps that were held, and this step itself, only while enforce would have rejected nothing.
+	loggedAfter StepSet
+	// missedAfter is the steps that counted as held although their statements had matched no row.
+	missedAfter StepSet
 
 	fingerprint uint64
 	table       *lock.Table
@@ -38,16 +44,21 @@ type stepKey struct {
 	mode        lock.Mode
 	tableMode   lock.Mode
 	origin      lock.Origin
+	through     lock.ForeignKeyTag
 
-	deferred  bool
-	noWait    bool
-	waits     bool // it has been able to wait
-	bulk      bool // it has locked several rows in the planner's order
-	byOrderBy bool // its direction comes from an ORDER BY, since the key values are unknown
-	directed  bool // above or below is not empty
-	picks     bool // it takes whichever row is free, as a job queue does with SKIP LOCKED
-	firstHand bool // it could wait for a row that the transaction did not yet hold exclusively
-	isCrossed bool // it has taken two values that another transaction has taken in the other order
+	deferred          bool
+	noWait            bool
+	waits             bool // it has been able to wait
+	bulk              bool // it has locked several rows in the planner's order
+	byOrderBy         bool // its direction comes from an ORDER BY, since the key values are unknown
+	directed          bool // above or below is not empty
+	picks             bool // it takes whichever row is free, as a job queue does with SKIP LOCKED
+	firstHand         bool // it could wait for a row that the transaction did not yet hold exclusively
+	isCrossed         bool // it has taken two values that another transaction has taken in the other order
+	uncounted         bool // it may have locked several rows in the planner's order
+	needsRows         bool // it counts as taken only once its statement has matched a row
+	unmatched         bool // its statement matched no row, each time that it ran
+	implied, excludes bool // see lock.Hint
 }
 
 // stepDetails is what may differ between transactions that are counted as one: their rows, and the statements to show.
@@ -58,7 +69,11 @@ type stepDetails struct {
 	shape     string
 	inSession int // for such a lock, 1 + the index of its statement in the session's ledger; otherwise 0
 
+	isCounted      bool // its statement's count of rows shows whether it took a lock
+	mayHaveMatched int  // how many runs of its statement have not been reported to match no row
+
 	statement lock.Ref
+	latest    lock.Ref // the last run of its statement
 	heldBy    lock.Ref // the statement that first made the step held
 	// rose and fell are the first runs of the statement that went to a higher key and to a lower key. They are kept
 	// separately because the same SQL may be sent from different places in the application.
@@ -69,8 +84,8 @@ type stepDetails struct {
 // directions holds a set of steps for each column of a key.
 type directions = [store.KeyColumns]StepSet
 
-// noteDirections compares a request's first new row with the highest that is held, and its rows with each other.
-func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, first lock.RowKey) {
+// noteDirections compares a request's new rows with those that are held, and with each other.
+func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, rows *lock.NewRows) {
 	s := &rec.steps[at]
 	if r.Key == nil || r.Key.Order == lock.Computed {
 		return
@@ -83,13 +98,30 @@ func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, f
 		return
 	}
 	for _, in := range [...]*lock.Ledger{held.Transaction, held.Session} {
-		for _, class := range [...]lock.Class{lock.InOrder, lock.InBodies, lock.Pinned} {
+		for _, class := range [...]lock.Class{lock.InOrder, lock.Infirm, lock.Pinned} {
 			if top := in.Highest(r.Table, r.Key, class); top.Exists() {
-				s.compare(r.Key, top.Value, first, rec.stepOf(in, top))
+				rec.compareWithHeld(at, r.Key, rows, in, top)
 			}
 		}
 	}
+	// A row below the highest can still be above the lowest, which breaks a falling order.
+	if s.directed && s.below != (directions{}) {
+		if lowest := held.Transaction.Lowest(r.Table, r.Key); lowest.Exists() {
+			rec.compareWithHeld(at, r.Key, rows, held.Transaction, lowest)
+		}
+	}
 	s.noteOwnOrder(held.Transaction, r, at)
+}
+
+func (rec *Recorder) compareWithHeld(at int, key *lock.Key, rows *lock.NewRows, in *lock.Ledger, held lock.Lock) {
+	s, holder := &rec.steps[at], rec.stepOf(in, held)
+	if holder.isEmpty() && held.Ordered() && held.IsFirm() {
+		holder = only(at) // its statement got no step, since a function seemed to hold the row already
+	}
+	s.compare(key, held.Value, rows.Lowest, holder)
+	if rows.Count > 1 {
+		s.compare(key, held.Value, rows.Highest, holder)
+	}
 }
 
 // noteOwnOrder compares the rows of a request with each other.
@@ -166,10 +198,33 @@ func (s *step) waitAfter(held StepSet, repeats bool) {
 	}
 }
 
+// noteWhetherRejectable keeps loggedAfter and missedAfter up to date. It is called before waitAfter.
+func (rec *Recorder) noteWhetherRejectable(at int) {
+	if !rec.OnlyLogged && rec.missed.isEmpty() && rec.steps[at].missedAfter.isEmpty() {
+		return
+	}
+	s := &rec.steps[at]
+	fresh := rec.held
+	fresh.remove(s.after)
+	if rec.OnlyLogged {
+		s.loggedAfter.add(fresh)
+	}
+	if rec.OnlyLogged && !s.waits {
+		s.loggedAfter.add(only(at))
+	}
+	s.missedAfter.add(fresh)
+	s.missedAfter.keep(rec.missed)
+}
+
+// mayBeUntaken reports whether nothing shows that the step's lock was ever taken.
+func (s *step) mayBeUntaken() bool {
+	return s.unmatched && s.needsRows || s.isUnsure() && !s.via.Reached
+}
+
 func (s *step) isUnsure() bool { return s.via != nil && s.via.May }
 
-// gatedBy records an INSERT into a table on which the transaction already holds the table lock that it needs. Such an INSERT
-// can wait only for a duplicate unique value. So the held steps count as its gates (always), but give no edges (after).
+// gatedBy makes the held steps count as gates (always), without giving edges from them (after). That is for an INSERT into a
+// table whose lock is held already, which can wait only for a duplicate unique value, and for rows that may be held already.
 func (s *step) gatedBy(held StepSet) {
 	after, firstAfter := s.after, s.firstAfter
 	s.waitAfter(held, false)

@@ -58,7 +58,7 @@ func (d *decoder) document() error {
 	fields := map[json.Token]any{
 		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "limits": &h.Limits, "kinds": &h.Kinds, "wrappers": &h.Wrappers,
 		"applications": &h.Applications, "observations": &h.Observations, "gaps": &h.Gaps, "tables": &h.Tables, "texts": &h.Texts,
-		"order": &h.Order, "blind": &h.Blind, "dictionary": &d.row.dictionary,
+		"order": &h.Order, "blind": &h.Blind, "fallen_gates": &h.Fallen, "dictionary": &d.row.dictionary,
 	}
 	err := d.sequence('{', func() error {
 		name, err := d.Token()

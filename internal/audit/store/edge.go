@@ -62,7 +62,12 @@ const (
 	// ToParent and ToChild mean that foreign keys join the two tables, and that the wanted table is the parent or the child.
 	ToParent
 	ToChild
-	// The next bit is not free: old files have it set. See package migrate.
+	_ // old files have this bit set; see package migrate
+	// HeldUntaken and WantsUntaken mean that the lock may never have been taken, as when its statement matched no row.
+	HeldUntaken
+	WantsUntaken
+	// IfMatched means that the statement of the held lock matched no row, so that enforce would have let the other one pass.
+	IfMatched
 )
 
 // Has reports whether the edge has at least one of the given traits.
@@ -70,10 +75,11 @@ func (e *Edge) Has(traits EdgeTraits) bool { return e.Traits&traits != 0 }
 
 // An End is one of the two locks of an edge.
 type End struct {
-	Table  string
-	Mode   lock.Mode
-	Origin lock.Origin
-	Row    RowTag // set only for an advisory lock
+	Table   string
+	Mode    lock.Mode
+	Origin  lock.Origin
+	Row     RowTag             // set only for an advisory lock
+	Through lock.ForeignKeyTag // set only for a cascade
 }
 
 // A Way says how the two locks of an edge relate when both are in the same table. It is empty for an edge between two
@@ -98,8 +104,10 @@ const (
 	Stronger Direction = "stronger"
 	// Across leads from one advisory key to another, where the server computes them and so their order is not known.
 	Across Direction = "across"
+	// Unkeyed leads from one row to another of the same table, when their keys are not known or do not compare.
+	Unkeyed Direction = "unkeyed"
 
-	// An edge with one of the next three directions is a cycle by itself: it needs no opposite edge.
+	// An edge with one of the remaining directions is a cycle by itself: it needs no opposite edge.
 
 	// Crossed means that two values have been taken in both orders. They are the unique keys of inserted rows, or values in
 	// a WHERE clause that does not name a key.
@@ -109,7 +117,15 @@ const (
 	// Snapshot means that a session builds an index CONCURRENTLY while it holds a session-level advisory lock. The build
 	// waits for older snapshots, including that of any session that is waiting for the advisory lock.
 	Snapshot Direction = "snapshot"
+	// Overlapping means that a row is inserted under an exclusion constraint. Each of two such rows has its index entry in
+	// place before it looks for the other's.
+	Overlapping Direction = "overlapping"
 )
+
+// IsAlone reports whether an edge of this direction makes a cycle with another run of its own transaction.
+func (d Direction) IsAlone() bool {
+	return d == Crossed || d == Bulk || d == Snapshot || d == Overlapping
+}
 
 // KeySeparator stands between the columns of a Way's key.
 const KeySeparator = "\t"
@@ -141,7 +157,18 @@ type Gate struct {
 	Owner      bool // its table is a foreign-key parent of both tables of the edge
 	Deliberate bool // taken by a statement whose purpose is to lock: SELECT ... FOR UPDATE, an advisory lock
 	Unsure     bool // a function or trigger takes it only under some condition
+	// Fallen is set by the analysis, and is not stored. It means that the gate was seen not to keep transactions apart.
+	Fallen bool
 }
+
+// A FallenGate says that one row of a table has been locked behind two different keys of a gate. Both go by their bare names.
+type FallenGate struct {
+	Gate  string `json:"gate"`
+	Table string `json:"table"`
+}
+
+// AddFallen notes gates that have fallen. Past maxFallen, further ones are still assumed to hold.
+func (s *State) AddFallen(gates ...FallenGate) { s.Fallen = Union(s.Fallen, gates, maxFallen) }
 
 var seed = maphash.MakeSeed()
 
@@ -176,7 +203,11 @@ func (e *Edge) merge(other *Edge) {
 	e.Held.Row, e.Wants.Row = e.Held.Row.With(other.Held.Row), e.Wants.Row.With(other.Wants.Row)
 	for i, g := range other.Gates[:min(len(other.Gates), len(e.Gates))] {
 		own := &e.Gates[i]
-		*own = Gate{own.Table, own.Mode, own.Row.With(g.Row), own.Owner && g.Owner, own.Deliberate && g.Deliberate, own.Unsure || g.Unsure}
+		own.Row = own.Row.With(g.Row)
+		own.Owner = own.Owner && g.Owner
+		own.Deliberate = own.Deliberate && g.Deliberate
+		own.Unsure = own.Unsure || g.Unsure
+		own.Fallen = own.Fallen || g.Fallen
 	}
 	for _, use := range other.Uses {
 		if i := slices.IndexFunc(e.Uses, func(u Use) bool { return u.Held == use.Held && u.Wants == use.Wants }); i >= 0 {

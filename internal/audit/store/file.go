@@ -20,7 +20,7 @@ import (
 
 const (
 	formatName    = "pglockorder state"
-	formatVersion = 2
+	formatVersion = 3
 	// maxFileSize is well above what the limits of a State allow.
 	maxFileSize = 512 << 20
 )

@@ -54,6 +54,8 @@ func (r *row) walk(e *Edge) {
 	number(r, &e.Pair)
 	number(r, &e.HeldCondition)
 	number(r, &e.WantsCondition)
+	number(r, &e.Held.Through)
+	number(r, &e.Wants.Through)
 }
 
 // write makes the row of an edge, and adds its new words to the dictionary.

@@ -19,6 +19,7 @@ const (
 	widerBy         = 10
 	maxTables       = 20_000
 	maxObservations = 10_000
+	maxFallen       = 2_000
 	maxGaps         = 2_000
 	MaxApplications = 1_000
 	maxTextBytes    = 24 << 20
@@ -48,7 +49,8 @@ type State struct {
 	Tables       map[string]TableInfo       `json:"tables"`
 	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
 	Blind        map[BlindSpot]time.Time    `json:"blind,omitempty"` // when each was last noted
-	Texts        map[TextID]string          `json:"-"`               // Write streams Texts and Edges itself
+	Fallen       []FallenGate               `json:"fallen_gates,omitempty"`
+	Texts        map[TextID]string          `json:"-"` // Write streams Texts and Edges itself
 	Edges        []*Edge                    `json:"-"`
 
 	scale     int // multiplies the limits on edges and texts
@@ -202,6 +204,7 @@ func (s *State) Merge(other *State) {
 	s.Coverage = Coverage{s.Coverage.Full + other.Coverage.Full, s.Coverage.Partial + other.Coverage.Partial, s.Coverage.None + other.Coverage.None}
 	s.Dropped += other.Dropped
 	s.Wrappers += other.Wrappers
+	s.AddFallen(other.Fallen...)
 	if len(other.Order) > 0 {
 		s.Order = other.Order
 	}

@@ -137,15 +137,13 @@ type serverFacts struct {
 	Closed, Invalid             []string
 }
 
-const oldestVersion, newestVersion = 14, 18
-
 func (e *examination) server(ctx context.Context, conn *pool.Conn) error {
 	f, err := pool.Query[serverFacts](ctx, conn, serverSQL)
 	if err != nil {
 		return err
 	}
-	e.expect(f.Version >= oldestVersion && f.Version <= newestVersion, "connection", fmt.Sprintf("PostgreSQL %d, database %s", f.Version, f.Database),
-		fmt.Sprintf("Versions %d to %d are supported. Keep to shadow mode on this one.", oldestVersion, newestVersion))
+	e.expect(f.Version >= pool.OldestTested && f.Version <= pool.NewestTested, "connection", fmt.Sprintf("PostgreSQL %d, database %s", f.Version, f.Database),
+		fmt.Sprintf("Versions %d to %d are supported. Keep to shadow mode on this one.", pool.OldestTested, pool.NewestTested))
 	if f.PID == conn.PID() {
 		e.say(passed, "pooler", "none between the proxy and PostgreSQL", "")
 	} else {

@@ -49,6 +49,9 @@ func (s *Session) startPortal(name []byte, p *portal, size int) wait {
 	if x.command.Verb == lexer.Ordinary {
 		x.parameters = p.read(s.call.borrow(), s.planner.database.Schema())
 	}
+	if reason := s.confirmRejection(&x); reason != notWaiting {
+		return reason
+	}
 	r := s.push(wire.Execute)
 	r.formats = p.formats
 	refusal := s.submit(&x, r)

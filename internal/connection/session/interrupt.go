@@ -79,7 +79,7 @@ func (s *Session) standing() Standing {
 			standing.DDL.Timeout = max(standing.DDL.Timeout, m.LockWait)
 		}
 	}
-	if standing.DDL.IsDefault && (s.tracker.HasOwnLockTimeout() || standing.BodySetsTimeout || standing.DDL.Lifted) {
+	if s.tracker.HasRewritten() || standing.DDL.IsDefault && (s.tracker.HasOwnLockTimeout() || standing.BodySetsTimeout || standing.DDL.Lifted) {
 		standing.DDL.Timeout = 0
 	}
 	return standing

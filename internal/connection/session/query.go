@@ -60,6 +60,9 @@ func (s *Session) queryOfOne(st *lexer.Statement, sql []byte, size int) wait {
 			return s.migrate(size, ddl.QueryAlone(s.ddlSetup(), sql))
 		}
 	}
+	if reason := s.confirmRejection(&x); reason != notWaiting {
+		return reason
+	}
 	if refusal := s.submit(&x, s.push(wire.Statement)); refusal != "" {
 		return s.refuseQuery(sql, size, st.Start, refusal)
 	}
@@ -75,6 +78,9 @@ func (s *Session) queryOfSeveral(sql []byte, size int) wait {
 		if len(st.Shape) > 0 {
 			x := execution{statement: st, command: st.Command()}
 			if reason := s.resolve(&x); reason != notWaiting {
+				return reason
+			}
+			if reason := s.confirmRejection(&x); reason != notWaiting {
 				return reason
 			}
 			if refusal := s.submit(&x, s.push(wire.Statement)); refusal != "" {

@@ -3,6 +3,7 @@ package session
 import (
 	"slices"
 
+	"pglockorder/config"
 	"pglockorder/internal/connection/dialogue"
 	"pglockorder/internal/connection/track"
 	"pglockorder/internal/event"
@@ -22,6 +23,13 @@ type execution struct {
 	plan *planner.Plan // nil for a command, or if analysis is off
 	runs *prepared     // what EXECUTE runs
 	ddl  lexer.DDL
+
+	bound *planner.Bound // set once it has been judged; the ruling is in the call's scratch space
+}
+
+// isFollowed reports whether the plan of what it runs is known.
+func (x *execution) isFollowed() bool {
+	return x.plan != nil && (x.plan.Executes == "" || x.runs != nil && x.runs.plan != nil)
 }
 
 // changes returns what the execution's DDL may change in the catalog.
@@ -45,7 +53,7 @@ func (s *Session) submit(x *execution, r *request) dialogue.ForcedError {
 	failed := s.tracker.Sending().Failed
 	var refusal dialogue.ForcedError
 	switch {
-	case x.plan == nil || x.plan.Executes != "" && (x.runs == nil || x.runs.plan == nil):
+	case !x.isFollowed():
 		s.submitUnread(r, "a statement that was not followed")
 	case !s.affords(len(x.statement.Text)):
 		s.submitUnread(r, overBudget)
@@ -66,16 +74,52 @@ func (s *Session) submit(x *execution, r *request) dialogue.ForcedError {
 
 // submitLocks handles a statement that may take locks: it binds the plan, checks the rules and records the locks.
 func (s *Session) submitLocks(x *execution, r *request) dialogue.ForcedError {
-	bound := s.bindPlan(x)
+	verdict := s.judge(x)
+	bound := x.bound
 	s.count(r, bound.Plan, bound.Blind)
-	verdict := &s.call.scratch.verdict
-	s.tracker.Judge(bound, verdict)
 	s.tracker.Sent(bound, verdict, &r.step)
 	s.counting.sent(bound.Plan, s.tracker.Sending().ID)
 	if verdict.Rejection != nil {
 		return r.reject(&rejection{violation: verdict.Rejection})
 	}
 	return ""
+}
+
+// judge binds an execution's plan and checks the rules, unless that has been done.
+func (s *Session) judge(x *execution) *track.Ruling {
+	verdict := &s.call.borrow().verdict
+	if x.bound == nil {
+		x.bound = s.bindPlan(x)
+		s.tracker.Judge(x.bound, verdict)
+	}
+	return verdict
+}
+
+// confirmRejection is called just before submit. If the execution would be rejected, it first reads the definitions behind
+// that again, since DDL that bypassed the proxy may have changed them. If it returns anything but notWaiting, resolve and it
+// must be called again.
+func (s *Session) confirmRejection(x *execution) wait {
+	if s.behaviour.Mode != config.Enforce || !x.isFollowed() || s.tracker.Sending().Failed || !s.affords(len(x.statement.Text)) {
+		return notWaiting
+	}
+	verdict := s.judge(x)
+	if verdict.Rejection == nil {
+		return notWaiting
+	}
+	if !s.call.mayBlock {
+		return forGoroutine
+	}
+	plan, held, maxWait := x.bound.Plan, verdict.HeldTable(), s.catalogWait()
+	x.bound = nil
+	var holds bool
+	s.unlocked(func() { holds = plan.Confirm(held, maxWait) })
+	if !holds {
+		s.tracker.DoubtLedger()
+	}
+	if s.queryAt > 0 {
+		return s.resolve(x) // earlier statements of its Query are not sent yet, so it cannot wait for their replies
+	}
+	return s.resolveAndAwaitCancel(x)
 }
 
 // bindPlan works out the locks that an execution asks for.

@@ -40,8 +40,7 @@ func (t *Tracker) spare(found *policy.Breach, steps []event.Step, in *scope) {
 			return
 		}
 	}
-	found.Rejectable = false
-	found.Action = policy.Log
+	found.Spare()
 }
 
 func (s *scope) holdsIn(table string) bool {

@@ -41,6 +41,9 @@ func (t *Tracker) MayCatch() bool {
 // BodySetsTimeout reports whether the running transaction has run a function, trigger or DO block that sets lock_timeout.
 func (t *Tracker) BodySetsTimeout() bool { return t.running != nil && t.running.bodySetsTimeout }
 
+// HasRewritten reports whether the running transaction is a REPACK (CONCURRENTLY); see lexer.DDL.RewritesFirst.
+func (t *Tracker) HasRewritten() bool { return t.running != nil && t.running.rewritesFirst }
+
 func (txn *transaction) mayCatchAtCommit() bool { return txn.scope.hides || txn.catchesAtCommit }
 
 // MayCloseCycle guesses whether the running statement could complete a deadlock, by waiting for one lock while its session

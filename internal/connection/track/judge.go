@@ -22,9 +22,13 @@ type Ruling struct {
 	others      []*event.Violation
 	ifCommitted []*event.Violation
 	rejectable  bool
+	heldTable   *lock.Table
 	watched     partSet // the requests to check again when the statement's result arrives
 	found       policy.Verdict
 }
+
+// HeldTable returns the table of the held lock that a Rejection rests on, or nil if there is none.
+func (v *Ruling) HeldTable() *lock.Table { return v.heldTable }
 
 func (v *Ruling) reset() {
 	*v = Ruling{found: policy.Verdict{Violations: v.found.Violations[:0]}}
@@ -105,7 +109,11 @@ func (t *Tracker) source(b *planner.Bound, number int) lock.LedgerStatement {
 func (t *Tracker) word(v *Ruling, txn *transaction, in *scope, source *lock.LedgerStatement, shortForm string) {
 	steps := make([][]event.Step, len(v.found.Violations))
 	for i := range v.found.Violations {
-		if found := &v.found.Violations[i]; found.Rejectable {
+		found := &v.found.Violations[i]
+		if found.Rejectable && (in.isUnsure() || t.awaited.dialect) {
+			found.Spare()
+		}
+		if found.Rejectable {
 			steps[i] = stepsOf(found, shortForm, in)
 			t.spare(found, steps[i], in)
 		}
@@ -129,6 +137,9 @@ func (t *Tracker) word(v *Ruling, txn *transaction, in *scope, source *lock.Ledg
 		v.rejectable = v.rejectable || violation.Rejectable
 		if found == refusal {
 			v.Rejection = violation
+			if found.Held.Exists() {
+				v.heldTable = found.Held.Table
+			}
 		} else {
 			v.others = append(v.others, violation)
 		}

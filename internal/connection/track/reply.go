@@ -113,6 +113,9 @@ func (t *Tracker) Done(step *InFlight, c Completion) {
 		return
 	}
 	t.settle(step, lock.Outcome{Rows: c.Rows, Learned: !c.Suspended && step.Learns()})
+	if c.Rows == 0 && !c.Suspended && step.result.rows == 0 && !step.resumed && step.scope != nil {
+		step.scope.recorder.NoteNoRows(step.ref)
+	}
 	if step.result.counted != 0 {
 		t.judgeCount(step, c.Rows)
 	}
@@ -196,6 +199,7 @@ func (t *Tracker) Ready(step *InFlight, status BlockStatus) {
 
 // Reconcile corrects the tracker's transaction state to match the status in ReadyForQuery. No request may be in flight.
 func (t *Tracker) Reconcile(status BlockStatus) {
+	t.awaited = awaitedSettings{}
 	if status == Idle {
 		for t.running != nil {
 			t.finish(!t.running.failed && !t.running.explicit)

@@ -27,6 +27,7 @@ type InFlight struct {
 	Portal
 	inSession lock.Ref // its statement in the ledger of session locks
 	verb      lexer.Verb
+	resumed   bool // it goes on with a suspended portal
 	result    result
 	rare      *rareFields
 }
@@ -99,9 +100,13 @@ func (t *Tracker) Sent(b *planner.Bound, v *Ruling, step *InFlight) {
 	txn.catchesAtCommit = txn.catchesAtCommit || b.Plan.CatchesAtCommit
 	txn.bodySetsTimeout = txn.bodySetsTimeout || b.Plan.SetsTimeout
 
+	txn.rewritesFirst = b.Plan.DDL.RewritesFirst
+	in.doubted = in.doubted || t.awaited.dialect
+
 	held := t.held(in)
 	audited := t.judges(txn, b.Plan)
 	in.recorder.Checking = t.Rules.Checking
+	in.recorder.OnlyLogged = in.isUnsure()
 	earlier := newReplay(held, b.Requests)
 	for i := range b.Requests {
 		earlier.addBefore(i)
@@ -133,6 +138,9 @@ func (t *Tracker) applyEffects(b *planner.Bound, in *scope) {
 	if b.Plan.Hidden {
 		in.hides = true
 	}
+	if b.Plan.CoversUnknownRows {
+		in.doubted = true
+	}
 	if b.MaySetRole {
 		t.Client.ChangedRole = true
 	}
@@ -140,7 +148,10 @@ func (t *Tracker) applyEffects(b *planner.Bound, in *scope) {
 		t.sending.unjudged = true // its locks are unknown, so later statements would wrongly seem to take them first
 	}
 	if b.Plan.CreatesTemporary != "" || len(b.Plan.DropsTemporary) > 0 {
-		t.followTemporary(b.Plan)
+		t.followTemporary(planner.TemporaryTable{Name: b.Plan.CreatesTemporary, UntilCommit: b.Plan.UntilCommit}, b.Plan.DropsTemporary)
+	}
+	for _, created := range b.Plan.TemporaryInBodies {
+		t.followTemporary(created, nil)
 	}
 	for _, to := range b.Settings {
 		t.Set(to)
@@ -165,6 +176,8 @@ func (t *Tracker) SentWithoutLocks(step *InFlight) { t.join(step) }
 // SentDDL notes that the statement that was sent last may change the catalog.
 func (t *Tracker) SentDDL(changes *catalog.Changes) {
 	txn := t.transaction()
+	// After a rename, say, names mean something in this transaction that the catalog cannot see until it commits.
+	txn.scope.doubted = txn.scope.doubted || changes.All
 	switch {
 	case slices.Contains(txn.changes, catalog.Everything) || slices.Contains(txn.changes, changes):
 	case len(txn.changes) == maxChanges || changes == catalog.Everything:
@@ -192,6 +205,7 @@ func (t *Tracker) SentUnread(why string, step *InFlight) {
 func (t *Tracker) SentAgain(p Portal, step *InFlight) {
 	if p.plan != nil && p.txn == t.sending && p.id == t.sending.id {
 		step.Portal = p
+		step.resumed = true
 		if p.plan.Catches {
 			p.txn.catching++
 		}

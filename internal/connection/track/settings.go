@@ -150,8 +150,18 @@ func (t *Tracker) LockTimeout() time.Duration {
 	return v.lockTimeout
 }
 
+// awaitedSettings says which settings have been sent and not yet reported back. The server reports them only with its next
+// ReadyForQuery, and until then the proxy may read values or SQL wrongly.
+type awaitedSettings struct{ zone, dialect bool }
+
+func (a *awaitedSettings) note(name string) {
+	a.zone = a.zone || name == "timezone" || name == "all"
+	a.dialect = a.dialect || name == "standard_conforming_strings" || name == "client_encoding"
+}
+
 // Set records the effect of a SET, a RESET or a call of set_config.
 func (t *Tracker) Set(to lexer.Setting) {
+	t.awaited.note(to.Name)
 	if to.Reset && to.Name == "all" {
 		t.variables.change(false, func(o *overrides) {
 			o.values = [VariableCount]*string{Role: o.values[Role], SessionUser: o.values[SessionUser]}
@@ -213,6 +223,9 @@ func (t *Tracker) Path() *planner.Path {
 // Describe fills in the fields of args that depend on the session's settings and on the open transaction.
 func (t *Tracker) Describe(args *planner.Args) {
 	args.NoForeignKeys = strings.EqualFold(t.Value(ReplicationRole), "replica")
+	if t.awaited.zone {
+		args.Settings.Zone = nil
+	}
 	args.Deferring = false
 	args.WantFilter = false
 	args.Held = nil
@@ -223,14 +236,15 @@ func (t *Tracker) Describe(args *planner.Args) {
 	}
 }
 
-func (t *Tracker) followTemporary(plan *planner.Plan) {
-	t.variables.change(plan.UntilCommit, func(o *overrides) {
+// followTemporary notes that some temporary tables are dropped, and that one is created unless its name is empty.
+func (t *Tracker) followTemporary(created planner.TemporaryTable, dropped []string) {
+	t.variables.change(created.UntilCommit, func(o *overrides) {
 		o.temporary = slices.DeleteFunc(slices.Clone(o.temporary), func(name string) bool {
-			return name == plan.CreatesTemporary || slices.Contains(plan.DropsTemporary, name)
+			return name == created.Name || slices.Contains(dropped, name)
 		})
-		if plan.CreatesTemporary != "" {
+		if created.Name != "" {
 			oldest := max(0, len(o.temporary)-maxTemporary+1)
-			o.temporary = append(o.temporary[oldest:], plan.CreatesTemporary)
+			o.temporary = append(o.temporary[oldest:], created.Name)
 		}
 	})
 }

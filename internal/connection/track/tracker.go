@@ -61,6 +61,7 @@ type Tracker struct {
 	now          time.Duration
 	idleSince    time.Duration // 0 unless the client is idle in a transaction
 	variables    variables
+	awaited      awaitedSettings
 	sessionLocks lock.Ledger // advisory locks that outlive transactions
 
 	// Transactions form a list, from the one that the server is in to the latest that was sent.

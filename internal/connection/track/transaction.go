@@ -19,6 +19,17 @@ type scope struct {
 	statements int
 	rejectable bool // enforce mode would reject one of its statements
 	hides      bool // a statement that was sent may take unseen locks
+	doubted    bool // its ledger may be wrong for another reason
+}
+
+// isUnsure reports whether the scope may hold other locks than its ledger says. Its violations are then only logged.
+func (s *scope) isUnsure() bool { return s.hides || s.doubted }
+
+// DoubtLedger notes that the locks of the open transaction, if there is one, may have been worked out from stale definitions.
+func (t *Tracker) DoubtLedger() {
+	if t.sending != nil {
+		t.sending.scope.doubted = true
+	}
 }
 
 // A transaction is followed from the moment its first statement is sent, which in a pipeline
@@ -50,6 +61,7 @@ type progress struct {
 	catching        int  // statements in flight that run a body with an exception handler
 	catchesAtCommit bool // a deferred trigger has an exception handler
 	bodySetsTimeout bool // a body has set lock_timeout
+	rewritesFirst   bool // see lexer.DDL.RewritesFirst
 
 	settingsBefore *overrides // the lasting settings at its start
 	settingsAfter  *overrides // the lasting settings when its end was sent
@@ -89,6 +101,7 @@ func recycle(txn *transaction) {
 	txn.own.statements = 0
 	txn.own.rejectable = false
 	txn.own.hides = false
+	txn.own.doubted = false
 	txn.progress = progress{}
 	spareTransactions.Put(txn)
 }

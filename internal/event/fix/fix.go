@@ -70,6 +70,11 @@ func ForValues(wants event.LockKind) event.Remedy {
 	return say("Sort the values before writing them to %s, so that every transaction takes them in one order.", wants.Table())
 }
 
+// ForExclusion gives the fix for inserts that wait for each other in an exclusion constraint.
+func ForExclusion(wants event.LockKind) event.Remedy {
+	return say("End the INSERT into %s with ON CONFLICT DO NOTHING, and treat no row as a conflict; or lock the parent row first.", wants.Table())
+}
+
 // isNew reports whether the rows to lock may not exist yet, so that no SELECT can lock them beforehand.
 func isNew(c event.LockKind) bool { return c.Origin == lock.Insert || c.Origin == lock.Upsert }
 

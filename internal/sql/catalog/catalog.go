@@ -30,9 +30,11 @@ type Catalog struct {
 	routineChanges atomic.Uint64 // counts the DDL that may have made a function or a type
 	wake           chan struct{} // tells the reader that the queue has grown
 
-	mu      sync.Mutex
-	entries map[EntryKey]*Entry
-	queue   map[EntryKey]bool
+	mu        sync.Mutex
+	entries   map[EntryKey]*Entry
+	queue     map[EntryKey]bool
+	toConfirm *confirmation
+	isFixed   bool // it has no server behind it
 	// complete is set for a kind once every object of that kind has an entry. A key without an entry is then known to find
 	// nothing, and needs no read.
 	complete [kindCount]bool
@@ -52,6 +54,7 @@ func New() *Catalog {
 // Fixed returns a catalog that has just these relations and routines, and the SQL of some views.
 func Fixed(relations []*Relation, views map[uint32]string, routines ...Routine) *Catalog {
 	c := New()
+	c.isFixed = true
 	for kind := range c.complete {
 		c.complete[kind] = true
 	}

@@ -42,6 +42,9 @@ type Database struct {
 	clients  atomic.Int32
 	left     time.Time // when a client last disconnected
 
+	// ServerVersion is the server's major version, as of the last read; 0 before the first.
+	ServerVersion atomic.Int32
+
 	wantsReadAhead atomic.Bool
 	wantsCheck     atomic.Bool
 	checkAt        atomic.Int64 // on the clock of event.Now
@@ -124,7 +127,7 @@ func (d *Database) AwaitReadAhead(maxWait time.Duration) {
 func (d *Database) hasWork() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.clients.Load() > 0 && (len(d.queue) > 0 || d.wantsReadAhead.Load() || d.wantsCheck.Load())
+	return d.clients.Load() > 0 && (len(d.queue) > 0 || d.toConfirm != nil || d.wantsReadAhead.Load() || d.wantsCheck.Load())
 }
 
 // run is the database's reader: the goroutine that serves queued reads and periodic checks.
@@ -178,6 +181,10 @@ func (d *Database) work(ctx context.Context) error {
 	defer cancel()
 	began := event.Now()
 	return d.Use(ctx, func(ctx context.Context, conn *pool.Conn) error {
+		d.ServerVersion.Store(int32(conn.ServerVersion()))
+		if err := d.confirmAsked(ctx, conn); err != nil {
+			return err
+		}
 		if read, err := d.ReadQueued(ctx, conn); read && !d.isCrowded() || err != nil {
 			return err
 		}

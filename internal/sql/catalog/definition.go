@@ -10,6 +10,7 @@ const (
 	ViewQuery                     // the SQL of the view with an OID
 	Namesakes                     // some relations with a name, in any schema
 	Schema                        // whether there is a schema with a name
+	Usage                         // whether the role with a name may use a schema
 	Function                      // whether a user has written a function with a name, in any schema
 	Routines                      // the functions and procedures with a schema and a name
 	BodyQuery                     // the SQL-standard (BEGIN ATOMIC) body of the function with an OID; Name is its revision
@@ -37,7 +38,7 @@ type Definition struct {
 	Relation   *Relation
 	ViewQuery  string // or the body of a function, or the definition of a trigger
 	Namesakes  []Summary
-	Exists     bool // of a schema or a function
+	Exists     bool // of a schema, a function or a privilege
 	Routines   []Routine
 	Types      []TypeDefinition
 }
@@ -73,25 +74,29 @@ type Relation struct {
 	Summary
 	RowSecurity bool
 	Inherited   bool // it has children by plain inheritance, which its keys do not span
-	Rules       bool
-	Columns     []Column
-	Keys        []UniqueKey  // the primary key first
-	ForeignKeys []ForeignKey // its own
-	Referrers   []ForeignKey // foreign keys that reference it or one of its partitions
-	Triggers    []Trigger    // its own and its partitions', in the order in which they fire
-	Policies    []RowPolicy
-	Defaults    []Default
-	Checks      []RoutineName // users' functions that its CHECK constraints call
+	// InheritsFrom lists the tables that it inherits from, or the one whose partition it is.
+	InheritsFrom     []uint32
+	DefaultPartition uint32   // 0 if it has none
+	Exclusions       []string // the names of its exclusion constraints
+	Rules            bool
+	Columns          []Column
+	Keys             []UniqueKey  // the primary key first
+	ForeignKeys      []ForeignKey // its own
+	Referrers        []ForeignKey // foreign keys that reference it or one of its partitions
+	Triggers         []Trigger    // its own and its partitions', in the order in which they fire
+	Policies         []RowPolicy
+	Defaults         []Default
+	Checks           []RoutineName // users' functions that its CHECK constraints call
 
 	// Owners lists the tables that its foreign keys reference. SharedBy lists the tables in which several rows can refer to one
 	// row of this table, directly or through a link table.
 	Owners, SharedBy []uint32
 }
 
-// neighbours lists the relations whose entries DDL on r may also change: its partition root, and the tables at the other end of
+// neighbours lists the relations whose entries DDL on r may also change: its partition root, the tables that it inherits from, and those at the other end of
 // foreign keys from or to it.
 func (r *Relation) neighbours() []uint32 {
-	oids := []uint32{r.Root}
+	oids := append([]uint32{r.Root}, r.InheritsFrom...)
 	for _, fk := range r.ForeignKeys {
 		oids = append(oids, fk.Parent)
 	}
@@ -162,7 +167,7 @@ type Trigger struct {
 	Function             RoutineName
 	Arguments            []string
 	Revision             string // set if it has a WHEN
-	Conditional          bool   // it has a WHEN, or is on only some partitions
+	OnSomePartitions     bool   // it is a partition's own, and so does not fire for every row of the table
 	Always               bool   // it fires under session_replication_role = replica too
 	Deferrable, Deferred bool
 	Transitions          []string // the names of its transition tables (REFERENCING OLD TABLE, NEW TABLE)
@@ -229,3 +234,6 @@ func (r *Routine) BodyKey() EntryKey { return EntryKey{Kind: BodyQuery, OID: r.O
 func (t *Trigger) WhenKey() EntryKey {
 	return EntryKey{Kind: TriggerQuery, OID: t.OID, Name: t.Revision}
 }
+
+// IsConditional reports whether the trigger fires for only some rows.
+func (t *Trigger) IsConditional() bool { return t.Revision != "" || t.OnSomePartitions }

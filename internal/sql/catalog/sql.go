@@ -44,7 +44,8 @@ var fragments = template.FuncMap{
 
 	// A foreign key has triggers on both of its tables, so relhastriggers rules out foreign keys too.
 	"plain": fragment(`%[1]s.relkind = 'r' AND %[1]s.relchecks = 0
-		AND NOT (%[1]s.relhastriggers OR %[1]s.relhasrules OR %[1]s.relrowsecurity OR %[1]s.relhassubclass OR %[1]s.relispartition)`),
+		AND NOT (%[1]s.relhastriggers OR %[1]s.relhasrules OR %[1]s.relrowsecurity OR %[1]s.relhassubclass OR %[1]s.relispartition)
+		AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = %[1]s.oid OFFSET 0)`),
 
 	// A function's language is C or internal if its OID is 13 or 12.
 	"mayLock": fragment(`%[1]s.oid >= 16384 AND %[1]s.prolang NOT IN (12, 13)`),
@@ -112,6 +113,7 @@ var (
 		ViewQuery:      perKey("view.sql"),
 		Namesakes:      perKey("namesakes.sql"),
 		Schema:         perKey("schema.sql"),
+		Usage:          perKey("usage.sql"),
 		Function:       perKey("function.sql"),
 		Routines:       perKey("routines.sql"),
 		BodyQuery:      perKey("body.sql"),

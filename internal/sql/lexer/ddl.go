@@ -17,6 +17,9 @@ type DDL struct {
 	Procedural bool // a DO block: see Statement.Block
 	OnDatabase bool // it fails if others are connected to a database that it names
 	Unbounded  bool // a DO block that changes lock_timeout itself
+	// RewritesFirst is set for REPACK (CONCURRENTLY), which asks for its one blocking lock after it has rewritten the table. To
+	// cancel it then would lose all that work.
+	RewritesFirst bool
 }
 
 // DDL classifies the statement. The result depends only on its shape.
@@ -55,12 +58,25 @@ func (w words) ddl() DDL {
 		return DDL{Blocks: w.enables("full"), Commits: true}
 	case "cluster":
 		return DDL{Blocks: true, Commits: len(w) == 0 || string(w) == "verbose ", MayCommit: true}
+	case "repack":
+		concurrent := w.enables("concurrently")
+		return DDL{Blocks: !concurrent, Commits: concurrent || w.repacksAll(), MayCommit: true, RewritesFirst: concurrent}
 	case "reindex":
 		return DDL{Blocks: !w.enables("concurrently"), Commits: w.has("schema", "database", "system"), MayCommit: true}
 	case "refresh":
 		return DDL{Blocks: !w.take("materialized view concurrently"), Everyday: true}
 	}
 	return DDL{}
+}
+
+// repacksAll reports whether what follows REPACK names no table.
+func (w words) repacksAll() bool {
+	if w.take("(") {
+		for len(w) > 0 && !w.take(")") {
+			w.next()
+		}
+	}
+	return len(w) == 0 || w.take("using index")
 }
 
 func (w words) create() DDL {

@@ -39,6 +39,9 @@ func (b *Binder) datum(v lexer.Value, s source, kind keys.TypeKind) (d keys.Datu
 	case lexer.Null:
 		d.Null = true
 		ok = true
+	case lexer.Default:
+		d.Null = true
+		ok = s.startsNull
 	case lexer.Parameter:
 		n := a.Statement.Parameter(v)
 		if n < 1 || n > len(a.Parameters) || a.Parameters[n-1].Unknown {

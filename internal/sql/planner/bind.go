@@ -83,8 +83,8 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 		last := len(bound.Requests)
 		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
 		r := &bound.Requests[last]
-		b.hint = lock.Hint{StatementFacts: &p.Source, Several: t.several}
-		if !b.bind(t, r) {
+		b.hint = lock.Hint{StatementFacts: &p.Source, Several: t.several, Excludes: t.excludes, Implied: t.implied, Through: t.through}
+		if !b.bind(t, r) && !b.keepTableLock(t, r) {
 			bound.Requests = bound.Requests[:last]
 			continue
 		}
@@ -105,19 +105,35 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 	return bound
 }
 
+// keepTableLock is for a request that turns out to lock no row, as with a key that is NULL. It reports whether the statement
+// still takes a table lock that no earlier request implies, and if so changes the request to that.
+func (b *Binder) keepTableLock(t *target, r *lock.Request) bool {
+	earlier := b.bound.Requests[:len(b.bound.Requests)-1]
+	implies := func(other lock.Request) bool {
+		return other.Table == t.Table && other.TableMode().Covers(t.TableMode())
+	}
+	if !t.Origin.Traits().AtParse || t.Mode.OnTable() || t.byOrigin && b.args.NoForeignKeys || slices.ContainsFunc(earlier, implies) {
+		return false
+	}
+	*r = lock.Request{Claim: lock.Claim{Table: t.Table, Mode: t.TableMode(), Origin: lock.Read, Proof: lock.Granted, Part: t.Part, Via: t.Via}}
+	r.Doubtful = t.Via != nil
+	r.Deferred = t.Deferred
+	return true
+}
+
 // bind fills in a request, and reports false if this execution does not take the lock.
 func (b *Binder) bind(t *target, r *lock.Request) bool {
 	if b.args.NoForeignKeys && (t.Origin.Traits().ByForeignKey || t.byOrigin) || b.underNewParent(t) {
 		return false
 	}
 	r.Deferred = r.Deferred || t.deferrable && b.args.Deferring
-	if t.Mode.OnTable() {
-		return true
-	}
 	b.cells = b.cells[:0]
 	b.spans = b.spans[:0]
 	if !b.applyChanges(t, r) {
 		return false
+	}
+	if t.Mode.OnTable() {
+		return true
 	}
 	if t.strengthenedBy != nil && r.Mode < lock.ForUpdate && !b.args.NoForeignKeys {
 		r.Mode = lock.ForUpdate
@@ -129,7 +145,9 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 	}
 	b.nameRows(t, r)
 	r.Single = r.Single || len(r.Rows) == 1 && r.Key.Unique
-	r.Exact = r.Exact && (r.Named || len(t.parts) == 0) && b.hold(t.truths)
+	holds := b.truthOfAll(t.truths)
+	b.hint.Vacuous = holds == never
+	r.Exact = r.Exact && (r.Named || len(t.parts) == 0) && holds == always
 	if t.limit.slot != noSlot {
 		limit, known := b.encoded(t.limit, keys.Integer)
 		r.Single = r.Single || known && keys.Int(limit) <= 1
@@ -148,8 +166,9 @@ func (b *Binder) bind(t *target, r *lock.Request) bool {
 func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
 	surely, possibly := b.changed(t.changes)
 	switch {
-	case t.onChange && !surely:
-		return false
+	case t.onChange:
+		r.Rewritten = !surely
+		return possibly
 	case t.unlessSame && !possibly:
 		r.Origin = lock.Recheck
 		return t.Origin != lock.Insert
@@ -158,9 +177,9 @@ func (b *Binder) applyChanges(t *target, r *lock.Request) bool {
 	case surely && t.Origin.Traits().Target:
 		// SET id = id + $1 leaves the key unchanged if $1 is 0, so the stronger mode is not certain.
 		shifted := slices.ContainsFunc(t.changes, func(c change) bool { return c.always })
-		r.MayRekey = shifted && r.Mode < lock.ForUpdate
+		r.MayRekey = (shifted || t.mayKeepKey) && r.Mode < lock.ForUpdate
 		r.Mode = lock.ForUpdate
-	case possibly && t.Origin == lock.Update:
+	case possibly && t.Origin.Traits().Target:
 		r.MayRekey = true
 	}
 	return true
@@ -207,19 +226,38 @@ func (b *Binder) changed(changes []change) (surely, possibly bool) {
 	return surely, possibly
 }
 
-// hold reports whether constant conditions such as 1 = 1 are all visibly true.
-func (b *Binder) hold(truths [][2]source) bool {
+// truthOfAll evaluates constant conditions, such as 1 = 1 or false.
+func (b *Binder) truthOfAll(truths [][2]source) truth {
+	result := always
 	for _, pair := range truths {
-		if pair[1].slot == noSlot && pair[1].casts == 0 && b.isTrue(pair[0]) {
-			continue
-		}
-		left, known := b.scalar(pair[0], keys.Text)
-		right, alsoKnown := b.scalar(pair[1], keys.Text)
-		if !known || !alsoKnown || left.Null || left.As != right.As || !bytes.Equal(left.Data, right.Data) {
-			return false
-		}
+		result = min(result, b.truthOf(pair[0], pair[1]))
 	}
-	return true
+	return result
+}
+
+// truthOf evaluates a = other, or a by itself if other is computed.
+func (b *Binder) truthOf(a, other source) truth {
+	if other == computed {
+		value, known := b.encoded(a, keys.Boolean)
+		switch {
+		case !known:
+			return perhaps
+		case value[1] == 1:
+			return always
+		}
+		return never
+	}
+	left, known := b.scalar(a, keys.Text)
+	right, alsoKnown := b.scalar(other, keys.Text)
+	switch {
+	case !known || !alsoKnown || left.Null || left.As != right.As:
+		return perhaps
+	case bytes.Equal(left.Data, right.Data):
+		return always
+	case len(left.Data) == 1 && len(right.Data) == 1:
+		return never // as in 1 = 0; longer values may be two spellings of one
+	}
+	return perhaps
 }
 
 // filter gives a request the equalities of its WHERE clause, by which later statements can be compared with it.

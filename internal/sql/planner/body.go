@@ -124,19 +124,6 @@ func (p *planner) steps(list []plpgsql.BodyStatement) (returns bool) {
 	return false
 }
 
-// parseWhole returns the tree of one statement with its literals, or nil.
-func parseWhole(sql string) *pg.Node {
-	var st lexer.Statement
-	if st.Scan([]byte(sql), 0, lexer.Dialect{}) < len(strings.TrimRight(sql, "; \t\r\n")) || st.Flaw != "" {
-		return nil
-	}
-	tree, err := pg.Parse(sql)
-	if err != nil || len(tree.Stmts) != 1 {
-		return nil
-	}
-	return tree.Stmts[0].Stmt
-}
-
 // valueOf returns the expression of a bare SELECT expr, with one column and no FROM or WHERE. Otherwise it returns nil.
 func valueOf(node *pg.Node) *pg.Node {
 	s := node.GetSelectStmt()
@@ -150,7 +137,9 @@ func valueOf(node *pg.Node) *pg.Node {
 func (p *planner) step(s *plpgsql.BodyStatement) {
 	f := p.frame
 	before := *f
-	f.site.May = f.site.May || s.Lazy
+	if s.Unfetched {
+		defer p.leaveToFetch(len(p.plan.targets))
+	}
 	if s.Using != nil {
 		f.variables = p.using(s.Using)
 		f.body = &plpgsql.Body{}
@@ -177,7 +166,7 @@ func (p *planner) step(s *plpgsql.BodyStatement) {
 func (p *planner) using(expressions []string) map[string]term {
 	parameters := map[string]term{}
 	for i, expression := range expressions {
-		parameters[fmt.Sprint("$", i+1)] = p.argument(valueOf(parseWhole("SELECT "+expression)), &scope{})
+		parameters[fmt.Sprint("$", i+1)] = p.argument(valueOf(parseText("SELECT "+expression).node), &scope{})
 	}
 	return parameters
 }
@@ -189,7 +178,8 @@ func (p *planner) inner(st *lexer.Statement) (value term) {
 		p.unread(tooManySteps)
 		return term{}
 	}
-	node := parseWhole(string(st.Text))
+	parsed := parseText(string(st.Text))
+	node := parsed.node
 	if node == nil {
 		p.unreadLine(string(cmp.Or(GapReason(st.Flaw), NotParsed)))
 		return term{}
@@ -204,9 +194,11 @@ func (p *planner) inner(st *lexer.Statement) (value term) {
 	} else if p.query(node, &scope{}) == nil {
 		p.utility(node)
 	}
+	p.noteDropped(parsed)
 	p.addReads()
 	if plan.CreatesTemporary != "" {
 		p.path = p.path.withTemporary(plan.CreatesTemporary)
+		plan.TemporaryInBodies = append(plan.TemporaryInBodies, TemporaryTable{plan.CreatesTemporary, plan.UntilCommit})
 	}
 	// Conditional DDL may seldom run, so it does not invalidate the catalog. The catalog's periodic check finds its changes.
 	if plan.DDL.Changes && !p.frame.site.May {
@@ -224,6 +216,7 @@ func (p *planner) inner(st *lexer.Statement) (value term) {
 func (p *planner) placeInBody(targets []*target) {
 	f := p.frame
 	sure := f.site
+	sure.Reached = !sure.May
 	sure.AddBranches(p.released...)
 	unsure := sure
 	unsure.May = true
@@ -233,7 +226,7 @@ func (p *planner) placeInBody(targets []*target) {
 		}
 		t.Via = &sure
 		found := t.Origin.Traits().Target && t.Proof != lock.Granted
-		if t.Doubtful || t.NoWait || found && !t.Exact {
+		if t.Doubtful || t.NoWait || found && (!t.Exact || len(t.truths) > 0) {
 			t.Via = &unsure
 		}
 		t.Doubtful = t.Doubtful || t.Via.May

@@ -97,7 +97,10 @@ func (p *planner) test(arm plpgsql.Arm, mayBeSkipped bool) truth {
 	sql := "SELECT " + arm.Condition
 	if strings.Contains(sql, "(") {
 		p.frame.site.Line = arm.Line
-		p.step(&plpgsql.BodyStatement{SQL: sql, Lazy: mayBeSkipped})
+		sure := !p.frame.site.May
+		p.frame.site.May = !sure || mayBeSkipped
+		p.step(&plpgsql.BodyStatement{SQL: sql})
+		p.frame.site.May = !sure
 	}
 	lower := strings.ToLower(sql)
 	if p.frame.statics == nil || !strings.Contains(lower, "tg_") && !strings.Contains(lower, "old") {
@@ -107,7 +110,7 @@ func (p *planner) test(arm plpgsql.Arm, mayBeSkipped bool) truth {
 	if p.bodyStatements > maxBodyStatements {
 		return perhaps
 	}
-	return p.frame.truthOf(valueOf(parseWhole(sql)))
+	return p.frame.truthOf(valueOf(parseText(sql).node))
 }
 
 // either plans alternative branches, of which exactly one runs. If some of them end in RETURN or an error, the statements that

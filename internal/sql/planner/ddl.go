@@ -2,14 +2,15 @@ package planner
 
 import (
 	"slices"
-	"strings"
 
-	pg "github.com/pganalyze/pg_query_go/v5"
 	"google.golang.org/protobuf/proto"
 
-	"pglockorder/internal/sql/catalog"
 	"pglockorder/policy/lock"
+
+	pg "github.com/pganalyze/pg_query_go/v5"
 )
+
+// This file, alter.go and drop.go plan the table locks of DDL. TestDDLTakesThePlannedLocks compares them with pg_locks.
 
 // lockNamed adds a table lock on the named relation. It does nothing if the name is nil or is that of an index, since ALTER
 // INDEX and similar commands do not lock the index's table.
@@ -39,6 +40,26 @@ func (p *planner) lockRelation(t *table, mode lock.Mode) {
 	}
 }
 
+// lockImplied adds a lock on a table that the statement does not name, and returns its target. The table may be nil.
+func (p *planner) lockImplied(t *table, mode lock.Mode) *target {
+	if t == nil {
+		return &target{}
+	}
+	added := p.add(p.tableLock(t, mode, lock.DDL))
+	added.implied = true
+	return added
+}
+
+// mayLock is lockImplied for a lock that depends on something which the plan does not know.
+func (p *planner) mayLock(t *table, mode lock.Mode) { p.lockImplied(t, mode).Doubtful = true }
+
+// nameOf converts a list such as [schema, table, column] to the name of its relation, without so many parts at its end.
+func nameOf(object *pg.Node, trailing int) *pg.RangeVar {
+	parts := append([]string{"", "", ""}, names(object.GetList().GetItems())...)
+	parts = parts[:len(parts)-trailing]
+	return &pg.RangeVar{Schemaname: parts[len(parts)-2], Relname: parts[len(parts)-1]}
+}
+
 func weakIf(concurrent bool, mode lock.Mode) lock.Mode {
 	if concurrent {
 		return lock.ShareUpdateExclusive
@@ -61,59 +82,106 @@ func (p *planner) ddl(node *pg.Node) {
 			p.plan.IndexedTable = t.lock
 		}
 	case *pg.Node_CreateStmt:
-		p.creates(n.CreateStmt.Relation, n.CreateStmt.Oncommit)
-		for _, parent := range n.CreateStmt.InhRelations {
-			p.lockNamed(parent.GetRangeVar(), weakIf(n.CreateStmt.Partbound == nil, lock.AccessExclusive))
-		}
-		p.referenced(node)
+		p.createTable(n.CreateStmt)
+	case *pg.Node_CreateForeignTableStmt:
+		p.createTable(n.CreateForeignTableStmt.BaseStmt)
+	case *pg.Node_CreateSchemaStmt:
+		p.plan.Hidden = p.plan.Hidden || len(n.CreateSchemaStmt.SchemaElts) > 0
 	case *pg.Node_ViewStmt:
-		before, locksRows := *p.plan, p.locksRows
-		p.onlyNames = true
-		p.query(n.ViewStmt.Query, &scope{})
-		p.onlyNames = false
-		*p.plan = before
-		p.locksRows = locksRows
+		p.mention(n.ViewStmt.Query)
 		p.creates(n.ViewStmt.View, pg.OnCommitAction_ONCOMMIT_NOOP)
 		if n.ViewStmt.Replace {
 			p.lockNamed(n.ViewStmt.View, lock.AccessExclusive)
 		}
 	case *pg.Node_CreateTrigStmt:
 		p.lockNamed(n.CreateTrigStmt.Relation, lock.ShareRowExclusive)
+		p.lockNamed(n.CreateTrigStmt.Constrrel, lock.AccessShare)
+	case *pg.Node_CreatePolicyStmt:
+		p.lockNamed(n.CreatePolicyStmt.Table, lock.AccessExclusive)
+		p.mention(node)
+	case *pg.Node_AlterPolicyStmt:
+		p.lockNamed(n.AlterPolicyStmt.Table, lock.AccessExclusive)
+		p.mention(node)
+	case *pg.Node_RuleStmt:
+		p.lockNamed(n.RuleStmt.Relation, lock.AccessExclusive)
+		p.mention(node)
+	case *pg.Node_GrantStmt:
+		p.mention(node) // from PostgreSQL 18 on
+	case *pg.Node_CreateFunctionStmt:
+		p.createFunction(n.CreateFunctionStmt)
 	case *pg.Node_RefreshMatViewStmt:
-		if n.RefreshMatViewStmt.Concurrent {
-			p.lockNamed(n.RefreshMatViewStmt.Relation, lock.Exclusive)
-		} else {
-			p.lockNamed(n.RefreshMatViewStmt.Relation, lock.AccessExclusive)
-		}
+		p.refresh(n.RefreshMatViewStmt)
 	case *pg.Node_ReindexStmt:
-		p.plan.Source.AwaitsSnapshots = weak
-		if name := n.ReindexStmt.Relation; name != nil {
-			t, _ := p.find(name.Schemaname, name.Relname)
-			p.lockRelation(t, weakIf(weak, lock.Share))
-		}
+		p.reindex(n.ReindexStmt)
 	case *pg.Node_RenameStmt:
 		p.rename(n.RenameStmt)
-	case *pg.Node_VacuumStmt, *pg.Node_ClusterStmt, *pg.Node_AlterObjectSchemaStmt,
-		*pg.Node_RuleStmt, *pg.Node_CreatePolicyStmt, *pg.Node_AlterPolicyStmt:
-		walk(node, func(m proto.Message) bool {
-			if name, ok := m.(*pg.RangeVar); ok {
-				p.lockNamed(name, weakIf(weak, lock.AccessExclusive))
-			}
-			_, isQuery := m.(*pg.SelectStmt)
-			return !isQuery
-		})
+	case *pg.Node_AlterObjectSchemaStmt:
+		p.lockNamed(n.AlterObjectSchemaStmt.Relation, lock.AccessExclusive)
+	case *pg.Node_VacuumStmt, *pg.Node_ClusterStmt:
+		named := p.lockAllNamed(node, weakIf(weak, lock.AccessExclusive))
+		p.plan.Hidden = p.plan.Hidden || named == 0 // it is on the whole database
+	case *pg.Node_CreateStatsStmt, *pg.Node_CreatePublicationStmt, *pg.Node_AlterPublicationStmt:
+		p.lockAllNamed(node, lock.ShareUpdateExclusive)
+	case *pg.Node_CommentStmt:
+		p.describe(n.CommentStmt.Objtype, n.CommentStmt.Object)
+	case *pg.Node_SecLabelStmt:
+		p.describe(n.SecLabelStmt.Objtype, n.SecLabelStmt.Object)
+	case *pg.Node_CreateSeqStmt:
+		p.lockOwner(n.CreateSeqStmt.Options)
+	case *pg.Node_AlterSeqStmt:
+		p.lockNamed(n.AlterSeqStmt.Sequence, lock.ShareRowExclusive)
+		p.lockOwner(n.AlterSeqStmt.Options)
 	default:
 		p.plan.Hidden = p.plan.Hidden || p.plan.DDL.Blocks
 	}
 }
 
-func (p *planner) rename(r *pg.RenameStmt) {
-	mode := weakIf(!p.plan.DDL.Blocks, lock.AccessExclusive)
-	p.lockNamed(r.Relation, mode)
-	if p.namesTemporary && (r.RenameType == pg.ObjectType_OBJECT_TABLE || r.RenameType == pg.ObjectType_OBJECT_VIEW) {
-		p.plan.DropsTemporary = []string{r.Relation.Relname}
-		p.plan.CreatesTemporary = r.Newname
+// lockAllNamed locks every relation that a statement names, and returns how many names there are.
+func (p *planner) lockAllNamed(node *pg.Node, mode lock.Mode) (count int) {
+	walk(node, func(m proto.Message) bool {
+		if name, isName := m.(*pg.RangeVar); isName {
+			p.lockNamed(name, mode)
+			count++
+		}
+		return true
+	})
+	return count
+}
+
+// mention adds the table locks of SQL that the server only parses, as for a view, a policy or a rule.
+func (p *planner) mention(node *pg.Node) {
+	add := func(name *pg.RangeVar, mode lock.Mode) {
+		if t, _ := p.find(name.Schemaname, name.Relname); t != nil {
+			p.mayLock(t, mode) // the name may be that of a CTE
+		}
 	}
+	walk(node, func(m proto.Message) bool {
+		switch n := m.(type) {
+		case *pg.RangeVar:
+			add(n, lock.AccessShare)
+		case *pg.InsertStmt:
+			add(n.Relation, lock.RowExclusive)
+		case *pg.UpdateStmt:
+			add(n.Relation, lock.RowExclusive)
+		case *pg.DeleteStmt:
+			add(n.Relation, lock.RowExclusive)
+		}
+		return true
+	})
+}
+
+func (p *planner) createTable(c *pg.CreateStmt) {
+	p.creates(c.Relation, c.Oncommit)
+	for _, name := range c.InhRelations {
+		parent := p.lockNamed(name.GetRangeVar(), weakIf(c.Partbound == nil, lock.AccessExclusive))
+		if parent != nil && c.Partbound != nil {
+			p.addPartition(parent)
+		}
+	}
+	for _, element := range c.TableElts {
+		p.lockNamed(element.GetTableLikeClause().GetRelation(), lock.AccessShare)
+	}
+	p.referenced(c)
 }
 
 // referenced locks the tables referenced by the foreign keys that a statement adds.
@@ -126,115 +194,77 @@ func (p *planner) referenced(node proto.Message) {
 	})
 }
 
-func alterMode(cmd *pg.AlterTableCmd) lock.Mode {
-	switch cmd.Subtype {
-	case pg.AlterTableType_AT_ValidateConstraint, pg.AlterTableType_AT_SetStatistics, pg.AlterTableType_AT_SetOptions,
-		pg.AlterTableType_AT_ResetOptions, pg.AlterTableType_AT_ClusterOn, pg.AlterTableType_AT_DropCluster,
-		pg.AlterTableType_AT_AttachPartition, pg.AlterTableType_AT_DetachPartitionFinalize:
-		return lock.ShareUpdateExclusive
-	case pg.AlterTableType_AT_EnableTrig, pg.AlterTableType_AT_DisableTrig, pg.AlterTableType_AT_EnableTrigAll,
-		pg.AlterTableType_AT_DisableTrigAll, pg.AlterTableType_AT_EnableTrigUser, pg.AlterTableType_AT_DisableTrigUser,
-		pg.AlterTableType_AT_EnableAlwaysTrig, pg.AlterTableType_AT_EnableReplicaTrig:
-		return lock.ShareRowExclusive
-	case pg.AlterTableType_AT_SetRelOptions, pg.AlterTableType_AT_ResetRelOptions:
-		return weakIf(!slices.ContainsFunc(cmd.Def.GetList().GetItems(), changesQueries), lock.AccessExclusive)
-	case pg.AlterTableType_AT_DetachPartition:
-		return weakIf(cmd.Def.GetPartitionCmd().Concurrent, lock.AccessExclusive)
-	}
-	if cmd.Def.GetConstraint().GetContype() == pg.ConstrType_CONSTR_FOREIGN {
-		return lock.ShareRowExclusive
-	}
-	return lock.AccessExclusive
-}
-
-// changesQueries reports whether a storage parameter is one that PostgreSQL changes under ACCESS EXCLUSIVE.
-// The others only guide vacuum, the planner or the filling of pages.
-func changesQueries(option *pg.Node) bool {
-	name := option.GetDefElem().GetDefname()
-	if strings.Contains(name, "vacuum_") || strings.HasPrefix(name, "log_auto") {
-		return false
-	}
-	return !slices.Contains([]string{"fillfactor", "parallel_workers", "toast_tuple_target", "deduplicate_items"}, name)
-}
-
-func (p *planner) alter(a *pg.AlterTableStmt) {
-	mode := lock.ShareUpdateExclusive
-	blocks := false
-	toggles := true
-	for _, node := range a.Cmds {
-		cmd := node.GetAlterTableCmd()
-		mode = max(mode, alterMode(cmd))
-		toggles = toggles && alterMode(cmd) == lock.ShareRowExclusive && cmd.Def == nil
-		blocks = blocks || mode.BlocksTraffic() || cmd.Subtype == pg.AlterTableType_AT_AttachPartition
-	}
-	p.plan.DDL.Blocks = p.plan.DDL.Blocks && blocks
-	p.plan.Source.TogglesTriggers = toggles
-	t := p.lockSubject(a.Relation, mode)
-	p.referenced(a)
-	for _, node := range a.Cmds {
-		cmd := node.GetAlterTableCmd()
-		p.lockNamed(cmd.Def.GetPartitionCmd().GetName(), weakIf(!blocks, lock.AccessExclusive))
-		if t == nil || cmd.Subtype != pg.AlterTableType_AT_DropConstraint {
-			continue
-		}
-		for _, ref := range p.parents(t) {
-			if ref.Name == cmd.Name {
-				p.lockRelation(ref.parent, lock.AccessExclusive)
-			}
-		}
+// createFunction notes that the server checks a body in LANGUAGE sql by parsing it, which locks its tables.
+func (p *planner) createFunction(f *pg.CreateFunctionStmt) {
+	isSQL := func(option *pg.Node) bool { return option.GetDefElem().GetArg().GetString_().GetSval() == "sql" }
+	if f.SqlBody != nil {
+		p.mention(f.SqlBody)
+	} else if slices.ContainsFunc(f.Options, isSQL) {
+		p.plan.Hidden = true // the body is a literal, which the statement's shape lacks
 	}
 }
 
-func (p *planner) drop(d *pg.DropStmt) {
-	p.plan.Hidden = d.Behavior == pg.DropBehavior_DROP_CASCADE
-	onTable := false
-	switch d.RemoveType {
-	case pg.ObjectType_OBJECT_TRIGGER, pg.ObjectType_OBJECT_RULE, pg.ObjectType_OBJECT_POLICY:
-		onTable = true
-	case pg.ObjectType_OBJECT_TABLE, pg.ObjectType_OBJECT_VIEW, pg.ObjectType_OBJECT_MATVIEW,
-		pg.ObjectType_OBJECT_INDEX, pg.ObjectType_OBJECT_SEQUENCE, pg.ObjectType_OBJECT_FOREIGN_TABLE:
-	default:
+func (p *planner) refresh(r *pg.RefreshMatViewStmt) {
+	mode := lock.AccessExclusive
+	if r.Concurrent {
+		mode = lock.Exclusive
+	}
+	if t := p.lockNamed(r.Relation, mode); t != nil && !r.SkipData {
+		p.view(t)
+	}
+}
+
+func (p *planner) reindex(r *pg.ReindexStmt) {
+	weak := !p.plan.DDL.Blocks
+	p.plan.Source.AwaitsSnapshots = weak
+	if r.Relation == nil {
+		p.plan.Hidden = true // it is on a whole schema or database
 		return
 	}
-	dropsKnown := false
-	for _, object := range d.Objects {
-		parts := append([]string{"", ""}, names(object.GetList().GetItems())...)
-		if onTable {
-			parts = parts[:len(parts)-1]
-		}
-		name := parts[len(parts)-1]
-		t, found := p.find(parts[len(parts)-2], name)
-		dropsKnown = dropsKnown || !found.temporary && len(found.absent) == 0
-		if found.temporary && !onTable {
-			p.plan.DropsTemporary = append(p.plan.DropsTemporary, name)
-		}
-		p.lockRelation(t, weakIf(d.Concurrent, lock.AccessExclusive))
-		if t != nil && d.RemoveType == pg.ObjectType_OBJECT_TABLE {
-			for _, ref := range p.parents(t) {
-				p.lockRelation(ref.parent, lock.AccessExclusive)
-			}
-		}
-	}
-	// Dropping only temporary or missing relations leaves the catalog correct, so it need not be read again. A common case is
-	// DROP TABLE IF EXISTS before each CREATE TEMP TABLE.
-	p.plan.DDL.Changes = dropsKnown || len(p.basis.Unread) > 0
+	t, _ := p.find(r.Relation.Schemaname, r.Relation.Relname)
+	p.lockRelation(t, weakIf(weak, lock.Share))
 }
 
-func (p *planner) truncate(t *pg.TruncateStmt) {
-	var tables []*table
-	for _, name := range t.Relations {
-		if found, _ := p.relation(name.GetRangeVar()); found != nil {
-			tables = append(tables, found)
-		}
+func (p *planner) rename(r *pg.RenameStmt) {
+	mode := weakIf(!p.plan.DDL.Blocks, lock.AccessExclusive)
+	p.lockNamed(r.Relation, mode)
+	if p.namesTemporary && (r.RenameType == pg.ObjectType_OBJECT_TABLE || r.RenameType == pg.ObjectType_OBJECT_VIEW) {
+		p.plan.DropsTemporary = []string{r.Relation.Relname}
+		p.plan.CreatesTemporary = r.Newname
 	}
-	for i := 0; i < len(tables) && i <= maxTargets; i++ {
-		p.lockRelation(tables[i], lock.AccessExclusive)
-		p.fire(&write{table: tables[i], event: catalog.OnTruncate}, beforeStatement, afterStatement)
-		cascades := func(*catalog.ForeignKey) bool { return t.Behavior == pg.DropBehavior_DROP_CASCADE }
-		for _, ref := range p.children(tables[i], cascades) {
-			if !slices.Contains(tables, ref.child) {
-				tables = append(tables, ref.child)
-			}
+}
+
+// describe plans COMMENT ON and SECURITY LABEL ON.
+func (p *planner) describe(kind pg.ObjectType, object *pg.Node) {
+	switch {
+	case isRelation(kind):
+		p.lockNamed(nameOf(object, 0), lock.ShareUpdateExclusive)
+	case kind == pg.ObjectType_OBJECT_COLUMN:
+		p.lockNamed(nameOf(object, 1), lock.ShareUpdateExclusive)
+	case isOnTable(kind):
+		p.lockNamed(nameOf(object, 1), lock.AccessShare)
+	}
+}
+
+func isRelation(kind pg.ObjectType) bool {
+	return slices.Contains([]pg.ObjectType{
+		pg.ObjectType_OBJECT_TABLE, pg.ObjectType_OBJECT_VIEW, pg.ObjectType_OBJECT_MATVIEW,
+		pg.ObjectType_OBJECT_INDEX, pg.ObjectType_OBJECT_SEQUENCE, pg.ObjectType_OBJECT_FOREIGN_TABLE,
+	}, kind)
+}
+
+// isOnTable reports whether objects of a kind belong to a table, and are named together with it.
+func isOnTable(kind pg.ObjectType) bool {
+	return slices.Contains([]pg.ObjectType{
+		pg.ObjectType_OBJECT_TRIGGER, pg.ObjectType_OBJECT_RULE, pg.ObjectType_OBJECT_POLICY, pg.ObjectType_OBJECT_TABCONSTRAINT,
+	}, kind)
+}
+
+// lockOwner locks the table of a sequence's OWNED BY.
+func (p *planner) lockOwner(options []*pg.Node) {
+	for _, node := range options {
+		if option := node.GetDefElem(); option.GetDefname() == "owned_by" {
+			p.lockNamed(nameOf(option.Arg, 1), lock.AccessShare)
 		}
 	}
 }

@@ -78,7 +78,11 @@ func (f *facts) equate(a, b term) {
 	case a.kind == columnTerm && b.kind == constantTerm:
 		f.fix(a.column, b.source)
 	case a.kind == constantTerm && b.kind == constantTerm:
-		f.truths = append(f.truths, [2]source{a.source, b.source})
+		if a.source == computed || b.source == computed {
+			f.inexact = true
+		} else {
+			f.truths = append(f.truths, [2]source{a.source, b.source})
+		}
 	default:
 		f.inexact = true
 	}
@@ -138,8 +142,8 @@ func (p *planner) condition(node *pg.Node, sc *scope, f *facts) {
 		if s := sc.items[0].rowID; s != nil {
 			f.fix(columnRef{s, rowID}, computed)
 		}
-	case *pg.Node_AConst:
-		f.truths = append(f.truths, [2]source{p.literal(n.AConst).source, computed})
+	case *pg.Node_AConst, *pg.Node_ParamRef:
+		f.truths = append(f.truths, [2]source{p.term(node, sc).source, computed})
 		return
 	}
 	p.explore(node, inner)

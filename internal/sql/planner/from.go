@@ -157,12 +157,13 @@ func (p *planner) relationItem(t *table, event catalog.Events, name *pg.RangeVar
 		if sub := p.view(t); sub != nil {
 			it := q.include(sub)
 			it.alias = name.Relname
+			it.relation = t
 			return it
 		}
 	}
 	s := &scan{limit: computed}
 	q.all = append(q.all, s)
-	it := &item{alias: name.Relname, open: t == nil}
+	it := &item{alias: name.Relname, open: t == nil, relation: t}
 	if t == nil {
 		return it
 	}
@@ -198,7 +199,9 @@ func (p *planner) view(t *table) *query {
 	var node *pg.Node
 	p.views++
 	if p.views <= maxViews {
-		node, _ = parse(&st)
+		parsed := parse(&st)
+		node = parsed.node
+		p.noteDropped(parsed)
 	}
 	if node.GetSelectStmt() == nil {
 		p.plan.Gap = UnknownTable

@@ -13,6 +13,7 @@ import (
 type Path struct {
 	schemas     []string // without pg_temp and the system schemas
 	user        string   // the one of them that "$user" stands for
+	role        string   // whose privileges decide which of them count
 	readsSystem bool     // information_schema is on it
 	temporary   []string
 	hash        uint64
@@ -34,9 +35,12 @@ func NewPath(searchPath, role string, temporary []string) *Path {
 			p.schemas = append(p.schemas, schema)
 		}
 	}
+	if len(p.schemas) > 1 {
+		p.role = role // with one schema it makes no difference, so all roles can share their plans
+	}
 	var h maphash.Hash
 	h.SetSeed(seed)
-	for _, name := range slices.Concat(listed, []string{"", p.user, ""}, temporary) {
+	for _, name := range slices.Concat(listed, []string{"", p.user, p.role, ""}, temporary) {
 		maphash.WriteComparable(&h, name)
 	}
 	p.hash = h.Sum64()

@@ -2,6 +2,7 @@ package planner
 
 import (
 	"slices"
+	"time"
 
 	"pglockorder/internal/event"
 	"pglockorder/internal/sql/catalog"
@@ -15,7 +16,7 @@ type GapReason string
 
 // The reasons that planning can give. Each lexer.Flaw is used as a GapReason too.
 const (
-	NotParsed    GapReason = "not PostgreSQL 16 syntax"
+	NotParsed    GapReason = "syntax that is not understood"
 	NoCatalog    GapReason = event.NoCatalog
 	UnknownTable GapReason = "unknown table"
 	UnknownKeys  GapReason = "unknown keys"
@@ -44,6 +45,11 @@ type Plan struct {
 	// MaySetRole is set if a body, or SQL that the parser has refused, may change the session's role.
 	MaySetRole bool
 
+	// TemporaryInBodies lists the temporary tables that its bodies create. They outlast the call, and hide others of their name.
+	TemporaryInBodies []TemporaryTable
+	// CoversUnknownRows is set if it locks all the rows of a partition. The proxy does not know which keys those have.
+	CoversUnknownRows bool
+
 	effects
 	Changes *catalog.Changes // what it may change in the catalog, if DDL.Changes
 
@@ -58,6 +64,12 @@ type Plan struct {
 	learners  []learner
 
 	origin
+}
+
+// A TemporaryTable is one that a statement creates. UntilCommit is set for ON COMMIT DROP.
+type TemporaryTable struct {
+	Name        string
+	UntilCommit bool
 }
 
 // effects is what a statement does besides taking locks. A plan keeps only the effects of the client's own statement, not those
@@ -92,9 +104,13 @@ type origin struct {
 type source struct {
 	slot   int // an index into Statement.Slots; noSlot if computed; firstConstant or below for Plan.constants
 	spread bool
-	perRow bool          // it is a field of NEW or OLD, with a value for each row
-	first  keys.TypeKind // the innermost cast
-	casts  uint16        // one bit for each keys.TypeKind that the value is cast to
+	// isDefault is set for the keyword DEFAULT in a body. In the client's statement, DEFAULT is a value in a slot.
+	isDefault bool
+	// startsNull is set if the value goes to a column that has no default, so that DEFAULT means NULL.
+	startsNull bool
+	perRow     bool          // it is a field of NEW or OLD, with a value for each row
+	first      keys.TypeKind // the innermost cast
+	casts      uint16        // one bit for each keys.TypeKind that the value is cast to
 }
 
 const (
@@ -141,18 +157,22 @@ type change struct {
 // from.
 type target struct {
 	lock.Claim
-	parts          []keyPart // the key's columns; empty if the statement does not give the key
-	lists          int
-	filter         []equality
-	parents        []*target // parent rows that all the locked rows refer to by a foreign key
-	limit          source
-	sortedBy       []source    // ORDER BY values: the rows are locked as listed only if these integers rise
-	truths         [][2]source // constant conditions: the two are equal, or the first is true
-	changes        []change
-	onChange       bool // the lock is taken only if one of changes surely gives a new value
-	unlessSame     bool // the lock is not taken if all of changes surely keep the old value
-	deferrable     bool
-	several        bool           // see lock.Hint
+	parts      []keyPart // the key's columns; empty if the statement does not give the key
+	lists      int
+	filter     []equality
+	parents    []*target // parent rows that all the locked rows refer to by a foreign key
+	limit      source
+	sortedBy   []source    // ORDER BY values: the rows are locked as listed only if these integers rise
+	truths     [][2]source // constant conditions: the two are equal, or the first is true
+	changes    []change
+	onChange   bool // the lock is taken only if one of changes gives a new value
+	unlessSame bool // the lock is not taken if all of changes surely keep the old value
+	mayKeepKey bool // changes may not be made, although the rows are locked
+	deferrable bool
+	// several, excludes, implied and through go to the fields of lock.Hint that have those names.
+	several, excludes, implied bool
+	through                    lock.ForeignKeyTag
+
 	byOrigin       bool           // taken by a trigger that does not fire under session_replication_role = replica
 	strengthenedBy *lock.BodySite // the BEFORE UPDATE trigger that raises the mode to FOR UPDATE
 	expression     *expression    // of a computed advisory key
@@ -216,6 +236,23 @@ func (p *Plan) Unread() []*catalog.Version {
 // LacksDefinitions reports whether the plan is missing locks that planning again later may find: either the catalog had not
 // read some entry yet, or concurrent DDL kept it from reading a view or a body.
 func (p *Plan) LacksDefinitions() bool { return len(p.Unread()) > 0 || p.Hidden && len(p.absent) > 0 }
+
+// Confirm reads again the definitions that the plan was made from, and those of another table, which may be nil. It reports
+// whether they still hold.
+func (p *Plan) Confirm(other *lock.Table, maxWait time.Duration) bool {
+	if p.basis == nil {
+		return true
+	}
+	known := p.basis.catalog
+	versions := slices.Clone(p.basis.current)
+	if other != nil && !other.IsAdvisory() {
+		for _, key := range []catalog.EntryKey{{Kind: catalog.Named, Schema: other.Schema, Name: other.Name}, {Kind: catalog.Defined, OID: other.ID}} {
+			entry, _ := known.Find(key)
+			versions = append(versions, entry.Version)
+		}
+	}
+	return known.Confirm(versions, maxWait)
+}
 
 // Recheck asks the catalog to search again for the tables that the statement names and that were not found, unless it has
 // searched recently. It reports whether any entry was marked for that; if so, Fits is false from then on.

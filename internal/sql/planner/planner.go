@@ -56,25 +56,9 @@ type nesting struct {
 	leaves bool // a RETURN or an EXIT has been passed
 }
 
-// parse returns the syntax tree of a statement's shape, and a map from the location of each constant in the tree to its slot.
-// The tree is nil if the statement cannot be parsed.
-func parse(st *lexer.Statement) (*pg.Node, map[int32]int) {
-	if st.Flaw != "" {
-		return nil, nil
-	}
-	if st.IsBlock() {
-		return parseWhole(string(st.Text)), nil
-	}
-	sql, slotAt := st.Sample()
-	tree, err := pg.Parse(sql)
-	if err != nil || len(tree.Stmts) != 1 {
-		return nil, nil
-	}
-	return tree.Stmts[0].Stmt, slotAt
-}
-
 func build(plan *Plan, st *lexer.Statement, s *Schema, path *Path) {
-	node, slotAt := parse(st)
+	parsed := parse(st)
+	node := parsed.node
 	if node == nil {
 		plan.MaySetRole = bytes.Contains(st.Shape, []byte("set_config"))
 		return
@@ -85,8 +69,9 @@ func build(plan *Plan, st *lexer.Statement, s *Schema, path *Path) {
 	plan.Source.DiscardsTables = node.GetTruncateStmt() != nil || node.GetDropStmt().GetRemoveType() == pg.ObjectType_OBJECT_TABLE
 	plan.Source.EmptiesTable = deletesAllRows(node.GetDeleteStmt())
 	plan.Hidden = false
-	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: slotAt, outlines: map[string]*plpgsql.Body{}}
+	p := &planner{resolver: newResolver(s), plan: plan, nesting: nesting{path: path}, slotAt: parsed.slotAt, outlines: map[string]*plpgsql.Body{}}
 	p.statement(node)
+	p.noteDropped(parsed)
 	p.addReads()
 	plan.basis = p.basis
 	if len(p.basis.Unread) > 0 {

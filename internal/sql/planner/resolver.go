@@ -98,7 +98,7 @@ func (r *resolver) resolve(path *Path, schema, name string) (found resolution) {
 		schemas = r.schemasOn(path)
 	}
 	unread := false
-	for _, in := range schemas {
+	for i, in := range schemas {
 		// Carry on past an unread entry, so that one catalog read fetches the entries of all the schemas.
 		e := r.lookUp(catalog.EntryKey{Kind: catalog.Named, Schema: in, Name: name})
 		switch {
@@ -108,6 +108,7 @@ func (r *resolver) resolve(path *Path, schema, name string) (found resolution) {
 			found.absent = append(found.absent, e.Version)
 		case unread:
 			return resolution{}
+		case i < len(schemas)-1 && !r.mayUse(path.role, in):
 		default:
 			return resolution{summary: e.Named}
 		}
@@ -116,6 +117,15 @@ func (r *resolver) resolve(path *Path, schema, name string) (found resolution) {
 		return resolution{system: true}
 	}
 	return found
+}
+
+// mayUse reports whether a role has USAGE on a schema. Without it, the server leaves the schema out of the search_path.
+func (r *resolver) mayUse(role, schema string) bool {
+	if role == "" {
+		return true
+	}
+	e := r.lookUp(catalog.EntryKey{Kind: catalog.Usage, Schema: schema, Name: role})
+	return e == nil || e.Exists
 }
 
 // schemasOn returns the schemas to search. It leaves out the "$user" schema if that is known not to exist: the default

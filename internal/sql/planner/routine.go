@@ -127,6 +127,7 @@ func (p *planner) runRoutine(f *frame, r *catalog.Routine) {
 	}
 	if r.SearchPath != nil {
 		p.path = NewPath(*r.SearchPath, p.path.user, p.path.temporary)
+		p.path.role = "" // such a function most often runs as its owner
 		f.ownsPath = true
 		callersChange := p.changedPath
 		p.changedPath = nil

@@ -22,6 +22,9 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 		t.Key = nil
 		t.Exact = false
 	}
+	if t.Sequence == lock.Unordered && named == nil && origin == lock.Select && q.followsParent(p.parents(s.table), s) {
+		t.Sequence = lock.ByParent
+	}
 	q.describeFilter(t, s, named)
 	p.nameParents(t, s, q)
 	// In UPDATE t ... WHERE id IN (SELECT id FROM t ... FOR UPDATE), the subquery has picked and locked the rows.
@@ -37,6 +40,23 @@ func (p *planner) lockScan(s *scan, q *query, mode lock.Mode, origin lock.Origin
 	s.locked = t
 	q.own = append(q.own, t)
 	return p.add(t)
+}
+
+// followsParent reports whether a scan is joined to its parent by a foreign key, and sorted by the parent's key, as claim is in
+//
+//	FROM claim JOIN bin ON bin.id = claim.bin_id ORDER BY claim.bin_id FOR UPDATE
+func (q *query) followsParent(parents []*reference, s *scan) bool {
+	for _, ref := range parents {
+		for _, other := range q.scans {
+			if other == s || other.table != ref.parent || ref.key == nil || q.direction(other, ref.key.columns, ref.key.lock) != lock.Sorted {
+				continue
+			}
+			if q.direction(s, ref.columns, ref.key.lock) == lock.Sorted {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // describeFilter copies to t.filter the equality conditions on t's own columns. t stays Exact only if the query has no other

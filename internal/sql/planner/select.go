@@ -280,25 +280,34 @@ func (p *planner) lockRows(clauses []*pg.Node, sc *scope, q *query) {
 	for _, node := range clauses {
 		p.locksRows = true
 		clause := node.GetLockingClause()
-		scans := q.scans
-		if len(clause.LockedRels) > 0 {
-			scans = nil
-			for _, name := range clause.LockedRels {
-				for _, it := range sc.items {
-					if it.alias == name.GetRangeVar().GetRelname() {
-						scans = append(scans, it.scans...)
-					}
+		for _, it := range lockedItems(clause, sc) {
+			if it.relation != nil && len(it.scans) > 0 && it.relation != it.scans[0].table {
+				p.read(it.relation, lock.RowShare) // a view or a partition, whose rows count as another table's
+			}
+			for _, s := range it.scans {
+				if !slices.Contains(q.own, s.locked) {
+					p.lockScan(s, q, rowModes[clause.Strength], lock.Select)
 				}
+				t := s.locked
+				t.Mode = max(t.Mode, rowModes[clause.Strength])
+				t.NoWait = t.NoWait || clause.WaitPolicy != pg.LockWaitPolicy_LockWaitBlock
+				t.Exact = t.Exact && clause.WaitPolicy != pg.LockWaitPolicy_LockWaitSkip
 			}
-		}
-		for _, s := range scans {
-			if !slices.Contains(q.own, s.locked) {
-				p.lockScan(s, q, rowModes[clause.Strength], lock.Select)
-			}
-			t := s.locked
-			t.Mode = max(t.Mode, rowModes[clause.Strength])
-			t.NoWait = t.NoWait || clause.WaitPolicy != pg.LockWaitPolicy_LockWaitBlock
-			t.Exact = t.Exact && clause.WaitPolicy != pg.LockWaitPolicy_LockWaitSkip
 		}
 	}
+}
+
+// lockedItems returns what a locking clause names in its OF list, or else all that is in FROM.
+func lockedItems(clause *pg.LockingClause, sc *scope) (items []*item) {
+	if len(clause.LockedRels) == 0 {
+		return sc.items
+	}
+	for _, name := range clause.LockedRels {
+		for _, it := range sc.items {
+			if it.alias == name.GetRangeVar().GetRelname() {
+				items = append(items, it)
+			}
+		}
+	}
+	return items
 }

@@ -71,6 +71,7 @@ func (r *resolver) newTable(relation *catalog.Relation) *table {
 		Edition:  r.schema.order.edition,
 		Owners:   relation.Owners,
 		SharedBy: relation.SharedBy,
+		Excludes: len(relation.Exclusions) > 0,
 	}
 	for _, c := range relation.Columns {
 		typ := builtinByOID[c.Type]

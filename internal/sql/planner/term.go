@@ -55,12 +55,13 @@ type output struct {
 
 // An item is something in FROM, under the name that the statement calls it by.
 type item struct {
-	alias   string
-	outputs []output
-	open    bool    // it has columns that are not known
-	scans   []*scan // those that FOR UPDATE reaches
-	rowID   *scan
-	assumed map[string]term // the columns of an open item that have been asked for
+	alias    string
+	outputs  []output
+	open     bool    // it has columns that are not known
+	scans    []*scan // those that FOR UPDATE reaches
+	rowID    *scan
+	relation *table          // the table or view that it names, if it names one
+	assumed  map[string]term // the columns of an open item that have been asked for
 }
 
 func (it *item) assume(name string) term {
@@ -132,6 +133,8 @@ func (p *planner) term(node *pg.Node, sc *scope) term {
 		return term{}
 	case *pg.Node_AConst:
 		return p.literal(n.AConst)
+	case *pg.Node_SetToDefault:
+		return term{kind: constantTerm, source: source{slot: noSlot, isDefault: true}}
 	case *pg.Node_ParamRef:
 		return p.parameter(n.ParamRef)
 	case *pg.Node_ColumnRef:

@@ -8,7 +8,6 @@ import (
 	pg "github.com/pganalyze/pg_query_go/v5"
 
 	"pglockorder/internal/sql/catalog"
-	"pglockorder/internal/sql/keys"
 	"pglockorder/internal/sql/plpgsql"
 	"pglockorder/policy/lock"
 )
@@ -43,7 +42,6 @@ func writes(body *plpgsql.Body, column string) bool {
 type rowValues struct {
 	scan  *scan
 	facts *facts
-	nulls []string // the columns that an INSERT leaves NULL
 }
 
 // give adds the known fields of NEW or OLD to a frame's variables; record is "new" or "old".
@@ -51,9 +49,6 @@ func (p *planner) give(r rowValues, f *frame, record string) {
 	f.variables[record] = unknownValue
 	if r.scan == nil {
 		return
-	}
-	for _, name := range r.nulls {
-		f.variables[record+"."+name] = p.keep(constant{Datum: keys.Datum{Null: true}})
 	}
 	for c, column := range r.scan.table.Columns {
 		found, at := r.facts.valuesOf(columnRef{r.scan, c})
@@ -135,7 +130,7 @@ func (p *planner) runTrigger(w *write, trigger *catalog.Trigger, moment catalog.
 	}
 	f.site.Trigger = trigger.Name
 	f.site.May = f.site.May || w.unsure || byRow && p.frame != nil // the client is not told whether a body's statement matched a row
-	if trigger.Conditional {
+	if trigger.IsConditional() {
 		f.doubt()
 	}
 	f.firing.byRow = f.firing.byRow || byRow && p.frame == nil
@@ -158,7 +153,7 @@ func (p *planner) runTrigger(w *write, trigger *catalog.Trigger, moment catalog.
 	w.rewriters = append(w.rewriters, f.body)
 	if f.body != nil {
 		w.forgetWritten(f.body)
-		w.skipped = w.skipped || !trigger.Conditional && !*f.returnsValue
+		w.skipped = w.skipped || !trigger.IsConditional() && !*f.returnsValue
 	}
 }
 
@@ -167,7 +162,7 @@ func (p *planner) when(trigger *catalog.Trigger) *pg.Node {
 	if trigger.Revision == "" {
 		return nil
 	}
-	return parseWhole(p.spelled(trigger.WhenKey())).GetCreateTrigStmt().GetWhenClause()
+	return parseText(p.spelled(trigger.WhenKey())).node.GetCreateTrigStmt().GetWhenClause()
 }
 
 // statics returns the values of the trigger variables that are known at planning time, such as TG_OP and TG_ARGV.
@@ -199,7 +194,6 @@ func (w *write) forgetWritten(body *plpgsql.Body) {
 		return
 	}
 	isWritten := func(column string) bool { return body.ReturnsOther || writes(body, column) }
-	w.new.nulls = slices.DeleteFunc(slices.Clone(w.new.nulls), isWritten)
 	for c, column := range w.new.scan.table.Columns {
 		found, at := w.new.facts.valuesOf(columnRef{w.new.scan, c})
 		if found != nil && isWritten(column.Name) && w.event == catalog.OnInsert {
@@ -210,12 +204,23 @@ func (w *write) forgetWritten(body *plpgsql.Body) {
 
 // strengthen notes when a BEFORE UPDATE row trigger raises an UPDATE's lock to FOR UPDATE. PostgreSQL locks the row before it
 // runs the trigger, which could change the new values. So it takes FOR UPDATE whenever SET names a unique column, even if the
-// value stays the same.
+// value stays the same. It does so before it looks at the trigger's WHEN or its list of columns.
 func (w *write) strengthen(t *target) {
-	trigger := w.first(beforeRow)
-	isSet := func(c int) bool { return slices.Contains(w.columns, w.table.Columns[c].Name) }
-	setsKey := func(k *key) bool { return k.lock.Unique && slices.ContainsFunc(k.columns, isSet) }
-	if trigger != nil && !trigger.Conditional && t.Mode < lock.ForUpdate && slices.ContainsFunc(w.table.keys, setsKey) {
-		t.strengthenedBy = &lock.BodySite{Trigger: trigger.Name, Strengthens: true}
+	for _, trigger := range w.table.Triggers {
+		beforeUpdate := trigger.Events&(catalog.OnUpdate|beforeRow|insteadOfRow) == catalog.OnUpdate|beforeRow
+		if !beforeUpdate || t.Mode == lock.ForUpdate || !w.setsKey() {
+			continue
+		}
+		if !trigger.OnSomePartitions {
+			t.strengthenedBy = &lock.BodySite{Trigger: trigger.Name, Strengthens: true}
+			return
+		}
+		t.MayRekey = true
 	}
+}
+
+// setsKey reports whether an UPDATE names a column of a unique key.
+func (w *write) setsKey() bool {
+	isSet := func(c int) bool { return slices.Contains(w.columns, w.table.Columns[c].Name) }
+	return slices.ContainsFunc(w.table.keys, func(k *key) bool { return k.lock.Unique && slices.ContainsFunc(k.columns, isSet) })
 }

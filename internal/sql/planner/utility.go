@@ -21,16 +21,12 @@ func (p *planner) utility(node *pg.Node) {
 		p.indirect(n.CreateTableAsStmt.Query)
 		p.creates(n.CreateTableAsStmt.Into.Rel, n.CreateTableAsStmt.Into.OnCommit)
 	case *pg.Node_DeclareCursorStmt:
-		// Its rows are locked as they are fetched, which may be never.
 		first, settings := len(p.plan.targets), len(p.plan.settings)
 		p.indirect(n.DeclareCursorStmt.Query)
 		for i := settings; i < len(p.plan.settings); i++ {
 			p.plan.settings[i].value = computed
 		}
-		if slices.ContainsFunc(p.plan.targets[first:], func(t *target) bool { return t.Origin != lock.Read }) {
-			p.plan.targets = p.plan.targets[:first]
-			p.miss(HiddenLocks)
-		}
+		p.leaveToFetch(first)
 	case *pg.Node_CopyStmt:
 		p.copy(n.CopyStmt)
 	case *pg.Node_DoStmt:
@@ -49,6 +45,15 @@ func (p *planner) utility(node *pg.Node) {
 	}
 }
 
+// leaveToFetch drops the targets of a cursor's query, which begin at first, unless it only reads. Its rows are locked as they
+// are fetched, which may be much later or never.
+func (p *planner) leaveToFetch(first int) {
+	if slices.ContainsFunc(p.plan.targets[first:], func(t *target) bool { return t.Origin != lock.Read }) {
+		p.plan.targets = p.plan.targets[:first]
+		p.miss(HiddenLocks)
+	}
+}
+
 func (p *planner) explain(e *pg.ExplainStmt) {
 	before, locksRows := *p.plan, p.locksRows
 	p.indirect(e.Query)
@@ -60,6 +65,7 @@ func (p *planner) explain(e *pg.ExplainStmt) {
 
 func (p *planner) lockTables(l *pg.LockStmt) {
 	p.locksRows = true
+	mode := lock.AccessShare + lock.Mode(l.Mode-1)
 	for _, name := range l.Relations {
 		// A view is locked with every table that it reads.
 		p.reads = nil
@@ -67,7 +73,9 @@ func (p *planner) lockTables(l *pg.LockStmt) {
 		p.named(name.GetRangeVar(), nil, &query{})
 		p.onlyNames = false
 		for _, read := range p.reads {
-			p.add(p.tableLock(p.table(read.Table.ID), lock.AccessShare+lock.Mode(l.Mode-1), lock.LockTable)).NoWait = l.Nowait
+			t := p.table(read.Table.ID)
+			p.add(p.tableLock(t, mode, lock.LockTable)).NoWait = l.Nowait
+			p.plan.CoversUnknownRows = p.plan.CoversUnknownRows || t != t.root && mode.BlocksTraffic()
 		}
 	}
 	p.reads = nil

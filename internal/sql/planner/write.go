@@ -70,6 +70,9 @@ func (p *planner) assignments(list []*pg.Node, it *item, sc *scope) []assignment
 		if len(res.Indirection) > 0 {
 			a.value = term{}
 		}
+		if a.column != rowID && it.relation != nil && it.relation.IsTable() && it.relation == it.relation.root {
+			a.value = p.defaultAsNull(a.value, it.relation.Columns[a.column])
+		}
 		e := value.GetAExpr()
 		operator := lastName(e.GetName())
 		a.shifts = (operator == "+" || operator == "-") && lastName(e.Lexpr.GetColumnRef().GetFields()) == res.Name
@@ -136,16 +139,9 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w 
 	p.applyChecks(s.table)
 	changes := func(columns []int) (found []change) {
 		for _, a := range set {
-			if !slices.Contains(columns, a.column) {
-				continue
+			if slices.Contains(columns, a.column) {
+				found = append(found, changeOf(a, s, before))
 			}
-			c := change{always: a.shifts}
-			if old, at := before.valuesOf(columnRef{s, a.column}); old != nil && a.value.kind == constantTerm {
-				typ := s.table.types[a.column]
-				c.before = column{old.values[at], typ}
-				c.after = column{[]source{a.value.source}, typ}
-			}
-			found = append(found, c)
 		}
 		return found
 	}
@@ -160,6 +156,7 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w 
 			created.Doubtful = true
 		}
 	}
+	p.fireBeforeChecks(w)
 	for _, ref := range p.parents(s.table) {
 		changed := changes(ref.columns)
 		check := p.checkParent(ref, next, after)
@@ -171,18 +168,19 @@ func (p *planner) assign(t *target, s *scan, set []assignment, before *facts, w 
 			check.Origin = lock.Recheck
 		}
 	}
-	followsChange := func(fk *catalog.ForeignKey) bool {
-		k := s.table.keyOn(fk.ParentColumns)
-		return locksChildren(fk.OnUpdate) && k != nil && len(changes(k.columns)) > 0
-	}
-	for _, ref := range p.children(s.table, followsChange) {
-		cascade := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
-		cascade.changes = changes(ref.key.columns)
-		cascade.onChange = true
-		cascade.Doubtful = true
-		p.fire(&write{table: ref.child, event: catalog.OnUpdate, columns: ref.Columns, unsure: true}, beforeRow, afterRow, afterStatement)
-	}
+	p.followKeyChanges(s.table, changes)
 	p.fire(w, afterRow, afterStatement)
+}
+
+// changeOf compares an assignment with what the facts say of the column's old value in a scan.
+func changeOf(a assignment, s *scan, before *facts) change {
+	c := change{always: a.shifts}
+	if old, at := before.valuesOf(columnRef{s, a.column}); old != nil && a.value.kind == constantTerm {
+		typ := s.table.types[a.column]
+		c.before = column{old.values[at], typ}
+		c.after = column{[]source{a.value.source}, typ}
+	}
+	return c
 }
 
 // newKeys adds the target for the values that new rows give a unique key.
@@ -209,10 +207,6 @@ func (p *planner) checkParent(ref *reference, s *scan, f *facts) *target {
 	return p.add(t)
 }
 
-func locksChildren(a catalog.ReferentialAction) bool {
-	return a == catalog.Cascade || a == catalog.SetNull || a == catalog.SetDefault
-}
-
 func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 	q := &query{limit: computed}
 	s, _ := p.written(d.Relation, catalog.OnDelete, sc, q)
@@ -233,104 +227,8 @@ func (p *planner) delete(d *pg.DeleteStmt, sc *scope) *query {
 func (p *planner) deleted(w *write) {
 	p.fire(w, beforeRow)
 	if !w.skipped {
+		p.fireBeforeChecks(w)
 		p.cascade(w.table, map[*table]*target{})
 	}
 	p.fire(w, afterRow, afterStatement)
-}
-
-// cascade adds the locks that deleting rows of parent takes in its children, and in theirs.
-func (p *planner) cascade(parent *table, reached map[*table]*target) {
-	for _, ref := range p.children(parent, func(fk *catalog.ForeignKey) bool { return locksChildren(fk.OnDelete) }) {
-		if first := reached[ref.child]; first != nil {
-			// This table is reached a second time. Deletes of different parent rows can lock the same child rows only in such a
-			// table, which they reach by different foreign keys.
-			first.several = first.several || ref.child != parent
-			continue
-		}
-		if p.plan.Gap == TooComplex {
-			continue
-		}
-		w := &write{table: ref.child, event: catalog.OnDelete, unsure: true}
-		t := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
-		t.Doubtful = true
-		if ref.OnDelete != catalog.Cascade {
-			w.event = catalog.OnUpdate
-			w.columns = ref.Columns
-			p.fire(w, beforeStatement, beforeRow, afterRow, afterStatement)
-			continue
-		}
-		t.Mode = lock.ForUpdate
-		reached[ref.child] = t
-		p.fire(w, beforeStatement, beforeRow)
-		p.cascade(ref.child, reached)
-		p.fire(w, afterRow, afterStatement)
-	}
-}
-
-// merge plans a MERGE as an UPDATE or DELETE of the rows that match, and a doubtful INSERT of those that do not.
-func (p *planner) merge(m *pg.MergeStmt, sc *scope) *query {
-	q := &query{limit: computed}
-	s, it := p.written(m.Relation, catalog.OnInsert|catalog.OnUpdate|catalog.OnDelete, sc, q)
-	p.fromItem(m.SourceRelation, sc, q)
-	var unjoined facts
-	unjoined.inherit(&q.facts)
-	p.condition(m.JoinCondition, sc, &q.facts)
-	q.sort = nil
-	q.facts.inexact = true
-
-	actions := map[pg.CmdType][]*pg.MergeWhenClause{}
-	for _, node := range m.MergeWhenClauses {
-		when := node.GetMergeWhenClause()
-		p.explore(when.Condition, sc)
-		actions[when.CommandType] = append(actions[when.CommandType], when)
-	}
-	updates := actions[pg.CmdType_CMD_UPDATE]
-	deletes := actions[pg.CmdType_CMD_DELETE]
-	inserts := actions[pg.CmdType_CMD_INSERT]
-	if s == nil {
-		return q
-	}
-	if len(updates)+len(deletes) > 0 {
-		t := p.lockScan(s, q, lock.ForNoKeyUpdate, lock.Update)
-		if len(updates) == 0 {
-			t.Mode = lock.ForUpdate
-			t.Origin = lock.Delete
-		}
-		if len(inserts) > 0 {
-			t.Origin = lock.Upsert
-		}
-		for _, when := range updates {
-			set := p.assignments(when.TargetList, it, sc)
-			w := updateOf(s, set)
-			w.unsure = true
-			p.fire(w, beforeStatement)
-			p.assign(t, s, set, &q.facts, w)
-		}
-		if len(deletes) > 0 {
-			w := &write{table: s.table, event: catalog.OnDelete, old: rowValues{scan: s, facts: &q.facts}, unsure: true}
-			p.fire(w, beforeStatement)
-			p.deleted(w)
-		}
-	}
-	for _, when := range inserts {
-		var values []output
-		for _, value := range when.Values {
-			values = append(values, output{term: p.term(value, &scope{parent: sc, conditional: true})})
-		}
-		var f facts
-		f.inherit(&unjoined)
-		var matched *lock.Key
-		if s.locked != nil {
-			matched = s.locked.Key
-		}
-		made := newRow(s, it, when.TargetList, values, &f)
-		w := &write{table: s.table, event: catalog.OnInsert, new: rowValues{scan: made, facts: &f}, unsure: true}
-		p.fire(w, beforeStatement, beforeRow)
-		p.applyDefaults(s.table, givenBy(when.TargetList))
-		for _, t := range p.newRows(w, made, &f, matched) {
-			t.Doubtful = true
-		}
-		p.fire(w, afterRow, afterStatement)
-	}
-	return q
 }

@@ -26,13 +26,14 @@ const (
 
 // A BodyStatement is one statement of a body.
 type BodyStatement struct {
-	Kind   StatementKind
-	Line   int
-	SQL    string
-	Using  []string // the expressions of EXECUTE ... USING, which give $1 and so on; nil unless it is an EXECUTE
-	Lazy   bool     // it is a cursor's query, whose rows may never be fetched
-	Target string
-	Null   bool // it is RETURN NULL
+	Kind  StatementKind
+	Line  int
+	SQL   string
+	Using []string // the expressions of EXECUTE ... USING, which give $1 and so on; nil unless it is an EXECUTE
+	// Unfetched is set for the query of a cursor that the body opens and does not fetch from.
+	Unfetched bool
+	Target    string
+	Null      bool // it is RETURN NULL
 
 	Arms     []Arm           // of a Choice, the ELSE last, even if that was left out
 	Body     []BodyStatement // of a Loop or a Block

@@ -12,6 +12,9 @@ type parser struct {
 	cursor
 	body  *Body
 	depth int
+	// queries holds each cursor's query, from its declaration or its latest OPEN. fetched names those that the body fetches from.
+	queries map[string][]BodyStatement
+	fetched map[string]bool
 }
 
 func parse(source string, read func(*parser) []BodyStatement) (*Body, error) {
@@ -22,7 +25,8 @@ func parse(source string, read func(*parser) []BodyStatement) (*Body, error) {
 	if !ok {
 		return nil, errors.New("a quote or a comment does not end")
 	}
-	p := &parser{cursor: cursor{source: source, tokens: tokens}, body: &Body{Writes: map[string]int{}}}
+	p := &parser{cursor: cursor{source: source, tokens: tokens}, body: &Body{Writes: map[string]int{}}, queries: map[string][]BodyStatement{}}
+	p.fetched = fetchedCursors(tokens)
 	p.body.Statements = read(p)
 	if !p.done() {
 		p.fail("text follows the end")
@@ -114,7 +118,8 @@ func (p *parser) declaration() []BodyStatement {
 	case !p.take(":=", "=", "default", "for", "is"):
 		return nil
 	case isCursor:
-		return []BodyStatement{{Line: line, SQL: p.text(p.until()), Lazy: true}}
+		p.queries[name] = []BodyStatement{{Line: line, SQL: p.text(p.until())}}
+		return nil
 	}
 	p.body.ReturnsOther = p.body.ReturnsOther || len(head) > 0 && head[0].Word == "alias" && p.sees("new")
 	return p.assignment(line, name) // ALIAS FOR is treated as an assignment too
@@ -212,11 +217,15 @@ var queryWords = []string{"select", "with", "values", "table", "insert", "update
 func (p *parser) rowSource(line int) []BodyStatement {
 	switch {
 	case p.take("execute"):
-		return lazily(p.execute(line))
+		return p.execute(line)
 	case p.sees(queryWords...) || p.sees("(") && slices.Contains(queryWords, p.token(1).Word) && !p.seesRange():
-		return []BodyStatement{{Line: line, SQL: p.text(p.until("loop")), Lazy: true}}
+		return []BodyStatement{{Line: line, SQL: p.text(p.until("loop"))}}
 	case p.take("array"):
 		return p.expression(line, p.until("loop"))
+	}
+	if query := p.queries[p.token(0).Name]; query != nil {
+		p.until("loop")
+		return query
 	}
 	// The bounds of a range may call functions too.
 	p.take("reverse")
@@ -232,11 +241,4 @@ func (p *parser) rowSource(line int) []BodyStatement {
 func (p *parser) seesRange() bool {
 	ahead := p.cursor
 	return strings.Contains(ahead.text(ahead.until("loop")), "..")
-}
-
-func lazily(list []BodyStatement) []BodyStatement {
-	for i := range list {
-		list[i].Lazy = true
-	}
-	return list
 }

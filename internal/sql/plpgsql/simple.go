@@ -40,11 +40,14 @@ func (p *parser) simple(line int) []BodyStatement {
 			p.until(",")
 		}
 	case p.take("fetch"):
-		p.until("into")
+		fetched := p.fetch()
 		p.into()
+		return fetched
+	case p.take("move"):
+		return p.fetch()
 	case p.take("commit", "rollback"):
 		return []BodyStatement{{Kind: Commit, Line: line}}
-	case p.take("null", "move", "close"):
+	case p.take("null", "close"):
 	default:
 		return []BodyStatement{{Line: line, SQL: p.sql()}}
 	}
@@ -87,15 +90,49 @@ func (p *parser) returning(line int) []BodyStatement {
 	return []BodyStatement{{Line: line, SQL: p.text(p.until())}}
 }
 
+// open reads what follows OPEN. A cursor locks rows as they are fetched, so its query is left for the first FETCH. If the body
+// has none, it hands the cursor to its caller, who may fetch at any time.
 func (p *parser) open(line int) []BodyStatement {
+	name := p.token(0).Name
 	p.until("for")
-	switch {
-	case !p.take("for"):
-		return nil // its query is in its declaration
-	case p.take("execute"):
-		return lazily(p.execute(line))
+	if p.take("for") {
+		if p.take("execute") {
+			p.queries[name] = p.execute(line)
+		} else {
+			p.queries[name] = []BodyStatement{{Line: line, SQL: p.text(p.until())}}
+		}
 	}
-	return []BodyStatement{{Line: line, SQL: p.text(p.until()), Lazy: true}}
+	if p.fetched[name] {
+		return nil
+	}
+	query := slices.Clone(p.queries[name])
+	for i := range query {
+		query[i].Unfetched = true
+	}
+	return query
+}
+
+// fetch reads what follows FETCH or MOVE, and returns the query of its cursor.
+func (p *parser) fetch() []BodyStatement {
+	words := p.until("into")
+	if len(words) == 0 {
+		return nil
+	}
+	return p.queries[words[len(words)-1].Name]
+}
+
+// fetchedCursors finds the names of the cursors that a body fetches from or moves.
+func fetchedCursors(tokens []lexer.Token) map[string]bool {
+	names := map[string]bool{}
+	inFetch := false
+	for i, t := range tokens {
+		if inFetch && (t.Word == "into" || t.Word == ";") {
+			names[tokens[i-1].Name] = true
+			inFetch = false
+		}
+		inFetch = inFetch || t.Word == "fetch" || t.Word == "move"
+	}
+	return names
 }
 
 // execute reads what follows EXECUTE. Only a string, or strings joined by ||, is constant.

@@ -30,6 +30,7 @@ var functions = template.FuncMap{
 	"facets":       facetsAsJSON,
 	"ending":       ending,
 	"baseline":     baselineLines,
+	"related":      report.Related,
 	"chart":        drawChart,
 	"timelines":    drawTimelines,
 }

@@ -33,7 +33,7 @@ func JSON(w io.Writer, r *predict.Report) error {
 
 // How much the summary lists.
 const (
-	shownErrors = 15
+	shownCycles = 15
 	shownAdvice = 8
 	shownOthers = 5
 )
@@ -62,7 +62,7 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	if r.Incomplete {
 		out.WriteString(Incomplete(r) + "\n")
 	}
-	writeList(&out, "Errors", headlines(errors), shownErrors)
+	writeList(&out, "Errors", headlines(errors), len(errors))
 	writeList(&out, "Advice, given in full by --advice", headlines(advice), shownAdvice)
 	writeTraffic(&out, r)
 	for _, f := range r.Findings {
@@ -149,13 +149,15 @@ func PlaceOf(f predict.Finding) callsite.Location {
 }
 
 func oneFinding(w io.Writer, r *predict.Report, id string) error {
-	at := slices.IndexFunc(r.Findings, func(f predict.Finding) bool { return f.ID == id || slices.Contains(f.IDs, id) })
-	if at < 0 {
+	f, found := r.Find(id)
+	if !found {
 		return fmt.Errorf("no finding has the id %s", id)
 	}
-	f := r.Findings[at]
 	var out strings.Builder
 	out.WriteString(Finding(f))
+	if related := Related(f); len(related) > shownCycles {
+		writeList(&out, "All its cycles", related, len(related))
+	}
 	writeList(&out, "All its statements", f.Statements, len(f.Statements))
 	for i, c := range f.Interleaving {
 		lines := slices.Collect(strings.Lines(c.Transaction))
@@ -181,8 +183,12 @@ func Finding(f predict.Finding) string {
 	if f.Note != "" {
 		lines = append(lines, f.Note)
 	}
-	for _, cycle := range f.Cycles[:min(len(f.Cycles), shownErrors)] {
-		lines = append(lines, "- "+cycle)
+	related := Related(f)
+	for _, line := range related[:min(len(related), shownCycles)] {
+		lines = append(lines, "- "+line)
+	}
+	if more := len(related) - shownCycles; more > 0 {
+		lines = append(lines, fmt.Sprintf("- and %d more, which --finding %s lists", more, f.ID))
 	}
 	for i, line := range lines {
 		lines[i] = event.OneLine(line)
@@ -203,6 +209,15 @@ func Finding(f predict.Finding) string {
 		lines = append(lines, "To accept it for now: check --baseline FILE --update-baseline")
 	}
 	return strings.Join(lines, "\n  ") + "\n"
+}
+
+// Related lists a finding's cycles if it has several, and then the findings that were folded into it.
+func Related(f predict.Finding) []string {
+	lines := slices.Clone(f.Cycles)
+	for _, other := range f.Also {
+		lines = append(lines, fmt.Sprintf("also %s %s [%s]: %s", other.Evidence, other.Kind, other.ID, other.Summary))
+	}
+	return lines
 }
 
 func evidence(f predict.Finding) string {

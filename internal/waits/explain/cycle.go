@@ -2,8 +2,8 @@
 //
 // PostgreSQL reports who waits for whom, and sometimes on which table (edge.go). It does not report the row's key, or the
 // statement that took the lock. Those come from a snapshot of each session's ledgers, the proxy's record of the locks that
-// its statements took (snapshot.go). match.go pairs a waiter's request with a holder's lock, explain.go assembles the cycle
-// and picks the fix, and render.go writes the text of the error.
+// its statements took (snapshot.go). match.go pairs a waiter's request with a holder's lock, fit.go decides what is certain,
+// explain.go assembles the cycle and picks the fix, and render.go writes the text of the error.
 //
 // A party is one session in a cycle or a wait. The victim is the party whose statement fails. A hidden lock is one that the
 // proxy cannot work out from the SQL.

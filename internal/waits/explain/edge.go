@@ -28,6 +28,8 @@ type WaitEdge struct {
 	name     string
 	relation *catalog.Summary
 
+	cause event.Cause // set if the wait is of the kind otherWait
+
 	outermost bool // the wait is in the client's own statement, not in a function or a trigger
 }
 
@@ -39,7 +41,21 @@ const (
 	tupleWait // second in the queue for a row: the blocker waits for it too
 	advisoryWait
 	tableWait
+	otherWait // for something that no ledger has
 )
+
+// notifyClass is the OID of pg_database. NOTIFY locks the object 0 of that class.
+const notifyClass = 1262
+
+// waitsForObject marks a wait as one for an object of a system catalog, given the numbers that identify it.
+func (e *WaitEdge) waitsForObject(numbers ...uint32) {
+	e.kind = otherWait
+	e.cause = event.CatalogObject
+	zeros := len(numbers) - len(slices.DeleteFunc(slices.Clone(numbers), func(n uint32) bool { return n == 0 }))
+	if slices.Contains(numbers, notifyClass) && zeros == 2 {
+		e.cause = event.Notify
+	}
+}
 
 // The words of an error depend on lc_messages, so these patterns read only numbers, brackets, quotes and lock mode names.
 var (
@@ -82,6 +98,8 @@ func ParseDetail(detail, where string) []WaitEdge {
 		case len(numbers) == 4 && !virtualPattern.MatchString(line):
 			e.kind = tableWait
 			e.oids = slices.Clone(numbers[1:])
+		case len(numbers) == 5: // the object, its class and its database
+			e.waitsForObject(numbers[1:]...)
 		}
 		edges = append(edges, e)
 	}
@@ -141,6 +159,8 @@ func EdgeOf(w *monitor.Wait) WaitEdge {
 	case monitor.OnAdvisoryKey:
 		e.kind = advisoryWait
 		e.key = advisoryKey(w.Class, w.Object, w.Sub)
+	case monitor.OnObject:
+		e.waitsForObject(w.Object, w.Class, w.Database)
 	}
 	return e
 }
@@ -174,6 +194,10 @@ func (e *WaitEdge) Resolve(find func(catalog.EntryKey) catalog.Definition, waite
 	}
 	if e.name != "" {
 		e.relation = resolveName(find, e.name, known)
+	}
+	if e.relation == nil && strings.HasPrefix(e.name, "pg_") {
+		e.kind = otherWait
+		e.cause = event.CatalogEntry
 	}
 }
 
@@ -214,13 +238,13 @@ func (e WaitEdge) confirms(l SnapshotLock) bool {
 
 // contradicts reports whether the server says that the wait is on something else.
 func (e WaitEdge) contradicts(l SnapshotLock) bool {
-	return (e.relation != nil || e.key != nil && len(keyOf(l)) > 0) && !e.confirms(l)
+	return (e.kind == otherWait || e.relation != nil || e.key != nil && len(keyOf(l)) > 0) && !e.confirms(l)
 }
 
 // inferred makes up a lock from what the server says alone, for a statement that is not known to take one there. Its
 // SnapshotClaim is nil if the server has named neither a table nor an advisory lock.
 func (e WaitEdge) inferred(statement int) SnapshotLock {
-	l := SnapshotLock{Statement: statement}
+	l := SnapshotLock{Statement: statement, cause: e.cause}
 	switch {
 	case e.relation != nil:
 		l.SnapshotClaim = &SnapshotClaim{

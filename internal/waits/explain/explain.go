@@ -14,6 +14,7 @@ import (
 type member struct {
 	event.Party
 	held, wanted     position
+	isBulk           bool // its waiting statement locks rows in the planner's order
 	lacksDefinitions bool // as its Snapshot says
 }
 
@@ -68,86 +69,24 @@ func (c *ObservedCycle) Explain(order TableOrder, at time.Time) (*event.Deadlock
 	for i, e := range edges {
 		candidates[i] = e.matches(snapshot(i), snapshot(i+1), transaction[(i+1)%n])
 	}
+	readings := make([]*reading, n)
+	for i, m := range agree(edges, snapshot, candidates) {
+		readings[i] = edges[i].newReading(snapshot(i), snapshot(i+1), transaction[(i+1)%n], candidates[i])
+		readings[i].settle(m)
+	}
+	narrow(readings)
+
 	members := make([]member, n)
 	var bulks []Bulk
-	for i, m := range agree(edges, snapshot, candidates) {
-		e, next := edges[i], (i+1)%n
-		waiter := snapshot(i)
-		holder := snapshot(next)
-		want, guess := e.wanted(waiter, m, waiting[i])
+	for i, r := range readings {
+		want, guess := r.wanted(waiting[i])
 		members[i].want(witnesses[i], want, guess)
-		if want.SnapshotClaim != nil && want.Bulk && (e.kind == rowWait || e.kind == tupleWait) {
-			bulks = append(bulks, Bulk{waiter.Client, waiter.show(SnapshotLock{SnapshotClaim: want.SnapshotClaim, Statement: want.Statement})})
+		if want.SnapshotClaim != nil && want.Bulk && (r.kind == rowWait || r.kind == tupleWait) {
+			bulks = append(bulks, Bulk{r.waiter.Client, r.waiter.show(want.withoutRow())})
 		}
-		members[next].hold(e.holding(waiter, holder, m, want, transaction[next]), holder)
+		members[(i+1)%n].hold(r.holding(want), r.holder)
 	}
 	return conclude(c.Source, members, order, at), bulks
-}
-
-// wanted returns the lock that a waiter asks for, and whether that is only a guess.
-func (e WaitEdge) wanted(waiter *Snapshot, m match, waiting int) (want SnapshotLock, guess bool) {
-	switch {
-	case m.quality == unexplained && waiting == noStatement:
-		return e.inferred(noStatement), false
-	case m.quality == unexplained:
-		return e.asks(waiter, waiting)
-	}
-	want = waiter.Locks[m.want]
-	want.Statement = m.waitingFrom
-	hidden := e.mayBeHidden(waiter, m.waitingFrom)
-	if m.quality == sameThing {
-		return want, (hidden || isUnsure(want)) && !e.confirms(want)
-	}
-	// The match agrees only on the table, so take the row from what the waiting statement itself asks for.
-	asked, guess := e.asks(waiter, m.waitingFrom)
-	if asked.SnapshotClaim == nil || asked.Inferred {
-		return asked, false
-	}
-	isOtherRow := func(l SnapshotLock) bool {
-		return l.Statement == want.Statement && l.Part == want.Part && l.KeyID == want.KeyID && l.Digest != want.Digest
-	}
-	if slices.ContainsFunc(waiter.Locks, isOtherRow) {
-		want.Row = nil
-	}
-	return want, guess
-}
-
-func isUnsure(l SnapshotLock) bool { return l.Via != nil && l.Via.May }
-
-// A holding lists the holder's locks that the waiter may be waiting for, the likeliest first, and says whether the first is
-// certain.
-type holding struct {
-	suspects []SnapshotLock
-	certain  bool
-}
-
-// holding finds which lock, in one transaction of the holder, blocks the waiter's request for want. Either snapshot may be
-// nil.
-func (e WaitEdge) holding(waiter, holder *Snapshot, m match, want SnapshotLock, transaction int) (h holding) {
-	if holder != nil {
-		h.suspects = e.suspects(holder, transaction, want.SnapshotClaim == nil || want.Inferred)
-	}
-	if m.quality != unexplained {
-		held := holder.Locks[m.hold]
-		h.suspects = slices.DeleteFunc(h.suspects, func(l SnapshotLock) bool {
-			return l.Statement == held.Statement || l.SnapshotClaim != nil && l.Root != held.Root
-		})
-		h.suspects = slices.Insert(h.suspects, 0, held)
-	}
-	if len(h.suspects) == 0 {
-		return holding{suspects: []SnapshotLock{e.inferred(noStatement)}}
-	}
-	held := h.suspects[0]
-	if held.SnapshotClaim == nil || held.Inferred {
-		return h
-	}
-	byRow := m.quality == sameThing && (e.confirms(held) || !e.mayBeHidden(waiter, m.waitingFrom))
-	byServer := (e.kind == tableWait || e.kind == advisoryWait) && e.confirms(held)
-	// The real holder may be a statement with hidden locks: one that ran earlier, or any such statement if the suspect's own
-	// statement may have matched no row.
-	takenUnseen := holder.hidesBefore(held.Statement) || held.Doubtful && slices.ContainsFunc(h.suspects[1:], func(l SnapshotLock) bool { return l.SnapshotClaim == nil || l.Inferred })
-	h.certain = (byRow || byServer) && !takenUnseen && !isUnsure(held) && !holder.mayHaveTakenEarlier(held)
-	return h
 }
 
 func (m *member) want(w Witness, l SnapshotLock, guess bool) {
@@ -155,6 +94,7 @@ func (m *member) want(w Witness, l SnapshotLock, guess bool) {
 	m.WantsGuess = guess
 	if l.SnapshotClaim != nil {
 		m.wanted = position{l.Place, l.Row}
+		m.isBulk = l.Bulk
 	}
 	if w.Snapshot != nil {
 		m.Client = w.Snapshot.Client
@@ -201,7 +141,7 @@ func conclude(source event.Detector, members []member, order TableOrder, at time
 			return l.Key != nil && l.Number == m.Wants.Number && l.Subject() == m.Wants.Subject() // it is still waiting for that lock
 		})
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
-		faults := []bool{migrates, m.OutOfOrder, m.goesBack(order)}
+		faults := []bool{migrates, m.OutOfOrder, m.isBulk && m.held.ID == m.wanted.ID, m.goesBack(order)}
 		if slices.CompareFunc(faults, worst, compareBool) > 0 {
 			blame = m
 			worst = faults
@@ -226,6 +166,9 @@ func (m *member) fix(order TableOrder) event.Remedy {
 	wants, held := m.Wants.Claim, m.Holds.Claim
 	if m.lacksDefinitions && (wants.Name == "" || held.Name == "" || wants.Inferred || held.Inferred) {
 		return fix.ForUnreadCatalog()
+	}
+	if m.Wants.Cause == event.Exclusion {
+		return fix.ForExclusion(wants)
 	}
 	if m.wanted.Rank == 0 {
 		wants = order.Sorted(wants)

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"pglockorder/internal/event"
 	"pglockorder/policy/lock"
 )
 
@@ -16,8 +17,10 @@ const (
 	// maxLoose bounds the holder's locks that are tried against one request, per row and per table.
 	maxLoose = 256
 	// maxMatches bounds the explanations kept for one edge, and maxTries the work of combining them.
-	maxMatches     = 8
-	maxTries       = 10_000
+	maxMatches = 64
+	maxTries   = 10_000
+	// maxSuspects bounds the statements that are named as the one that may have taken a lock.
+	maxSuspects    = 4
 	anyTransaction = -1
 )
 
@@ -141,6 +144,8 @@ func (e WaitEdge) judge(want, hold SnapshotLock) quality {
 		return sameTable
 	case want.Digest != 0 && want.KeyID == hold.KeyID && want.Digest == hold.Digest:
 		return sameThing
+	case want.Excludes && writes(want) && writes(hold):
+		return sameTable // rows with different keys can still overlap
 	case want.Digest != 0 && hold.Digest != 0 && want.KeyID == hold.KeyID:
 	case hold.Origin == lock.Insert && want.Origin != lock.Insert && want.Origin != lock.Upsert:
 		// Others cannot see a new row, so only a second insert waits for it.
@@ -234,6 +239,9 @@ func (d *Snapshot) canHoldWhileWanting(e WaitEdge, holding, wanting match) bool 
 	if want.Single && !alone(h) {
 		return false
 	}
+	if held := d.Locks[h]; isSameRequest(held, want) && want.Digest != 0 && (h == w || want.InOrder) {
+		return h < w
+	}
 	return h < w || want.Deferred || d.Locks[h].Statement == want.Statement && (want.Digest == 0 || !alone(w-1) || !alone(w+1))
 }
 
@@ -274,6 +282,8 @@ func score(b bool) int {
 // mayHold reports whether a lock is of the kind that the edge waits for, whatever it is on.
 func (e WaitEdge) mayHold(l SnapshotLock) bool {
 	switch e.kind {
+	case otherWait:
+		return false
 	case advisoryWait:
 		return l.Origin == lock.Advisory
 	case tableWait:
@@ -310,7 +320,8 @@ func (e WaitEdge) suspects(holder *Snapshot, transaction int, wantIsHidden bool)
 		}
 	}
 	for i, s := range holder.Statements {
-		if s.Hidden {
+		// The lock of NOTIFY is taken by the statement that commits.
+		if e.cause == event.Notify && s.Done == 0 || e.cause != event.Notify && s.Hidden {
 			add(e.inferred(i), hiddenRank)
 		}
 	}
@@ -326,10 +337,9 @@ func (e WaitEdge) suspects(holder *Snapshot, transaction int, wantIsHidden bool)
 		}
 	}
 	slices.SortStableFunc(found, func(a, b suspect) int { return cmp.Compare(b.rank, a.rank) })
-	const most = 4
 	var locks []SnapshotLock
 	for _, s := range found {
-		if len(locks) < most && !slices.ContainsFunc(locks, func(l SnapshotLock) bool { return l.Statement == s.Statement }) {
+		if len(locks) < maxSuspects && !slices.ContainsFunc(locks, func(l SnapshotLock) bool { return l.Statement == s.Statement }) {
 			locks = append(locks, s.SnapshotLock)
 		}
 	}
@@ -352,7 +362,7 @@ func (e WaitEdge) asks(waiter *Snapshot, statement int) (want SnapshotLock, gues
 	want = candidates[0]
 	want.Statement = statement
 	if len(candidates) > 1 {
-		want.Row = nil
+		want = want.withoutRow()
 	}
 	several := slices.ContainsFunc(candidates, func(l SnapshotLock) bool { return l.Root != want.Root })
 	return want, several || !e.confirms(want) && e.mayBeHidden(waiter, statement)

@@ -44,6 +44,8 @@ func writeLocks(text *strings.Builder, p event.Party) {
 	switch {
 	case p.Holds.Number > 0:
 		text.WriteString("\n  holds  " + guessIf(!p.Certain) + Since(p.Holds))
+	case p.Holds.Cause != "":
+		text.WriteString("\n  holds  " + p.Holds.Subject())
 	case p.Holds.Table != "":
 		text.WriteString("\n  holds  an unseen lock on " + p.Holds.Table)
 	default:
@@ -67,16 +69,16 @@ func guessIf(guess bool) string {
 
 // Since describes a lock that is held, and the statement since which it has been held.
 func Since(l event.ShownLock) string {
-	return fmt.Sprintf("%s  since statement %d, %s ago: %s", l.Subject(), l.Number, event.Ago(l.Age), indent(l.Text)) + via(l)
+	return fmt.Sprintf("%s  since statement %d, %s ago: %s", l.Subject(), l.Number, event.Ago(l.Age), event.OneLine(l.Text)) + via(l)
 }
 
 // In describes a lock that is asked for, and the statement that asks.
 func In(l event.ShownLock) string {
 	switch {
 	case l.Number > 0:
-		return fmt.Sprintf("%s  in statement %d: %s", l.Subject(), l.Number, indent(l.Text)) + via(l)
+		return fmt.Sprintf("%s  in statement %d: %s", l.Subject(), l.Number, event.OneLine(l.Text)) + via(l)
 	case l.Text != "":
-		return l.Subject() + "  in its latest statement: " + indent(l.Text)
+		return l.Subject() + "  in its latest statement: " + event.OneLine(l.Text)
 	}
 	return l.Subject()
 }
@@ -86,11 +88,6 @@ func via(l event.ShownLock) string {
 		return ""
 	}
 	return "\n         by way of " + event.OneLine(l.Via.String())
-}
-
-// indent indents each further line of multi-line SQL, so that none can be mistaken for a line of the report.
-func indent(sql string) string {
-	return strings.NewReplacer("\r\n", "\n         ", "\n", "\n         ", "\r", "\n         ").Replace(strings.TrimSpace(sql))
 }
 
 // shownBlockers bounds the blockers that an error names. The log has all.

@@ -58,6 +58,17 @@ type SnapshotLock struct {
 	Statement      int         `json:"statement"`
 	Deferred       bool        `json:"deferred,omitempty"`
 	Doubtful       bool        `json:"doubtful,omitempty"` // its statement may not have taken it
+	// Confirmed is set if the server's reply has shown that it is held.
+	Confirmed bool `json:"confirmed,omitempty"`
+
+	cause event.Cause
+}
+
+// withoutRow returns the lock as it is shown when its row is not known.
+func (l SnapshotLock) withoutRow() SnapshotLock {
+	l.Row = nil
+	l.Digest = 0
+	return l
 }
 
 // A SnapshotClaim is what the locks of one request have in common.
@@ -70,6 +81,8 @@ type SnapshotClaim struct {
 	MayRekey   bool      `json:"may_rekey,omitempty"`
 	NeverWaits bool      `json:"never_waits,omitempty"` // for its rows
 	Bulk       bool      `json:"bulk,omitempty"`        // several rows, in an order that the planner chooses
+	InOrder    bool      `json:"in_order,omitempty"`    // its rows are locked in the order in which the snapshot lists them
+	Excludes   bool      `json:"excludes,omitempty"`    // its table has an exclusion constraint
 }
 
 // A Place identifies a table and one of its keys, and gives the table's position in the configured order. The fields are
@@ -115,6 +128,13 @@ func (d *Snapshot) tables() (tables []catalog.Summary) {
 func (d *Snapshot) hidesBefore(statement int) bool {
 	transaction := d.Statements[statement].Transaction
 	return slices.ContainsFunc(d.Statements[:statement], func(s SnapshotStatement) bool { return s.Hidden && s.Transaction == transaction })
+}
+
+// hides reports whether any statement of a transaction may have taken locks unseen.
+func (d *Snapshot) hides(transaction int) bool {
+	return slices.ContainsFunc(d.Statements, func(s SnapshotStatement) bool {
+		return s.Hidden && (transaction == anyTransaction || s.Transaction == transaction) && !d.beganAfterCycle(s)
+	})
 }
 
 // mayHaveTakenEarlier reports whether an earlier statement of the same transaction may already have locked held's row: it
@@ -178,29 +198,83 @@ func (d *Snapshot) add(l *lock.Ledger, transaction int, ended time.Duration) {
 // addLocks copies the locks of a ledger whose statements begin at first.
 func (d *Snapshot) addLocks(l *lock.Ledger, first int) {
 	claims := map[*lock.Claim]*SnapshotClaim{}
+	written := writtenRows{}
+	firstWrite := noStatement // the latest statement that updated only rows which the transaction had not written yet
 	for i := range l.Len() {
 		held := l.At(i)
 		if held.State == lock.Released || held.State == lock.Missed && held.NoWait {
 			continue
 		}
+		if held.Origin == lock.Recheck && held.Statement == firstWrite {
+			continue // the server checks an unchanged foreign key only when a row is written again
+		}
 		if claims[held.Claim] == nil {
-			claims[held.Claim] = &SnapshotClaim{
-				LockKind: event.ClaimOf(held.Claim), Place: placeOf(held.Claim, nil).Place, Part: held.Part, TableMode: held.TableMode(),
-				Single: held.Single, MayRekey: held.MayRekey, NeverWaits: held.Waits() == lock.NeverWaits,
-				Bulk: held.Origin.Traits().Target && held.Sequence == lock.Unordered && !held.Single && !held.Table.AnyOrder,
-			}
+			claims[held.Claim] = claimOf(held.Claim)
 		}
 		copied := SnapshotLock{
-			SnapshotClaim: claims[held.Claim], Row: slices.Clone(held.Value), Statement: first + held.Statement, Deferred: held.State == lock.Waiting,
-			Doubtful: held.State == lock.Missed || held.State == lock.Absent || held.State == lock.Resolved || held.Origin == lock.Recheck,
+			SnapshotClaim: claims[held.Claim],
+			Row:           slices.Clone(held.Value),
+			Statement:     first + held.Statement,
+			Deferred:      held.State == lock.Waiting,
+			Doubtful:      held.State == lock.Missed || held.State == lock.Absent || held.State == lock.Resolved || held.Origin == lock.Recheck,
+			Confirmed:     held.State == lock.Held,
 		}
 		if held.Value != nil {
 			h := fnv.New64a()
 			h.Write(held.Value)
 			copied.Digest = h.Sum64() | 1
 		}
+		if written.add(copied) && held.Origin == lock.Update && held.Single {
+			firstWrite = held.Statement
+		}
 		d.Locks = append(d.Locks, copied)
 	}
+}
+
+func claimOf(c *lock.Claim) *SnapshotClaim {
+	return &SnapshotClaim{
+		LockKind:   event.ClaimOf(c),
+		Place:      placeOf(c, nil).Place,
+		Part:       c.Part,
+		TableMode:  c.TableMode(),
+		Single:     c.Single,
+		MayRekey:   c.MayRekey,
+		NeverWaits: c.Waits() == lock.NeverWaits,
+		Bulk:       c.Origin.Traits().Target && c.Sequence == lock.Unordered && !c.Single && !c.Table.AnyOrder,
+		InOrder:    c.Sequence == lock.Listed || c.Sequence == lock.Sorted || c.Sequence == lock.Reversed,
+		Excludes:   c.Table.Excludes,
+	}
+}
+
+// writtenRows holds, by table, the rows that a transaction has written.
+type writtenRows map[uint32]*tableRows
+
+type tableRows struct {
+	keyID   uint32
+	digests map[uint64]bool // nil once some row is unknown, or is named by another key
+}
+
+// add notes a lock if it writes, and reports whether its row had surely not been written before.
+func (w writtenRows) add(l SnapshotLock) (isFirst bool) {
+	if !writes(l) {
+		return false
+	}
+	rows := w[l.Root]
+	if isFirst = rows == nil; isFirst {
+		rows = &tableRows{keyID: l.KeyID, digests: map[uint64]bool{}}
+		w[l.Root] = rows
+	}
+	if l.Digest == 0 || l.KeyID != rows.keyID || rows.digests == nil {
+		rows.digests = nil
+		return isFirst
+	}
+	isFirst = !rows.digests[l.Digest]
+	rows.digests[l.Digest] = true
+	return isFirst
+}
+
+func writes(l SnapshotLock) bool {
+	return l.Origin == lock.Insert || l.Origin == lock.Update || l.Origin == lock.Upsert || l.Origin == lock.Delete
 }
 
 func (d *Snapshot) statement(i int) event.ShownStatement {
@@ -222,9 +296,12 @@ func (d *Snapshot) show(l SnapshotLock) event.ShownLock {
 		statement = d.statement(l.Statement)
 	}
 	if l.SnapshotClaim == nil {
-		return event.ShownLock{ShownStatement: statement}
+		return event.ShownLock{ShownStatement: statement, Cause: l.cause}
 	}
-	return view.Lock(l.LockKind, l.Row, statement)
+	shown := view.Lock(l.LockKind, l.Row, statement)
+	shown.OneOf = l.Digest == 0 && !l.Single && !l.Inferred && !l.Mode.OnTable()
+	shown.Cause = l.cause
+	return shown
 }
 
 // Idle is how long the party has sent nothing, in seconds.

@@ -16,7 +16,7 @@ func (d *Snapshot) running() int {
 
 // Wants names the lock that a waiter asks for. Its snapshot may be nil.
 func (e WaitEdge) Wants(waiter *Snapshot) event.ShownLock {
-	want, guess := e.wanted(waiter, match{}, waiter.running())
+	want, guess := e.newReading(waiter, nil, anyTransaction, []match{{}}).wanted(waiter.running())
 	if guess {
 		want = e.inferred(want.Statement)
 	}
@@ -34,10 +34,11 @@ func (e WaitEdge) Holds(waiter, holder *Snapshot) (held *event.ShownLock, certai
 			}
 		}
 	}
-	m := e.matches(waiter, holder, running)[0]
-	want, _ := e.wanted(waiter, m, waiter.running())
-	h := e.holding(waiter, holder, m, want, running)
-	if h.suspects[0].Statement == noStatement {
+	r := e.newReading(waiter, holder, running, e.matches(waiter, holder, running))
+	r.settle(r.best)
+	want, _ := r.wanted(waiter.running())
+	h := r.holding(want)
+	if h.suspects[0].Statement == noStatement && e.cause == "" {
 		return nil, false
 	}
 	return new(holder.show(h.suspects[0])), h.certain

@@ -25,6 +25,7 @@ const (
 	OnTuple       LockType = "tuple"         // a place in the queue for a row
 	OnTransaction LockType = "transactionid" // a wait for a row or a unique value that the transaction has locked
 	OnAdvisoryKey LockType = "advisory"
+	OnObject      LockType = "object" // a schema, a type or the like
 )
 
 // A Tag identifies the locked object, by the columns of pg_locks that make up PostgreSQL's lock tag.

@@ -16,6 +16,7 @@
       'Columns', {{columns "i.indrelid" "(i.indkey::int2[])[:i.indnkeyatts - 1]"}})
       ORDER BY NOT i.indisprimary, i.indpred IS NOT NULL, i.indexrelid)
     FROM pg_index i WHERE i.indrelid = r.oid AND i.indisunique AND i.indisvalid AND i.indexprs IS NULL),
+  'Exclusions', (SELECT json_agg(conname ORDER BY conname) FROM pg_constraint WHERE conrelid = r.oid AND contype = 'x'),
   'Defaults', (
     SELECT json_agg(json_build_object('Function', {{routine "f.oid"}},
       'Column', (SELECT attname FROM pg_attribute WHERE attrelid = r.oid AND attnum = o.adnum)) ORDER BY o.adnum, f.oid)

@@ -18,6 +18,8 @@ WITH RECURSIVE tree (oid) AS (
 SELECT json_build_object('Relation', json_build_object(
   'OID', r.oid::int8, 'Root', {{root "r"}}, 'Schema', n.nspname, 'Name', r.relname, 'Kind', r.relkind,
   'RowSecurity', r.relrowsecurity,
+  'InheritsFrom', (SELECT json_agg(inhparent::int8 ORDER BY inhseqno) FROM pg_inherits WHERE inhrelid = r.oid),
+  'DefaultPartition', (SELECT partdefid::int8 FROM pg_partitioned_table WHERE partrelid = r.oid),
   'Inherited', r.relkind = 'r' AND r.relhassubclass,
   'Rules', EXISTS (SELECT FROM pg_rewrite WHERE ev_class = r.oid AND ev_type <> '1'),
   -- This is here only to differ once a view has been replaced.
@@ -33,7 +35,7 @@ SELECT json_build_object('Relation', json_build_object(
     ORDER BY 1),
   'Triggers', (
     SELECT json_agg(json_build_object(
-      'Name', tgname, 'Events', tgtype, 'Function', {{routine "tgfoid"}}, 'Conditional', tgqual IS NOT NULL OR tgrelid <> r.oid,
+      'Name', tgname, 'Events', tgtype, 'Function', {{routine "tgfoid"}}, 'OnSomePartitions', tgrelid <> r.oid,
       'OID', oid::int8, 'Revision', CASE WHEN tgqual IS NOT NULL THEN revision END,
       'Arguments', (string_to_array(encode(tgargs, 'escape'), '\000'))[:tgnargs],
       'Columns', {{columns "tgrelid" "tgattr::int2[]"}}, 'Always', tgenabled = 'A', 'Deferrable', tgdeferrable, 'Deferred', tginitdeferred,
