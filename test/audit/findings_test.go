@@ -35,7 +35,8 @@ func TestFindingsAreGroupedAndRanked(t *testing.T) {
 			t.Errorf("times or fix: %+v", f)
 		}
 	}
-	same(t, "ranking", ranked, []string{"error potential_deadlock b,c", "error potential_deadlock a,b", "error table_order e,d", "advice potential_deadlock users", "advice unordered_bulk users"})
+	same(t, "ranking", ranked, []string{"error potential_deadlock b,c", "error potential_deadlock a,b", "error table_order e,d", "advice potential_deadlock users"})
+	same(t, "what is folded into the advice", r.Findings[3].Also[0].Kind, "unordered_bulk")
 	same(t, "counts", []int64{r.Findings[0].Count, r.Findings[1].Count, r.Findings[2].Count, r.Findings[3].Count}, []int64{3, 1, 6, 5})
 	same(t, "applications", r.Findings[0].Applications, []string{"jobs", "web"})
 	testbed.Contains(t, strings.Join(r.Findings[0].Statements, "\n"), "jobs.go:12")

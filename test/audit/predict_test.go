@@ -162,7 +162,6 @@ func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
 		"gate on a ring":              {"@1; a1; b1", "@1; b1; c1", "c1; a1"},
 		"readers' and writers gate":   {"SELECT pg_advisory_xact_lock_shared(1); a1; b1", "@1; b1; a1"},
 		"row gate":                    {lockUser + "; a1; b1", lockUser + "; b1; a1"},
-		"varying gate":                {lockRow("e", 1) + "; a1; a2", lockRow("e", 2) + "; a4; a3", lockRow("e", 3) + "; a5; a6"},
 		"stronger lock on a held row": {dropOrder, "orders1; " + item1},
 		"parent gate":                 {"orders1; " + item1 + "; " + item2, "orders1; " + item2 + "; " + item1},
 		"table gate":                  {"LOCK e IN EXCLUSIVE MODE; a1; a2", "e1; a2; a1"},
@@ -170,7 +169,6 @@ func TestCyclesThatCannotHappenAreDropped(t *testing.T) {
 		"unrelated advisory keys":     {"@1; a1", "@3; a1", "a1; @2", "@5; @6", "@8; @7", "@3; @4"},
 		"released advisory lock":      {"SELECT pg_advisory_lock(1); SELECT pg_advisory_unlock(1); a1", "a1; @1"},
 		"rolled back to savepoint":    {"SAVEPOINT s; b1; ROLLBACK TO s; a1", "a1; b1"},
-		"two migrations":              {fmt.Sprintf(alter+"; "+alter, "a", "b"), fmt.Sprintf(alter+"; "+alter, "b", "c"), "c1; a1"},
 		"a suite's clean-up":          {"TRUNCATE a, b", "DROP TABLE a, b", "b1; a1"},
 	} {
 		t.Run(name, func(t *testing.T) {

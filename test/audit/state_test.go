@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -134,11 +135,13 @@ func TestReportMergesFilesAndReplicas(t *testing.T) {
 func TestVersion1FilesStillOpen(t *testing.T) {
 	t.Parallel()
 	var found []string
-	r := reportOf(t, "testdata/state-v1.json")
-	for _, f := range r.Findings {
-		found = append(found, fmt.Sprint(f.ID, " ", f.Kind, " ", f.Tables, " ", f.Count))
+	state, err := store.Load("testdata/state-v1.json")
+	testbed.Must(t, err)
+	r := predict.Analyse(state)
+	for _, f := range r.Parts {
+		found = append(found, fmt.Sprintln(f.ID, f.Kind, f.Tables, f.Count))
 	}
-	same(t, "findings", strings.Join(found, "\n")+"\n", read(t, "testdata/state-v1.findings"))
+	same(t, "findings", slices.Sorted(slices.Values(found)), slices.Sorted(strings.Lines(read(t, "testdata/state-v1.findings"))))
 	db := testbed.NewDatabase(t, shop)
 	output := run(t, 0, checkArgs(t, db, read(t, "testdata/v1.sql"), "--config=testdata/v1.yaml", "--baseline=testdata/baseline-v1.json")...)
 	testbed.Contains(t, output, fmt.Sprintf("accepts %d errors", len(r.Errors())))

@@ -25,7 +25,7 @@ import (
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
 
 // releases gives the number of errors that each one's baseline accepts of its traffic.
-var releases = map[string]int{"31804f8": 7, "8a0cbd4": 8}
+var releases = map[string]int{"31804f8": 4, "8a0cbd4": 8}
 
 func eachRelease(t *testing.T, test func(t *testing.T, release string)) {
 	for release := range releases {
@@ -72,7 +72,7 @@ func TestStateGivesTheSameFindings(t *testing.T) {
 		var released predict.Report
 		testbed.Must(t, json.Unmarshal([]byte(read(t, release+"/findings.json")), &released))
 		today := reportOn(t, release+"/state.json")
-		got, want := summarise(today.Findings), summarise(released.Findings)
+		got, want := summarise(today.Parts), summarise(released.Findings)
 		if len(want) == 0 || !slices.Equal(got, want) {
 			t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
 		}
@@ -90,7 +90,7 @@ func TestStateOutlivesBeingWrittenAgain(t *testing.T) {
 		testbed.Must(t, opened.Original.Write(&written))
 		again, err := store.Read(&written)
 		testbed.Must(t, err)
-		if got, want := summarise(predict.Analyse(again).Findings), summarise(opened.Findings); !slices.Equal(got, want) {
+		if got, want := summarise(predict.Analyse(again).Parts), summarise(opened.Parts); !slices.Equal(got, want) {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	})

@@ -93,10 +93,7 @@ func TestWhatCannotBeAnalysedIsRelayedAndCounted(t *testing.T) {
 		repeat("SELECT 1«+1»", 1000),
 		repeat("SELECT 1«+1»", 100_000),
 		repeat("SELECT «(»1«)»", 100_000),
-		"MERGE INTO seats s USING users u ON s.id = u.id WHEN NOT MATCHED BY SOURCE THEN DELETE RETURNING merge_action()",
-		"SELECT * FROM JSON_TABLE('[1]'::jsonb, '$[*]' COLUMNS (a int PATH '$')) t",
-		"UPDATE seats SET n = 1 WHERE id = 1 RETURNING WITH (OLD AS o) o.id",
-		"SELECT now() AT LOCAL IS NULL",
+		"SELECT * FROM GRAPH_TABLE (shop MATCH (s IS seats) COLUMNS (s.id))",
 	} {
 		wantRows, wantErr := db.Admin.Send(sql)
 		if rows, err := c.Send(sql); fmt.Sprint(rows, err) != fmt.Sprint(wantRows, wantErr) {

@@ -10,8 +10,10 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/event"
 	"pglockorder/internal/testbed"
+	"pglockorder/internal/testbed/throwaway"
 )
 
 // A script is a list of "a: SQL", where the letter names a connection. "a… SQL" is left waiting for a lock.
@@ -138,15 +140,22 @@ func TestCyclesAreExplained(t *testing.T) {
 			"a: INSERT INTO orders (user_id) VALUES (1)", "b: INSERT INTO orders (user_id) VALUES (1)",
 			"a… UPDATE users SET email = 'a' WHERE id = 1", "b: UPDATE users SET email = 'b' WHERE id = 1",
 		}, "b 1:users#1?>2:users#1 a 1:users#1?>2:users#1", "strongest lock first"},
+		"a list with a filter, and then the row that it missed": {script{
+			"a: UPDATE seats SET n = 1 WHERE id IN (2, 3) AND id + 0 = 3", "a: seats#2", "b: seats#1", "a… seats#1", "b: seats#2",
+		}, "b 1:seats#1>2:seats#2 a 1:seats#2?>3:seats#1", "key order"},
+		"an exclusion constraint": {script{
+			"a: INSERT INTO stays VALUES (1, '[1,2]')", "b: INSERT INTO stays VALUES (2, '[5,6]')",
+			"a… INSERT INTO stays VALUES (3, '[6,7]')", "b: INSERT INTO stays VALUES (4, '[2,3]')",
+		}, "b 1:stays#2>2:stays#4 a 1:stays#1>2:stays#3", "ON CONFLICT DO NOTHING"},
 		"rows that were never named": {script{
 			"a: UPDATE seats SET n = 1 WHERE owner = 1", "b: seats#2", "a… seats#2", "b: seats#1",
-		}, "b 1:seats#2>2:seats#1 a 1:seats?>2:seats#2", "key order"},
+		}, "b 1:seats#2>2:seats#1 a 1:seats>2:seats#2", "key order"},
 	}
 	for parties := 2; parties <= 5; parties++ {
 		s, want := ring(parties)
 		cycles[fmt.Sprint("ring of ", parties)] = cycle{s, want, "ORDER BY id FOR NO KEY UPDATE"}
 	}
-	db := testbed.NewDatabase(t, shop+triggered)
+	db := testbed.NewDatabase(t, shop+triggered+"CREATE TABLE stays (id int PRIMARY KEY, days int4range, EXCLUDE USING gist (days WITH &&));")
 	for name, c := range cycles {
 		t.Run(name, func(t *testing.T) {
 			proxy := db.Proxy(t, shopOrder)
@@ -249,5 +258,58 @@ func TestBulkStatementsOfACycleAreFindings(t *testing.T) {
 		if got := proxy.Metric(`pglockorder_violations_total{action="log",rule="unordered_bulk"`); got != want {
 			t.Errorf("%s: %v findings, want %v", config, got, want)
 		}
+	}
+}
+
+func TestTwoListsAreSaidToShareOneOfTheirRows(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, shop)
+	proxy := db.Proxy(t, "")
+	// The first takes row 3 and waits for the pacer's 1. The second takes 2, and waits for 3.
+	const inOrder = "SELECT 1 FROM seats WHERE id IN (%s) ORDER BY array_position('{%[1]s}', id::int) FOR UPDATE"
+	pacer, first, second := db.Connect(t), proxy.Connect(t, "deadlock_timeout=200"), proxy.Connect(t, "deadlock_timeout=1h")
+	pacer.Must("BEGIN; " + inlined("seats#1"))
+	victim := first.Start(fmt.Sprintf(inOrder, "3, 1, 2"))
+	db.AwaitBlocked(first)
+	survivor := second.Start(fmt.Sprintf(inOrder, "2, 3"))
+	db.AwaitBlocked(second)
+	pacer.Must("COMMIT")
+	detail := victim.Fails("40P01").Detail
+	survivor.Must()
+	if count := strings.Count(detail, "one of the rows of seats"); count != 4 || strings.Contains(detail, "a guess") {
+		t.Error(detail)
+	}
+}
+
+func TestAWaitForTheLockOfNotifyIsNamed(t *testing.T) {
+	t.Parallel()
+	options := throwaway.Options{Settings: []string{"synchronous_standby_names = 'absent'", "synchronous_commit = local"}}
+	db := testbed.NewDatabaseOn(t, testbed.OwnPostgres(t, options), shop)
+	proxy := db.Proxy(t, "")
+	// A commit that notifies keeps the lock while it waits for a standby.
+	holder, waiter := proxy.Connect(t, "synchronous_commit=on"), proxy.Connect(t)
+	holder.Must("BEGIN; NOTIFY news; " + inlined("seats#1"))
+	holder.Start("COMMIT")
+	testbed.Eventually(t, "the commit waits", func() bool {
+		return db.Admin.Value("SELECT wait_event FROM pg_stat_activity WHERE pid = $1", holder.Process()) == "SyncRep"
+	})
+	waiter.Must("BEGIN; NOTIFY news; " + inlined("seats#2"))
+	waiter.Start("COMMIT")
+	wait := proxy.Await("lock wait")
+	if holds := wait.Root.Holds; wait.Wants.Cause != event.Notify || holds == nil || holds.Cause != event.Notify || holds.Text != "COMMIT" {
+		t.Errorf("got %+v, which holds %+v", wait, holds)
+	}
+}
+
+func TestAdviceThatComesTrueIsObserved(t *testing.T) {
+	t.Parallel()
+	db := testbed.NewDatabase(t, shop+"INSERT INTO orders (id, user_id) VALUES (71, 2), (72, 2);")
+	proxy := db.Proxy(t, "")
+	const upgrade = "SELECT FROM users WHERE id = 1 FOR UPDATE"
+	s := script{"a: UPDATE orders SET user_id = 1 WHERE id = 71", "b: UPDATE orders SET user_id = 1 WHERE id = 72", "a… " + upgrade, "b: " + upgrade}
+	_ = s.play(t, db, proxy, cast{})
+	proxy.Await("deadlock")
+	if findings := proxy.Report().Findings; len(findings) != 1 || findings[0].Evidence != predict.Observed {
+		t.Errorf("got %+v", findings)
 	}
 }

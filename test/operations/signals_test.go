@@ -94,7 +94,7 @@ func TestTerminateClosesEachConnectionAsItBecomesIdle(t *testing.T) {
 	ended(t, running)
 	exitsCleanly(t, p)
 	db.Admin.Expect("SELECT holder FROM seats WHERE id <= 2 ORDER BY id", "running,open")
-	testbed.Contains(t, p.Run(t, testbed.Binary(t), "report", state), "unordered_bulk")
+	testbed.Contains(t, p.Run(t, testbed.Binary(t), "report", state), "several rows of seats")
 }
 
 func TestLateLoginIsToldToTryElsewhere(t *testing.T) {

@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
+	"pglockorder/internal/sql/lexer"
 	"pglockorder/policy"
 )
 
@@ -175,11 +177,20 @@ func (g *grouping) keysOf(f *Finding) (toChange, waiting []hostKey) {
 	case f.isAboutUnsortedRows():
 		toChange = []hostKey{{relation: unsorted, table: f.Tables[0], note: f.Note}}
 	}
+	if f.Kind == store.Deadlock {
+		for _, step := range f.Steps {
+			waiting = append(waiting, hostKey{waitsIn, step.Wants, store.Hash(step.Statement).String(), f.Note})
+		}
+	}
 	if len(f.Edges) == 0 && len(f.Tables) > 0 {
+		if f.Kind != store.Deadlock && len(f.Statements) > 0 {
+			asking := event.ClipShortForm(lexer.ShortFormOf([]byte(f.Statements[min(1, len(f.Statements)-1)]), lexer.Dialect{}))
+			toChange = append(toChange, hostKey{changes, f.Tables[len(f.Tables)-1], store.Hash(asking).String(), f.Note})
+		}
 		for _, fingerprint := range f.Fingerprints {
 			toChange = append(toChange, hostKey{changes, f.Tables[len(f.Tables)-1], fingerprint.String(), f.Note})
 		}
-		return toChange, nil
+		return toChange, waiting
 	}
 	for _, c := range f.Edges {
 		for position, edges := range c {

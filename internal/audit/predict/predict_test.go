@@ -46,6 +46,9 @@ func describe(r *predict.Report) string {
 	fmt.Fprintf(&out, "transactions: %d, not analysed: %d, findings: %d\n", transactions, r.Coverage.None, len(r.Findings))
 	for _, f := range r.Findings {
 		fmt.Fprintf(&out, "%s %s, %s: %s\n", f.Severity, f.Kind, f.Evidence, f.Summary)
+		for _, folded := range f.Also {
+			fmt.Fprintf(&out, "  also %s %s: %s\n", folded.Severity, folded.Kind, folded.Summary)
+		}
 		for _, party := range f.Interleaving {
 			fmt.Fprintf(&out, "  takes %s\n    waits in %s\n", party.Takes.Statement, party.WaitsFor.Statement)
 		}

@@ -85,11 +85,14 @@ func printLedger(out *strings.Builder, l *lock.Ledger) {
 			repeats := func(earlier lock.Lock) bool {
 				return earlier.Mode.Covers(held.Mode) && (earlier.State == lock.Held || earlier.State == held.State)
 			}
-			named := held.Value != nil || held.Mode.OnTable()
-			if held.State == lock.Released || named && slices.ContainsFunc(printed[subject], repeats) {
+			named, thing := held.Value != nil, subject
+			if held.Mode.OnTable() {
+				named, thing = true, held.Table.String()
+			}
+			if held.State == lock.Released || named && slices.ContainsFunc(printed[thing], repeats) {
 				continue
 			}
-			printed[subject] = append(printed[subject], held)
+			printed[thing] = append(printed[thing], held)
 			if !held.Mode.OnTable() {
 				subject += " " + held.Mode.String()
 			}

@@ -2,6 +2,7 @@ package lexer
 
 import (
 	"bytes"
+	"strings"
 	"testing"
 )
 
@@ -56,5 +57,41 @@ func checkSlots(t *testing.T, st *Statement) {
 	}
 	if values != len(st.values) {
 		t.Fatalf("the slots of %q have %d of %d values", st.Shape, values, len(st.values))
+	}
+}
+
+// FuzzRespell checks that the offset of each value that is kept still leads to that value.
+func FuzzRespell(f *testing.F) {
+	f.Add("MERGE INTO t USING JSON_TABLE($1, '$' COLUMNS (a int)) s ON a = 1 WHEN NOT MATCHED BY SOURCE AND b = 2 THEN DELETE RETURNING 3")
+	f.Add("INSERT INTO t VALUES (1) ON CONFLICT DO SELECT FOR UPDATE WHERE a = 2 RETURNING WITH (OLD AS o) 3")
+	f.Add("ALTER TABLE t ALTER CONSTRAINT c NOT ENFORCED, ADD NOT NULL")
+	f.Add("REPACK (")
+	f.Fuzz(func(t *testing.T, sql string) {
+		tokens, _ := Tokens([]byte(sql))
+		starts := map[int32]int{}
+		for i, token := range tokens {
+			starts[int32(token.Start)] = i
+		}
+		older := Respell(sql)
+		for offset, i := range older.Moved(starts) {
+			if text := sql[tokens[i].Start:tokens[i].End]; !strings.HasPrefix(older.SQL[offset:], text) {
+				t.Errorf("%q is not at %d in %q", text, offset, older.SQL)
+			}
+		}
+	})
+}
+
+func TestRepackIsRecognisedByItsKeywords(t *testing.T) {
+	for sql, want := range map[string]DDL{
+		"REPACK t":                      {Blocks: true, MayCommit: true},
+		"REPACK (VERBOSE) USING INDEX":  {Blocks: true, Commits: true, MayCommit: true},
+		"REPACK (CONCURRENTLY) t":       {Commits: true, MayCommit: true, RewritesFirst: true},
+		"REPACK (CONCURRENTLY false) t": {Blocks: true, MayCommit: true},
+	} {
+		var st Statement
+		st.Scan([]byte(sql), 0, Dialect{})
+		if got := st.DDL(); got != want {
+			t.Errorf("%s: got %+v, want %+v", sql, got, want)
+		}
 	}
 }

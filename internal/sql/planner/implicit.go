@@ -63,7 +63,8 @@ func (p *planner) applyDefaults(t *table, isGiven func(column string) bool) {
 func (p *planner) applyChecks(t *table) {
 	for _, function := range t.Checks {
 		f := p.enter()
-		f.site.May = true
+		f.firing.byRow = f.firing.byRow || p.frame == nil
+		f.site.May = f.site.May || p.frame != nil
 		p.runNamed(f, function)
 	}
 }

@@ -79,7 +79,7 @@ func (r *reading) settle(m match) {
 // at its lock first, or the holder had the same lock from an earlier statement.
 func (r *reading) preempts(m, other match) bool {
 	want, held := r.waiter.Locks[m.want], r.holder.Locks[m.hold]
-	if m.quality != sameThing || !held.Confirmed || m.waitingFrom != other.waitingFrom || r.kind == tupleWait {
+	if m.quality != sameThing || !held.Confirmed && !r.isHeldAnyway(held) || m.waitingFrom != other.waitingFrom || r.kind == tupleWait {
 		return false
 	}
 	if m.want == other.want || r.kind == tableWait && want.Root == r.waiter.Locks[other.want].Root {
@@ -93,9 +93,9 @@ func isSameRequest(a, b SnapshotLock) bool {
 }
 
 // isOtherRow reports whether two locks of one party are on different rows, as far as can be told. A statement on a single row
-// has a lock for each key that it is known by.
+// has a lock for each key that it is known by, and for each new value that it gives a key.
 func isOtherRow(a, b SnapshotLock) bool {
-	isAlias := a.Single && a.Statement == b.Statement && a.Part == b.Part && a.KeyID != b.KeyID
+	isAlias := a.Single && a.Statement == b.Statement && a.Root == b.Root && (a.Part == b.Part && a.KeyID != b.KeyID || b.Origin == lock.Insert)
 	return !isAlias && (a.Root != b.Root || a.KeyID != b.KeyID || a.Digest != b.Digest)
 }
 
@@ -131,6 +131,7 @@ func (r *reading) wanted(waiting int) (want SnapshotLock, guess bool) {
 	}
 	want.Statement = m.waitingFrom
 	want.cause = r.causeOf(m)
+	want.onTable = r.kind == tableWait
 	return want, guess
 }
 
@@ -174,7 +175,7 @@ func (r *reading) holding(want SnapshotLock) holding {
 func (r *reading) matchedHolding(loose []SnapshotLock) holding {
 	held := r.holder.Locks[r.best.hold]
 	// Whatever ran later, a lock that is surely there and surely in the way is the cause.
-	isEnough := r.best.quality == sameThing && (held.Confirmed || r.kind == tableWait) && !r.hasOtherWants()
+	isEnough := r.best.quality == sameThing && (held.Confirmed || r.isHeldAnyway(held)) && !r.hasOtherWants()
 	suspects := []SnapshotLock{held}
 	add := func(l SnapshotLock) {
 		isListed := slices.ContainsFunc(suspects, func(other SnapshotLock) bool { return other.Statement == l.Statement })
@@ -196,6 +197,9 @@ func (r *reading) matchedHolding(loose []SnapshotLock) holding {
 		}
 	}
 	suspects[0].cause = r.causeOf(r.best)
+	for i := range suspects {
+		suspects[i].onTable = r.kind == tableWait
+	}
 
 	mayBeUnseen := r.holder.hidesBefore(held.Statement) || !isEnough && (r.holder.hides(r.transaction) || r.hasMore)
 	mayBeEarlier := r.hasMore && r.holder.mayHaveTakenEarlier(held)

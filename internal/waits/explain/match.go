@@ -147,6 +147,8 @@ func (e WaitEdge) judge(want, hold SnapshotLock) quality {
 	case want.Excludes && writes(want) && writes(hold):
 		return sameTable // rows with different keys can still overlap
 	case want.Digest != 0 && hold.Digest != 0 && want.KeyID == hold.KeyID:
+	case want.Origin == lock.Insert && hold.Origin == lock.Insert && want.KeyID != hold.KeyID:
+		// An INSERT has a lock for each unique key, and each of those is compared with its like.
 	case hold.Origin == lock.Insert && want.Origin != lock.Insert && want.Origin != lock.Upsert:
 		// Others cannot see a new row, so only a second insert waits for it.
 	default:
@@ -211,7 +213,7 @@ func (e WaitEdge) matches(waiter, holder *Snapshot, transaction int) []match {
 				continue
 			}
 			hasFinished := taken.Done != 0 && !hold.Deferred
-			m.criteria = criteria{waiterRank: ranks[from], holdIsSure: !hold.Doubtful, holdFitsWait: hasFinished != (e.kind == tupleWait)}
+			m.criteria = criteria{waiterRank: ranks[from], holdIsSure: !hold.Doubtful || e.isHeldAnyway(hold), holdFitsWait: hasFinished != (e.kind == tupleWait)}
 			at := slices.IndexFunc(best, m.isLikelierThan)
 			best = slices.Insert(best, at, m)
 			if len(best) > maxMatches+1 {
@@ -220,6 +222,11 @@ func (e WaitEdge) matches(waiter, holder *Snapshot, transaction int) []match {
 		}
 	}
 	return best
+}
+
+// isHeldAnyway reports whether the wait is for a table lock that a statement takes whether or not it matches a row.
+func (e WaitEdge) isHeldAnyway(l SnapshotLock) bool {
+	return e.kind == tableWait && l.Origin.Traits().AtParse && !l.Via.InBody()
 }
 
 // canHoldWhileWanting reports whether two matches agree about the party between them: it can already have the lock that

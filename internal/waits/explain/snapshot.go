@@ -61,7 +61,9 @@ type SnapshotLock struct {
 	// Confirmed is set if the server's reply has shown that it is held.
 	Confirmed bool `json:"confirmed,omitempty"`
 
-	cause event.Cause
+	// These say how it is to be shown: as a Cause, or as the table lock that comes with it.
+	cause   event.Cause
+	onTable bool
 }
 
 // withoutRow returns the lock as it is shown when its row is not known.
@@ -297,6 +299,11 @@ func (d *Snapshot) show(l SnapshotLock) event.ShownLock {
 	}
 	if l.SnapshotClaim == nil {
 		return event.ShownLock{ShownStatement: statement, Cause: l.cause}
+	}
+	if l.onTable && !l.Inferred {
+		shown := view.Lock(l.LockKind, nil, statement)
+		shown.Mode = l.TableMode
+		return shown
 	}
 	shown := view.Lock(l.LockKind, l.Row, statement)
 	shown.OneOf = l.Digest == 0 && !l.Single && !l.Inferred && !l.Mode.OnTable()
