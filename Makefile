@@ -52,7 +52,7 @@ fuzz:
 
 bench:
 	scripts/need pgbouncer
-	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/connection/session ./test/audit
+	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/connection/session ./internal/audit/predict ./test/audit
 
 dist:
 	scripts/dist $(VERSION)
