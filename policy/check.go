@@ -24,7 +24,6 @@ type check struct {
 func (c *check) report(rule Rule, row lock.RowKey, held lock.Lock, in *lock.Ledger) {
 	r := c.request
 	found := Breach{Rule: rule, Claim: &r.Claim, Row: row, Held: held}
-	found.Strengthens = row != nil && c.Transaction.Holding(r.Table, r.Key, row, r.Mode).Exclusive
 	if in != nil {
 		found.Holder = in.Statement(held.Statement)
 	}
@@ -47,8 +46,9 @@ func (c *check) restsOnBody(found *Breach) bool {
 		return false
 	}
 	// A trigger has raised one of the two locks to FOR UPDATE. These are the violations that may depend on that.
+	strengthens := found.Row != nil && c.Transaction.Holding(r.Table, r.Key, found.Row, r.Mode).Exclusive
 	return found.Rule == ForeignKeyOrder || found.Rule == LockUpgrade && held.Mode == lock.ForKeyShare ||
-		found.Strengthens || r.Via != nil && lock.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate)
+		strengthens || r.Via != nil && lock.MayBeHeld(c.Transaction, r, lock.ForNoKeyUpdate)
 }
 
 // Check compares a request with the held locks before its statement is sent, and adds any violations to v. It reports

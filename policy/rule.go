@@ -70,8 +70,6 @@ type Breach struct {
 
 	Claim *lock.Claim
 	Row   lock.RowKey // nil if it is not known
-	// Strengthens is set if the request upgrades a row that is already held FOR NO KEY UPDATE.
-	Strengthens bool
 
 	// Held is the lock that makes the request wrong, and Holder the statement that took it.
 	// Holder is nil when the statement is out of order by itself.

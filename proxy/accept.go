@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
+	"pglockorder/internal/audit/tape"
 	"pglockorder/internal/connection/osuser"
 	"pglockorder/internal/connection/relay"
 	"pglockorder/internal/connection/session"
@@ -103,6 +104,10 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 		}
 	}()
 	caller := s.callers.Identify(client.Socket)
+	var listener *tape.Listener
+	if recorder := s.recorder.Load(); recorder != nil {
+		listener = (*recorder).Login(ctx, startup.Parameters, s.makeWay)
+	}
 	c.endLogin = s.makeWayForLogin(cmp.Or(startup.Parameters["database"], startup.Parameters["user"]))
 	server, err := s.upstream.connect(ctx, e, startup.Packet)
 	if isOutOfFiles(err) {
@@ -127,7 +132,11 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 		ServerTLS: server.TLS != nil,
 		Deadline:  deadline,
 	}
-	s.driver.Relay(client, server.Leg, session.New(&s.shared, c, startup.Parameters, server.greeting, login))
+	var machine relay.Machine = session.New(&s.shared, c, startup.Parameters, server.greeting, login)
+	if listener != nil {
+		machine = tap{machine, listener}
+	}
+	s.driver.Relay(client, server.Leg, machine)
 	return true
 }
 

@@ -17,9 +17,9 @@ import (
 	"pglockorder/internal/waits/explain"
 )
 
-// learnedOrder caches the lock order that the audit has worked out, which the hints of deadlock errors follow.
+// learnedOrder caches the lock order and the fixes that the audit has worked out, which the hints of deadlock errors follow.
 type learnedOrder struct {
-	order      atomic.Pointer[predict.Order]
+	order      atomic.Pointer[predict.Guide]
 	freshUntil atomic.Int64 // on the clock of event.Now
 	working    atomic.Bool
 }
@@ -35,7 +35,7 @@ func (s *Server) currentOrder() explain.TableOrder {
 			defer close(done)
 			defer l.working.Store(false)
 			began := event.Now()
-			s.auditor.With(func(state *store.State, _ uint64) { l.order.Store(predict.OrderOf(state)) })
+			s.auditor.With(func(state *store.State, _ uint64) { l.order.Store(predict.Analyse(state).Guide()) })
 			l.freshUntil.Store(int64(began + share*(event.Now()-began)))
 		})
 		select {
@@ -43,7 +43,7 @@ func (s *Server) currentOrder() explain.TableOrder {
 		case <-time.After(maxWait):
 		}
 	}
-	return cmp.Or(l.order.Load(), &predict.Order{})
+	return cmp.Or(l.order.Load(), &predict.Guide{Order: &predict.Order{}})
 }
 
 // acceptedSteps reads the config's baseline, if it has one.

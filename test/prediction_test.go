@@ -12,6 +12,7 @@ import (
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/testbed"
+	"pglockorder/proxy"
 )
 
 // A prediction says how the audit's findings compare with a scenario's marks.
@@ -31,7 +32,7 @@ func (s *scenario) isCorrect() bool {
 
 // expectPrediction checks what the audit makes of the clients when they never overlap.
 func (s *scenario) expectPrediction(t *testing.T, how style) {
-	findings := s.playAlone(t, how).Findings
+	findings := s.playAloneOn(t, testbed.NewDatabase(t, s.Schema), how, nil).Report().Findings
 	if got := s.judgePrediction(findings); got != right {
 		t.Errorf("the prediction is %s; the findings are %+v", got, findings)
 	}
@@ -59,10 +60,9 @@ func (s *scenario) judgePrediction(findings []predict.Finding) prediction {
 	return right
 }
 
-// playAlone runs the clients one after another through a proxy with no config. Each gets a new copy of the database,
+// playAloneOn runs the clients one after another through a proxy with no config. Each gets a new copy of the database,
 // always under the same name, since the audit keeps databases apart.
-func (s *scenario) playAlone(t *testing.T, how style) predict.Report {
-	template := testbed.NewDatabase(t, s.Schema)
+func (s *scenario) playAloneOn(t *testing.T, template *testbed.Database, how style, recorder proxy.Recorder) *testbed.Proxy {
 	byClient := map[int][]move{}
 	for _, m := range s.moves(t, template, how) {
 		byClient[m.client] = append(byClient[m.client], m)
@@ -72,6 +72,9 @@ func (s *scenario) playAlone(t *testing.T, how style) predict.Report {
 	maintenance.Name = "postgres"
 	p := maintenance.Proxy(t, "")
 	admin := p.Connect(t)
+	if recorder != nil {
+		p.InProcess.Record(recorder)
+	}
 	name := template.Name + "_copy"
 
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Timeout)
@@ -90,5 +93,5 @@ func (s *scenario) playAlone(t *testing.T, how style) predict.Report {
 		c.Close()
 		admin.Must("DROP DATABASE " + name + " WITH (FORCE)")
 	}
-	return p.Report()
+	return p
 }

@@ -52,29 +52,42 @@ const (
 
 // TestScenarios plays each scenario once per mode, and once with no overlap. The styles rotate, so that each scenario meets all three.
 func TestScenarios(t *testing.T) {
-	paths, err := filepath.Glob("testdata/scenarios/*/*.yaml")
-	if err != nil || len(paths) == 0 {
-		t.Fatal("no scenarios", err)
-	}
-	for n, path := range paths {
-		name := strings.TrimSuffix(filepath.Base(path), ".yaml")
-		t.Run(name, func(t *testing.T) {
+	for n, path := range scenarioPaths(t) {
+		t.Run(scenarioName(path), func(t *testing.T) {
 			t.Parallel()
-			text, err := os.ReadFile(path)
-			testbed.Must(t, err)
-			var s scenario
-			decoder := yaml.NewDecoder(bytes.NewReader(text))
-			decoder.KnownFields(true)
-			testbed.Must(t, decoder.Decode(&s))
-			if s.Needs != "" && testbed.NewDatabase(t, "").Admin.Value("SELECT "+s.Needs) != "t" {
-				t.Skip("this server does not meet " + s.Needs)
-			}
+			s := loadScenario(t, path)
+			s.skipUnlessMet(t)
 			for i, mode := range []string{"shadow", "guard", "enforce"} {
 				how := s.style(n + i)
 				t.Run(mode+"-"+string(how), func(t *testing.T) { s.run(t, mode, how) })
 			}
 			t.Run("predict", func(t *testing.T) { s.expectPrediction(t, s.style(n)) })
 		})
+	}
+}
+
+func scenarioPaths(t *testing.T) []string {
+	paths, err := filepath.Glob("testdata/scenarios/*/*.yaml")
+	if err != nil || len(paths) == 0 {
+		t.Fatal("no scenarios", err)
+	}
+	return paths
+}
+
+func scenarioName(path string) string { return strings.TrimSuffix(filepath.Base(path), ".yaml") }
+
+func loadScenario(t *testing.T, path string) (s *scenario) {
+	text, err := os.ReadFile(path)
+	testbed.Must(t, err)
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	decoder.KnownFields(true)
+	testbed.Must(t, decoder.Decode(&s))
+	return s
+}
+
+func (s *scenario) skipUnlessMet(t *testing.T) {
+	if s.Needs != "" && testbed.NewDatabase(t, "").Admin.Value("SELECT "+s.Needs) != "t" {
+		t.Skip("this server does not meet " + s.Needs)
 	}
 }
 

@@ -16,6 +16,8 @@ import (
 type checkCommand struct {
 	config.Flags
 	check.Criteria
+	Prove                    bool     `help:"Make each predicted deadlock happen on a copy of the database, and try its fix. It needs CREATEDB."`
+	Proofs                   string   `placeholder:"DIR" help:"With --prove, write an SQL script for each proof. They contain the suite's data."`
 	SARIF                    string   `name:"sarif" placeholder:"FILE" help:"Also write the findings as SARIF."`
 	JUnit                    string   `name:"junit" placeholder:"FILE" help:"Also write them as JUnit XML."`
 	Log                      bool     `help:"Show the proxy's log among the suite's output."`
@@ -57,6 +59,8 @@ func (c *checkCommand) Run(ctx context.Context, commandLine *kong.Context) error
 	}
 	cfg.ForgetAfter = 0
 	suite := check.Suite{Criteria: c.Criteria, Config: cfg, Target: target, Command: c.Command, State: c.State, SARIF: c.SARIF, JUnit: c.JUnit, Log: io.Discard}
+	suite.Prove = c.Prove
+	suite.Proofs = c.Proofs
 	if c.Log {
 		suite.Log = os.Stderr
 	}

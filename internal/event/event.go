@@ -5,6 +5,8 @@ package event
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"time"
 
 	"pglockorder/policy"
@@ -33,12 +35,6 @@ func (c Client) Title() string {
 		return fmt.Sprintf("Process %d", c.PID)
 	}
 	return fmt.Sprintf("Process %d (%s)", c.PID, c.Application)
-}
-
-// A Remedy says how to mend a finding.
-type Remedy struct {
-	Fix    string `json:"fix"`
-	FixSQL string `json:"fix_sql,omitempty"` // the statement that Fix proposes, if it proposes one
 }
 
 // A Violation is a statement that broke a rule.
@@ -90,6 +86,13 @@ type Deadlock struct {
 	Victim uint32    `json:"victim"`
 	Cycle  []Party   `json:"cycle"`
 	Remedy
+	// Sent lists the statements that its parties had sent, as far as the fix was worked out from them.
+	Sent []string `json:"-"`
+}
+
+// Quotes reports whether a change quotes only statements that the deadlock's own parties have sent.
+func (d *Deadlock) Quotes(c Change) bool {
+	return slices.Contains(d.Sent, c.Statement) && (c.Recipe.Copies == 0 || slices.ContainsFunc(d.Sent, func(sql string) bool { return strings.Contains(c.SQL, sql) && sql != c.Statement }))
 }
 
 // A Party is one transaction of a deadlock.

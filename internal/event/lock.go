@@ -33,6 +33,10 @@ type LockKind struct {
 	// Bytewise names the columns of Key that SQL must sort with COLLATE "C".
 	Bytewise []string       `json:"bytewise,omitempty"`
 	Via      *lock.BodySite `json:"via,omitempty"`
+	// TableKey is the key that the table's rows are to be locked by, which Key may differ from.
+	TableKey []SortColumn       `json:"table_key,omitempty"`
+	Keys     lock.TableKeys     `json:"keys,omitzero"`
+	Through  lock.ForeignKeyTag `json:"through,omitempty"`
 	// Inferred is set if the proxy did not see the lock in any statement, and knows of it only from the server. Its mode is
 	// then unknown, and Whole says whether it is a lock on the whole table.
 	Inferred, Whole bool `json:"-"`
@@ -44,21 +48,27 @@ type SortColumn struct {
 	Descending bool   `json:"descending,omitempty"`
 }
 
-// ClaimOf converts a claim to a LockKind. If the claim has no key, the table's own key is used, as the one to sort by in a
-// fix.
+// ClaimOf converts a claim to a LockKind. If the claim has no key, the table's own key is used.
 func ClaimOf(c *lock.Claim) LockKind {
-	claim := LockKind{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin, Via: c.Via}
-	key := c.Key
-	if key == nil {
-		key = c.Table.Key
+	claim := LockKind{Schema: c.Table.Schema, Name: c.Table.Name, Mode: c.Mode, Origin: c.Origin, Via: c.Via, Keys: c.Table.Keys, Through: c.Through}
+	claim.TableKey = columnsOf(c.Table.Key)
+	claim.Key = claim.TableKey
+	if c.Key != nil && c.Key != c.Table.Key {
+		claim.Key = columnsOf(c.Key)
 	}
-	if key != nil {
-		claim.Bytewise = key.Bytewise
-		for _, column := range key.Columns {
-			claim.Key = append(claim.Key, SortColumn(column))
-		}
+	if c.Table.Key != nil {
+		claim.Bytewise = c.Table.Key.Bytewise
 	}
 	return claim
+}
+
+func columnsOf(key *lock.Key) (columns []SortColumn) {
+	if key != nil {
+		for _, column := range key.Columns {
+			columns = append(columns, SortColumn(column))
+		}
+	}
+	return columns
 }
 
 // Table gives the table's name, with its schema unless that is public.

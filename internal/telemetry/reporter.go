@@ -100,7 +100,7 @@ func (r *Reporter) Violation(v *event.Violation) {
 	}
 	if skipped, ok := r.admit(k); ok {
 		r.Log.Warn("lock order violation", Who(v.Client, zap.Stringer("rule", v.Rule), zap.Stringer("action", v.Action),
-			zap.Reflect("requested", v.Requested), held, zap.String("fix", v.Fix), zap.Int("skipped", skipped))...)
+			zap.Reflect("requested", v.Requested), held, zap.String("fix", v.Fix), zap.Reflect("changes", v.Changes), zap.Int("skipped", skipped))...)
 	}
 }
 
@@ -109,7 +109,7 @@ func (r *Reporter) Deadlock(d *event.Deadlock) {
 	r.deadlocks.WithLabelValues(string(d.Source)).Inc()
 	r.History.Deadlock()
 	r.Log.Warn("deadlock", zap.String("id", string(d.ID)), zap.String("source", string(d.Source)), zap.Uint32("victim", d.Victim),
-		zap.Reflect("cycle", d.Cycle), zap.String("fix", d.Fix))
+		zap.Reflect("cycle", d.Cycle), zap.String("fix", d.Fix), zap.Reflect("changes", d.Changes))
 }
 
 // DDLTimeout counts and logs an attempt at DDL that timed out.

@@ -26,8 +26,6 @@ type Hint struct {
 	Vacuous bool
 	// Implied is set for a table that DDL locks without naming it, such as the parent of a table that is dropped.
 	Implied bool
-	// Through is the foreign key by which a cascade reaches its rows.
-	Through ForeignKeyTag
 	// Values is a hash of the equalities that select the request's rows, when those are not on a key. It is 0 if there are
 	// none.
 	Values uint64

@@ -25,6 +25,7 @@ type LedgerStatement struct {
 	Text        []byte
 	Hidden      bool  // it may take locks that the proxy cannot work out from its SQL
 	Commits     bool  // it runs the deferred checks
+	Implicit    bool  // its transaction had no BEGIN
 	Running     bool  // sent and not yet answered
 	Rows        int64 // from its command tag; 0 if it failed
 	// Replan is set if the catalog lacked some definitions when the statement was sent.

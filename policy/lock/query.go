@@ -131,13 +131,6 @@ func (l *Ledger) Guarded(t *Table) bool {
 	return len(t.GuardedBy) > 0 && (l.findTop(strongest, guards).Exists() || l.findTop(createdLocked, guards).Exists())
 }
 
-// LockedEarlier reports whether a statement before the one with this number locked rows of t.
-func (l *Ledger) LockedEarlier(t *Table, number int) bool {
-	return l.findTop(strongest, func(g *group, c *claimRecord) bool {
-		return g.table.ID == t.ID && l.statements[c.statement].Number < number
-	}).Exists()
-}
-
 // Deferred calls visit for each row that a deferred foreign key check will lock at COMMIT, if its key is known and the
 // transaction does not seem to hold it already. top is the highest row of that table that is held FOR UPDATE.
 func (l *Ledger) Deferred(visit func(check, top Lock)) {

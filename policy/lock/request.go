@@ -33,7 +33,8 @@ type Claim struct {
 	Origin   Origin
 	Sequence Sequence
 	Proof    Proof
-	Part     uint16 // position among the claims of its statement
+	Part     uint16        // position among the claims of its statement
+	Through  ForeignKeyTag // the foreign key by which a cascade reaches its rows
 	Reach
 	Timing
 	Doubts

@@ -15,6 +15,7 @@ type Table struct {
 	Root         uint32 // the root of its partition tree, else ID
 	Schema, Name string
 	Key          *Key // the key that names its rows by preference; nil if it has none
+	Keys         TableKeys
 
 	Rank      int      // position in the order, from 1; 0 if it is not listed
 	Edition   uint32   // counts config loads; ranks compare only within one edition
@@ -23,6 +24,13 @@ type Table struct {
 	Owners    []uint32 // the tables that its foreign keys reference
 	SharedBy  []uint32 // tables in which several rows can refer to one row of this, directly or by a link table
 	Excludes  bool     // it has an exclusion constraint
+}
+
+// TableKeys lists the columns of a table's constraints, which the SQL of a fix is written from.
+type TableKeys struct {
+	Primary []string                   `json:"primary,omitempty"`
+	Unique  []string                   `json:"unique,omitempty"` // the columns of all its unique keys
+	Foreign map[ForeignKeyTag][]string `json:"foreign,omitempty"`
 }
 
 // IsAdvisory reports whether t stands for advisory locks.

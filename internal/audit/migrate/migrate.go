@@ -9,6 +9,7 @@
 //	a list       its uses: 7 numbers each in version 1 and 9 since. Each begins with the ids of two statements, 2 numbers each
 //	6 numbers    since version 2: the id of its statement's short form, its traits, and three tags
 //	2 numbers    since version 3: the foreign keys that its cascades go through
+//	a list       since version 3: the fingerprint of each use's first statement, 2 numbers each
 package migrate
 
 import (
@@ -38,7 +39,7 @@ func edgeRowFromVersionTwo(row []int64) []int64 {
 	if len(row) >= traitsFromEnd && row[len(row)-traitsFromEnd] > 0 {
 		row[len(row)-traitsFromEnd] &^= retiredTrait
 	}
-	return append(row, 0, 0)
+	return append(row, 0, 0, 0)
 }
 
 func edgeRowFromVersionOne(old []int64, shortForm func(uint64) uint64) ([]int64, error) {

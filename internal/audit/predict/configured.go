@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"pglockorder/internal/audit/store"
-	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/internal/sql/lexer"
 )
 

@@ -3,6 +3,7 @@ package predict
 import (
 	"cmp"
 	"slices"
+	"sort"
 	"strings"
 
 	"pglockorder/internal/audit/store"
@@ -69,6 +70,13 @@ func (byPair pairs) leading(pair tablePair) pairs {
 func (byPair pairs) between(pair tablePair) pairs {
 	i, _ := slices.BinarySearchFunc(byPair, pair, func(e *store.Edge, p tablePair) int { return comparePairs(pairOf(e), p) })
 	return byPair[i:].leading(pair)
+}
+
+// from returns the edges that start in a table.
+func (byPair pairs) from(table string) pairs {
+	first := sort.Search(len(byPair), func(i int) bool { return byPair[i].Held.Table >= table })
+	end := sort.Search(len(byPair), func(i int) bool { return byPair[i].Held.Table > table })
+	return byPair[first:end]
 }
 
 // within returns the edges that start and end in a table, in all databases.

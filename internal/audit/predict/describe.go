@@ -9,8 +9,8 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
-	"pglockorder/internal/event/fix"
 	"pglockorder/internal/sql/callsite"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/policy"
 	"pglockorder/policy/lock"
 )
@@ -154,7 +154,6 @@ func (d describer) describe(c cycle) Finding {
 	f.ID = cycleID(kindOf(c), f.Tables)
 	f.IDs = []string{f.ID}
 	f.Summary = summarise(c, f.Tables)
-	f.Remedy = d.fix(c[changes], c.assumption())
 	return f
 }
 
@@ -211,28 +210,6 @@ func summarise(c cycle, tables []string) (summary string) {
 	return summary
 }
 
-func (d describer) fix(e *store.Edge, why assumption) event.Remedy {
-	wants := d.order.Sorted(claimAt(d.state, e.Wants, e.Way))
-	held := claimAt(d.state, e.Held, e.Way)
-	switch {
-	case why == fixtures:
-		return event.Remedy{Fix: "Nothing has to change, unless fixtures are loaded into a database that has other traffic."}
-	case why == ownLoop:
-		return fix.ForLoop(wants)
-	case e.Direction == store.Snapshot:
-		return fix.ForSnapshot
-	case e.Direction == store.Bulk:
-		return fix.ForRule(policy.UnorderedBulk, wants, event.LockKind{})
-	case e.Direction == store.Overlapping:
-		return fix.ForExclusion(wants)
-	case e.Direction == store.Crossed:
-		return fix.ForValues(wants)
-	case e.Direction == "" && !e.Migration && e.Uses[0].Held == e.Uses[0].Wants && wants.Origin == lock.Select:
-		return fix.ForOneStatement(wants, held)
-	}
-	return fix.ForCrossing(wants, held, onOneRow(e.Direction))
-}
-
 // OfStep makes a finding for a single edge that goes against an order, when no cycle through that edge has been seen.
 func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	d, step := describer{state: s, order: order}, StepOf(s, e)
@@ -241,7 +218,7 @@ func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	f.Tables = slices.Compact([]string{e.Held.Table, e.Wants.Table})
 	f.Databases = []string{e.Database}
 	f.Interleaving = []store.Participant{d.column(cycle{e}, 0, true)}
-	f.Remedy = d.fix(e, noAssumption)
+	f.Remedy = fix.First([]fix.Party{partyOf(s, order, e, e.Uses[0])}, order)
 	d.addEdges(&f, []*store.Edge{e}, true)
 	rule := policy.TableOrder
 	f.Summary = fmt.Sprintf("%s is locked after %s", e.Wants.Table, e.Held.Table)
@@ -269,7 +246,11 @@ func (f *Finding) Show(s *store.State, order *Order, of [][]*store.Edge, i int, 
 	for n := range c {
 		f.Interleaving = append(f.Interleaving, d.column(c, n, n == i))
 	}
-	f.Remedy = d.fix(e, c.assumption())
+	var parties []fix.Party
+	for _, edge := range slices.Concat(c[i:], c[:i]) {
+		parties = append(parties, partyOf(s, order, edge, edge.Uses[0]))
+	}
+	f.Remedy = fix.First(parties, order)
 }
 
 func (d describer) column(c cycle, i int, toChange bool) store.Participant {
@@ -290,14 +271,23 @@ func (d describer) column(c cycle, i int, toChange bool) store.Participant {
 
 func claimAt(s *store.State, end store.End, way store.Way) event.LockKind {
 	t := s.Tables[end.Table]
-	c := event.LockKind{Schema: t.Schema, Name: cmp.Or(t.Name, end.Table), Key: t.Key, Mode: end.Mode, Origin: end.Origin}
+	c := event.LockKind{Schema: t.Schema, Name: cmp.Or(t.Name, end.Table), Mode: end.Mode, Origin: end.Origin, Through: end.Through}
+	c.Key = t.Key
+	c.TableKey = t.Key
+	c.Keys = t.Keys
+	c.Bytewise = t.Bytewise
 	if way.Key != "" && way.Key != columnNames(t.Key) {
-		c.Key = nil
-		for name := range strings.SplitSeq(way.Key, store.KeySeparator) {
-			c.Key = append(c.Key, event.SortColumn{Name: name})
-		}
+		c.Key = columnsOf(way.Key)
 	}
 	return c
+}
+
+// columnsOf undoes columnNames.
+func columnsOf(key string) (columns []event.SortColumn) {
+	for name := range strings.SplitSeq(key, store.KeySeparator) {
+		columns = append(columns, event.SortColumn{Name: name})
+	}
+	return columns
 }
 
 func columnNames(key []event.SortColumn) string {

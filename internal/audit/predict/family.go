@@ -112,6 +112,13 @@ func joinFamilies(s *store.State, families [][]string) *store.State {
 		}
 		joined.Tables[rename(name)] = t
 	}
+	for id, outline := range s.Outlines {
+		renamed := &store.Outline{Steps: slices.Clone(outline.Steps), Autocommit: outline.Autocommit}
+		for i := range renamed.Steps {
+			renamed.Steps[i].Table = rename(renamed.Steps[i].Table)
+		}
+		joined.Outlines[id] = renamed
+	}
 	for _, original := range s.Edges {
 		e := original.Clone()
 		e.Held.Table = rename(e.Held.Table)

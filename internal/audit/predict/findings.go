@@ -19,13 +19,14 @@ type Evidence string
 // The levels of Evidence, the surest first.
 const (
 	Observed Evidence = "observed"
+	Proved   Evidence = "proved"
 	Likely   Evidence = "likely"
 	Possible Evidence = "possible"
 )
 
 // Reaches reports whether e is at least as sure as level.
 func (e Evidence) Reaches(level Evidence) bool {
-	levels := []Evidence{Observed, Likely, Possible}
+	levels := []Evidence{Observed, Proved, Likely, Possible}
 	return slices.Index(levels, e) <= slices.Index(levels, level)
 }
 
@@ -40,7 +41,8 @@ type Finding struct {
 	Assumes  string   `json:"assumes,omitempty"` // what must be true for a possible deadlock to happen
 	Cycles   []string `json:"cycles,omitempty"`  // a summary of each, if there are several
 	// Also lists the findings that were folded into this one; see Report.Group.
-	Also []Folded `json:"also,omitempty"`
+	Also  []Folded     `json:"also,omitempty"`
+	Proof *store.Proof `json:"proof,omitempty"`
 	// Deadlocks is how many times it has happened.
 	Deadlocks int64  `json:"deadlocks,omitempty"`
 	Note      string `json:"note,omitempty"` // says that a baseline accepts the finding
@@ -49,8 +51,10 @@ type Finding struct {
 	// edges that can fill that position.
 	Edges [][][]*store.Edge `json:"-"`
 
-	Rings       [][]string `json:"-"` // the tables of each cycle
-	KeysCrossed bool       `json:"-"` // rows were seen to cross, and not only tables
+	// Remedies lists, for each cycle, the ways to break it. The finding's own fix is made of the first of each.
+	Remedies    [][]event.Remedy `json:"-"`
+	Rings       [][]string       `json:"-"` // the tables of each cycle
+	KeysCrossed bool             `json:"-"` // rows were seen to cross, and not only tables
 }
 
 // A Report is the result of analysing a state.
@@ -105,6 +109,8 @@ func Analyse(original *store.State) *Report {
 	r.Incomplete = original.Dropped > 0 || len(r.Limits) > 0
 	cycles = cycles[:min(len(cycles), maxCycles)]
 	r.Parts = describer{s, byPair, r.Order}.byCause(cycles)
+	r.addFixes(byPair, cycles)
+	r.addProofs(original.Proofs)
 	for _, id := range slices.Sorted(maps.Keys(s.Observations)) {
 		r.addObservation(id, s.Observations[id])
 	}
@@ -132,8 +138,7 @@ func (r *Report) addObservation(id string, o *store.Observation) {
 	}
 	if o.Kind == store.FindingKind(policy.RowOrder.String()) && len(o.Tables) == 1 && r.State.Tables[o.Tables[0]].Rank == 0 {
 		if key, falls := r.Order.Falling[o.Tables[0]]; falls {
-			f.Fix = fmt.Sprintf("Nearly all transactions lock %s in this direction, so keep to it: list it in order with key: [%s].", o.Tables[0], key)
-			f.FixSQL = ""
+			f.Remedy = event.Remedy{Fix: fmt.Sprintf("Nearly all transactions lock %s in this direction, so keep to it: list it in order with key: [%s].", o.Tables[0], key)}
 		}
 	}
 	r.Parts = append(r.Parts, f)

@@ -7,6 +7,7 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/internal/sql/lexer"
 	"pglockorder/policy"
 )
@@ -72,14 +73,16 @@ func (f *Finding) urgency() int {
 	switch {
 	case f.Evidence == Observed:
 		return 0
-	case isError && isCycle:
+	case f.Evidence == Proved:
 		return 1
-	case isError:
+	case isError && isCycle:
 		return 2
-	case isCycle && f.Assumes != string(fixtures):
+	case isError:
 		return 3
+	case isCycle && f.Assumes != string(fixtures):
+		return 4
 	}
-	return 4
+	return 5
 }
 
 func (f *Finding) hasOnlyRings() bool {
@@ -238,6 +241,9 @@ func (f *Finding) fold(part *Finding) {
 	f.Fingerprints = store.Union(f.Fingerprints, part.Fingerprints, 4*shownStatements)
 	if part.Severity == f.Severity {
 		f.Steps = store.Union(f.Steps, part.Steps, maxSteps)
+	}
+	if f.isAboutUnsortedRows() && len(f.Edges) == 0 {
+		f.Changes = fix.Union(f.Changes, part.Changes)
 	}
 	if f.Kind == part.Kind && f.isAboutTiming() {
 		f.Applications = slices.Clone(f.Applications)

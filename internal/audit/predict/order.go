@@ -6,6 +6,7 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
+	"pglockorder/policy/lock"
 )
 
 // overwhelming is the ratio of traffic that overrides a default. A child table is ordered before its parent, or a key is
@@ -23,6 +24,7 @@ type Order struct {
 
 	place  map[string]int
 	arrows []Arrow
+	keys   map[string]string // for the tables that have one, the key by which most transactions go from row to row
 }
 
 // A FallingKey is a key of which some columns are locked from high to low.
@@ -31,14 +33,8 @@ type FallingKey struct {
 	Columns []int  `json:"columns"` // the falling columns, numbered like store.Way.Column
 }
 
-// OrderOf works out the order of a state.
-func OrderOf(s *store.State) *Order {
-	s = joinFamilies(s, Families(s))
-	return pairsOf(s).order(s)
-}
-
 func (byPair pairs) order(s *store.State) *Order {
-	o := &Order{arrows: byPair.arrows(), Falling: map[string]FallingKey{}}
+	o := &Order{arrows: byPair.arrows(), Falling: map[string]FallingKey{}, keys: map[string]string{}}
 	o.Tables = arrange(withConfigured(s, byPair.preferParents(o.arrows)))
 	// Among the positions that arrange gave to configured tables, put those tables in their configured order.
 	rank := func(name string) int { return s.Tables[name].Rank }
@@ -51,7 +47,9 @@ func (byPair pairs) order(s *store.State) *Order {
 		}
 	}
 	for _, name := range o.Tables {
-		if key := byPair.fallingKey(s, name); len(key.Columns) > 0 {
+		key := byPair.fallingKey(s, name)
+		o.keys[name] = key.Key
+		if len(key.Columns) > 0 {
 			o.Falling[name] = key
 		}
 	}
@@ -163,12 +161,15 @@ func (o *Order) IsAgainst(e *store.Edge) bool {
 	return true
 }
 
-// Sorted returns c with each key column's Descending set as the order has it.
+// Sorted returns c with the one key that its table is to be locked by, and with each column's Descending set as the order has it.
+// New rows keep the key that they are given by.
 func (o *Order) Sorted(c event.LockKind) event.LockKind {
-	key, falls := o.Falling[c.Table()]
-	if !falls {
-		key = o.Falling[c.Name]
+	name := o.nameOf(c)
+	isNew := c.Origin == lock.Insert || c.Origin == lock.Upsert
+	if key := o.keys[name]; key != "" && key != columnNames(c.Key) && !isNew && c.Origin != lock.Advisory {
+		c.Key = columnsOf(key)
 	}
+	key := o.Falling[name]
 	if key.Key != columnNames(c.Key) {
 		return c
 	}
@@ -179,16 +180,26 @@ func (o *Order) Sorted(c event.LockKind) event.LockKind {
 	return c
 }
 
+// nameOf returns what the order calls a lock's table. The tables of a schema family are listed without a schema.
+func (o *Order) nameOf(c event.LockKind) string {
+	if _, placed := o.Place(c.Table()); placed {
+		return c.Table()
+	}
+	return c.Name
+}
+
+// IsBefore reports whether the order has both tables, with a's first.
+func (o *Order) IsBefore(a, b event.LockKind) bool {
+	placeA, hasA := o.Place(o.nameOf(a))
+	placeB, hasB := o.Place(o.nameOf(b))
+	return hasA && hasB && placeA < placeB
+}
+
 // ComesFirst reports whether a's table will come before b's in the order, once a deadlock between them that has just
 // happened is counted. isParent and isChild say how a's table relates to b's by foreign keys. It does not modify the order,
 // so goroutines may call it concurrently.
 func (o *Order) ComesFirst(a, b event.LockKind, isParent, isChild bool) bool {
-	name := func(c event.LockKind) string {
-		if slices.Contains(o.Tables, c.Table()) {
-			return c.Table()
-		}
-		return c.Name // the tables of a schema family are listed without a schema
-	}
+	name := o.nameOf
 	count := func(from, to event.LockKind) int64 {
 		if at, seen := slices.BinarySearchFunc(o.arrows, Arrow{From: name(from), To: name(to)}, compareArrows); seen {
 			return o.arrows[at].Count
@@ -205,5 +216,5 @@ func (o *Order) ComesFirst(a, b event.LockKind, isParent, isChild bool) bool {
 	case there == back:
 		return name(a) < name(b)
 	}
-	return slices.Index(o.Tables, name(a)) < slices.Index(o.Tables, name(b))
+	return o.IsBefore(a, b)
 }

@@ -10,7 +10,7 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
-	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/fix"
 )
 
 // maxChanges bounds the pairs of statements that a suggestion lists for one table.

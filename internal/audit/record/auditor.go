@@ -139,6 +139,7 @@ type EndedTransaction struct {
 	Held       policy.Held
 	View       redact.View
 	Rejectable bool // enforce would have rejected one of its statements
+	Autocommit bool // it was one statement, without BEGIN
 	Ended      time.Duration
 }
 
@@ -178,6 +179,7 @@ func (s *Feed) Finish(txn EndedTransaction) {
 			return
 		}
 		q = s.newSequence(rec, txn.Held, txn.View, txn.Ended)
+		q.autocommit = txn.Autocommit
 		a.batch.sequences[hash] = q
 		a.batch.steps += len(q.steps)
 		if a.batch.steps >= batchSteps && !a.folding {

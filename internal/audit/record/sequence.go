@@ -20,6 +20,7 @@ type sequence struct {
 	sql                   map[lock.Ref][]byte
 	dialect               lexer.Dialect
 	migration, fixture    bool
+	autocommit            bool
 	count, rejectable     int64
 	first, last           time.Duration
 }
@@ -36,7 +37,7 @@ func (q *sequence) text(s *step, statement lock.Ref) string {
 		text = strings.ToValidUTF8(lexer.Redacted(sql, q.dialect), "?")
 	}
 	if s.via != nil {
-		text += "\n-- by way of " + s.via.String()
+		text = store.WithBody(text, s.via)
 	}
 	return store.Shorten(text)
 }
@@ -88,12 +89,31 @@ func (q *sequence) addTo(state *store.State) {
 	}
 	name, whole := q.describe(texts)
 	f.transaction = state.AddTransaction(whole)
+	state.AddOutline(f.transaction, f.outline())
 	if name != "" {
 		state.AddKind(name, store.Traffic{Transactions: q.count, Rejectable: q.rejectable, LastRejectable: f.tally.Last})
 	}
 	for j := range q.steps {
 		f.addEdgesTo(j)
 	}
+}
+
+// outline lists the sequence's steps, but for plain reads.
+func (f *folding) outline() *store.Outline {
+	o := &store.Outline{Autocommit: f.autocommit}
+	for i, end := range f.ends {
+		if end.Origin != lock.Read && len(o.Steps) < store.MaxOutline {
+			o.Steps = append(o.Steps, store.OutlineStep{
+				Statement:   f.texts[i],
+				Fingerprint: event.Fingerprint(f.steps[i].fingerprint),
+				Table:       end.Table,
+				Mode:        end.Mode,
+				Origin:      end.Origin,
+				Through:     end.Through,
+			})
+		}
+	}
+	return o
 }
 
 // maxStepsWithWeakEdges is how many of a transaction's first steps get edges between two weak table locks (ROW EXCLUSIVE or
@@ -138,6 +158,7 @@ func (s *step) isWeak() bool { return s.mode.OnTable() && s.mode <= lock.RowExcl
 func (f *folding) use(i, j int, way store.Way) store.Use {
 	wants := &f.steps[j]
 	use := store.Use{Held: f.texts[i], Wants: f.texts[j], Fingerprint: event.Fingerprint(wants.fingerprint), Count: f.count, Transaction: f.transaction}
+	use.HeldFingerprint = event.Fingerprint(f.steps[i].fingerprint)
 	switch way.Direction {
 	case store.Rising:
 		use.Wants = f.state.AddText(f.text(wants, wants.rose))
@@ -171,6 +192,7 @@ func (q *sequence) traits(i, j int, way store.Way) (traits store.EdgeTraits) {
 	note(store.OnlyLogged, way.Direction.IsAlone() || weakUpgrade || wants.loggedAfter.has(i))
 	note(store.Loop, way.Direction == store.Unkeyed && i == j && wants.unkeyed.has(j))
 	note(store.IfMatched, wants.missedAfter.has(i) && i != j)
+	note(store.ByOrderBy, directed && i == j && wants.isSorted)
 	note(store.HeldUntaken, held.mayBeUntaken())
 	note(store.WantsUntaken, wants.mayBeUntaken())
 	note(store.OnlyLogged, directed && (wants.byOrderBy || wants.key.Order == lock.Linguistic))
@@ -184,7 +206,7 @@ func (q *sequence) ways(i, j int) (ways []store.Way) {
 		ways = append(ways, store.Way{Direction: store.Bulk})
 	}
 	if i == j && wants.isCrossed {
-		ways = append(ways, store.Way{Direction: store.Crossed})
+		ways = append(ways, store.Way{Direction: store.Crossed, Key: store.KeyName(wants.crossedKey)})
 	}
 	if i == j && wants.excludes {
 		ways = append(ways, store.Way{Direction: store.Overlapping})

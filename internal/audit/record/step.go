@@ -51,6 +51,7 @@ type stepKey struct {
 	waits             bool // it has been able to wait
 	bulk              bool // it has locked several rows in the planner's order
 	byOrderBy         bool // its direction comes from an ORDER BY, since the key values are unknown
+	isSorted          bool // its statement has an ORDER BY on a key
 	directed          bool // above or below is not empty
 	picks             bool // it takes whichever row is free, as a job queue does with SKIP LOCKED
 	firstHand         bool // it could wait for a row that the transaction did not yet hold exclusively
@@ -79,6 +80,7 @@ type stepDetails struct {
 	// separately because the same SQL may be sent from different places in the application.
 	rose, fell lock.Ref
 	crossed    [2]lock.Ref // the statements that took the two values, if isCrossed
+	crossedKey *lock.Key   // the unique key that those values are of, if they are of one
 }
 
 // directions holds a set of steps for each column of a key.
@@ -90,8 +92,9 @@ func (rec *Recorder) noteDirections(held policy.Held, r *lock.Request, at int, r
 	if r.Key == nil || r.Key.Order == lock.Computed {
 		return
 	}
+	s.isSorted = r.Sequence == lock.Sorted || r.Sequence == lock.Reversed
 	if !r.Named {
-		if r.Sequence == lock.Sorted || r.Sequence == lock.Reversed {
+		if s.isSorted {
 			s.byOrderBy = true
 			s.went(r.Key, 0, r.Sequence == lock.Sorted, only(at))
 		}

@@ -16,6 +16,7 @@ const maxValues = 16
 type value struct {
 	space     uint64 // the table, and the key
 	hash      uint64
+	key       *lock.Key // nil for the values of a WHERE clause
 	step      int
 	statement lock.Ref
 }
@@ -26,6 +27,7 @@ func (rec *Recorder) noteValues(r HintedRequest, at int) {
 	case r.Waits() != lock.WaitsNow || r.Table.AnyOrder:
 	case r.Origin == lock.Insert && r.Named && r.Key.Unique:
 		v.space |= uint64(r.Key.ID)
+		v.key = r.Key
 		for _, row := range r.Rows[:min(len(r.Rows), maxValues-len(rec.values))] {
 			v.hash = maphash.Bytes(seed, row)
 			rec.values = append(rec.values, v)
@@ -59,6 +61,7 @@ func (t pairTable) cross(rec *Recorder, database uint64) {
 			slot.Store(hash)
 			if slot, hash := t.slot(database, then, first); slot.Load() == hash {
 				rec.steps[then.step].isCrossed = true
+				rec.steps[then.step].crossedKey = then.key
 				rec.steps[then.step].crossed = [2]lock.Ref{first.statement, then.statement}
 			}
 		}

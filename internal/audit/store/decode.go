@@ -32,7 +32,8 @@ func Read(r io.Reader) (*State, error) {
 		return nil, fmt.Errorf("it is not a pglockorder state file, or is damaged (%w); if it is one, %s", err, remedy)
 	case err != nil || d.misfit != nil:
 		return nil, fmt.Errorf("it is damaged (%w); %s", cmp.Or(err, d.misfit), remedy)
-	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Kinds) || hasNil(d.head.Observations) || hasNil(d.head.Gaps):
+	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Kinds) || hasNil(d.head.Observations) || hasNil(d.head.Gaps) ||
+		hasNil(d.head.Outlines) || hasNil(d.head.Proofs):
 		return nil, errors.New("it is damaged; " + remedy)
 	}
 	d.state.usedBytes = maxTextBytes // keeps Merge from dropping texts as unused while it loads them
@@ -58,7 +59,7 @@ func (d *decoder) document() error {
 	fields := map[json.Token]any{
 		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "limits": &h.Limits, "kinds": &h.Kinds, "wrappers": &h.Wrappers,
 		"applications": &h.Applications, "observations": &h.Observations, "gaps": &h.Gaps, "tables": &h.Tables, "texts": &h.Texts,
-		"order": &h.Order, "blind": &h.Blind, "fallen_gates": &h.Fallen, "dictionary": &d.row.dictionary,
+		"order": &h.Order, "blind": &h.Blind, "fallen_gates": &h.Fallen, "outlines": &h.Outlines, "proofs": &h.Proofs, "dictionary": &d.row.dictionary,
 	}
 	err := d.sequence('{', func() error {
 		name, err := d.Token()

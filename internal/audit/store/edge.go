@@ -12,7 +12,7 @@ import (
 
 const (
 	// maxUses bounds the pairs of statements kept as examples of one edge.
-	maxUses = 4
+	maxUses = 12
 	// MaxGates bounds the gates kept with one edge.
 	MaxGates = 4
 	// KeyColumns is how many leading columns of a key have their direction (rising or falling) tracked separately. Any
@@ -68,6 +68,8 @@ const (
 	WantsUntaken
 	// IfMatched means that the statement of the held lock matched no row, so that enforce would have let the other one pass.
 	IfMatched
+	// ByOrderBy means that the direction is that of the statement's own ORDER BY.
+	ByOrderBy
 )
 
 // Has reports whether the edge has at least one of the given traits.
@@ -130,8 +132,11 @@ func (d Direction) IsAlone() bool {
 // KeySeparator stands between the columns of a Way's key.
 const KeySeparator = "\t"
 
-// KeyName returns a key's column names in the form of Way.Key.
+// KeyName returns a key's column names in the form of Way.Key. The key may be nil.
 func KeyName(k *lock.Key) string {
+	if k == nil {
+		return ""
+	}
 	names := make([]string, len(k.Columns))
 	for i, c := range k.Columns {
 		names[i] = c.Name
@@ -141,11 +146,12 @@ func KeyName(k *lock.Key) string {
 
 // A Use is an example of an edge: the statement that took the held lock, and the one that asked for the other.
 type Use struct {
-	Held        TextID
-	Wants       TextID
-	Fingerprint event.Fingerprint // of Wants
-	Count       int64
-	Transaction TextID // all the statements of one transaction that ran this pair
+	Held            TextID
+	Wants           TextID
+	Fingerprint     event.Fingerprint // of Wants
+	HeldFingerprint event.Fingerprint // 0 in files from before format version 3
+	Count           int64
+	Transaction     TextID // all the statements of one transaction that ran this pair
 }
 
 // A Gate is a lock that was already held when an edge's request was made, and that may block other transactions. If two

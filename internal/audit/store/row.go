@@ -56,6 +56,11 @@ func (r *row) walk(e *Edge) {
 	number(r, &e.WantsCondition)
 	number(r, &e.Held.Through)
 	number(r, &e.Wants.Through)
+	known := len(e.Uses)
+	number(r, &known) // rows from before format version 3 have none
+	for i := range min(known, len(e.Uses)) {
+		r.id(&e.Uses[i].HeldFingerprint)
+	}
 }
 
 // write makes the row of an edge, and adds its new words to the dictionary.

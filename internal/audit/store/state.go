@@ -23,7 +23,7 @@ const (
 	maxGaps         = 2_000
 	MaxApplications = 1_000
 	maxTextBytes    = 24 << 20
-	maxText         = 1000 // of one statement
+	maxText         = 4000 // of one statement
 	maxNamed        = 8    // applications of one tally, and statements of one observation
 	maxSteps        = 200  // of one observation
 	// errorRoom is the part of maxObservations that is reserved for errors, so that advice cannot fill the state.
@@ -50,7 +50,9 @@ type State struct {
 	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
 	Blind        map[BlindSpot]time.Time    `json:"blind,omitempty"` // when each was last noted
 	Fallen       []FallenGate               `json:"fallen_gates,omitempty"`
-	Texts        map[TextID]string          `json:"-"` // Write streams Texts and Edges itself
+	Outlines     map[TextID]*Outline        `json:"outlines,omitempty"` // by the id of the transaction's text
+	Proofs       map[string]*Proof          `json:"proofs,omitempty"`   // by finding id
+	Texts        map[TextID]string          `json:"-"`                  // Write streams Texts and Edges itself
 	Edges        []*Edge                    `json:"-"`
 
 	scale     int // multiplies the limits on edges and texts
@@ -87,10 +89,12 @@ type Listing struct {
 
 // A TableInfo gives the parts of a table's name, and its key.
 type TableInfo struct {
-	Schema string             `json:"schema,omitempty"`
-	Name   string             `json:"name"`
-	Key    []event.SortColumn `json:"key,omitempty"`
-	Rank   int                `json:"rank,omitempty"` // in the configured order
+	Schema   string             `json:"schema,omitempty"`
+	Name     string             `json:"name"`
+	Key      []event.SortColumn `json:"key,omitempty"`
+	Rank     int                `json:"rank,omitempty"` // in the configured order
+	Keys     lock.TableKeys     `json:"keys,omitzero"`
+	Bytewise []string           `json:"bytewise,omitempty"` // see lock.Key
 }
 
 // A Tally says how often something was seen, when, and from whom.
@@ -129,7 +133,8 @@ func NewState() *State {
 	return &State{
 		Format: formatName, Version: formatVersion, scale: 1, Limits: map[Limit]int64{}, Kinds: map[string]*Traffic{},
 		Blind: map[BlindSpot]time.Time{}, Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
-		Tables: map[string]TableInfo{}, Texts: map[TextID]string{}, Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
+		Tables: map[string]TableInfo{}, Texts: map[TextID]string{}, Outlines: map[TextID]*Outline{}, Proofs: map[string]*Proof{},
+		Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }
 
@@ -137,7 +142,8 @@ func NewState() *State {
 func (s *State) AddTable(t *lock.Table) string {
 	name := t.String()
 	if _, known := s.Tables[name]; known || len(s.Tables) < maxTables { // a migration may have changed its key
-		s.Tables[name] = TableInfo{t.Schema, t.Name, event.ClaimOf(&lock.Claim{Table: t}).Key, t.Rank}
+		kind := event.ClaimOf(&lock.Claim{Table: t})
+		s.Tables[name] = TableInfo{Schema: t.Schema, Name: t.Name, Key: kind.Key, Rank: t.Rank, Keys: t.Keys, Bytewise: kind.Bytewise}
 	}
 	return name
 }
@@ -223,6 +229,9 @@ func (s *State) Merge(other *State) {
 	for id, o := range other.Observations {
 		s.AddObservation(id, o)
 	}
+	for id, p := range other.Proofs {
+		s.AddProof(id, p)
+	}
 	for id, g := range other.Gaps {
 		s.AddGap(id, *g)
 	}
@@ -234,6 +243,9 @@ func (s *State) Merge(other *State) {
 	s.MakeRoomForTexts()
 	for _, text := range other.Texts {
 		s.AddText(text)
+	}
+	for id, outline := range other.Outlines {
+		s.AddOutline(id, outline)
 	}
 	for _, e := range other.Edges {
 		s.AddEdge(e)

@@ -52,17 +52,32 @@ func (s *State) MakeRoomForTexts() {
 		return
 	}
 	used := make(map[TextID]string, len(s.Texts))
+	outlines := map[TextID]*Outline{}
 	s.textBytes = 0
+	keep := func(id TextID) {
+		if text, kept := s.Texts[id]; kept && used[id] == "" {
+			used[id] = text
+			s.textBytes += len(text) + textCost
+		}
+	}
 	for _, e := range s.Edges {
+		keep(e.Statement)
 		for _, use := range e.Uses {
-			for _, id := range [...]TextID{use.Held, use.Wants, use.Transaction, e.Statement} {
-				if text, kept := s.Texts[id]; kept && used[id] == "" {
-					used[id] = text
-					s.textBytes = s.textBytes + len(text) + textCost
-				}
+			keep(use.Held)
+			keep(use.Wants)
+			keep(use.Transaction)
+			if outline := s.Outlines[use.Transaction]; outline != nil {
+				outlines[use.Transaction] = outline
 			}
 		}
 	}
+	for _, outline := range outlines {
+		s.textBytes += outlineCost * len(outline.Steps)
+		for _, step := range outline.Steps {
+			keep(step.Statement)
+		}
+	}
+	s.Outlines = outlines
 	s.Texts = used
 	s.usedBytes = s.textBytes
 }

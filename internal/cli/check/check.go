@@ -19,6 +19,7 @@ import (
 	"pglockorder/config"
 	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/prove"
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/ui/report"
 	"pglockorder/proxy"
@@ -41,6 +42,10 @@ type Suite struct {
 	SARIF   string // these two are files to write, or empty
 	JUnit   string
 	Log     io.Writer // the proxy's
+	Prove   bool
+	Proofs  string // a directory for the scripts of proofs, or empty
+
+	recording *prove.Recording
 }
 
 // Run prints the report, and returns why the check fails.
@@ -58,8 +63,16 @@ func (s *Suite) Run(ctx context.Context) error {
 		return &config.Error{Where: "--state", Problem: err.Error()}
 	}
 	defer stateFile.Close()
+	stopRecording, err := s.startRecording(ctx)
+	if err != nil {
+		return err
+	}
+	defer stopRecording()
 	seen, commandErr, err := s.observe(ctx)
 	if err != nil {
+		return err
+	}
+	if err := s.prove(ctx, seen); err != nil {
 		return err
 	}
 	if err := stateFile.Add(seen); err != nil {
@@ -120,6 +133,9 @@ func (s *Suite) observe(ctx context.Context) (seen *store.State, commandErr, err
 	server, err := proxy.Start(s.Config, s.Log)
 	if err != nil {
 		return nil, nil, err
+	}
+	if s.recording != nil {
+		server.Record(s.recording)
 	}
 	commandErr = s.runCommand(ctx, server.Addr())
 

@@ -26,7 +26,7 @@ type Criteria struct {
 	Baseline         string            `placeholder:"FILE" help:"The steps that are accepted."`
 	UpdateBaseline   bool              `help:"Accept all that was seen, by adding it to the baseline."`
 	Prune            bool              `help:"With --update-baseline, also drop what was not seen. It needs the whole suite."`
-	FailOn           *predict.Evidence `enum:"observed,likely,possible" placeholder:"likely" help:"The least evidence that fails: observed, likely or possible."`
+	FailOn           *predict.Evidence `enum:"observed,proved,likely,possible" placeholder:"likely" help:"The least evidence that fails: observed, proved, likely or possible."`
 	FailOnIncomplete *bool             `negatable:"" help:"Fail if traffic went unseen, or the audit reached a limit (the default)."`
 	Advice           bool              `help:"Give advice, and errors that the baseline accepts, in full."`
 

@@ -3,7 +3,7 @@ package session
 import (
 	"pglockorder/internal/connection/dialogue"
 	"pglockorder/internal/event"
-	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/internal/waits/explain"
 	"pglockorder/internal/waits/monitor"
 	"pglockorder/policy"
@@ -123,6 +123,6 @@ func (s *Session) reportBulk(bulk explain.Bulk) {
 		Rule:      policy.UnorderedBulk,
 		Action:    policy.Log,
 		Requested: bulk.Lock,
-		Remedy:    fix.ForRule(policy.UnorderedBulk, bulk.Lock.Claim, event.LockKind{}),
+		Remedy:    bulk.Remedy,
 	})
 }

@@ -5,6 +5,7 @@ import (
 
 	"pglockorder/internal/connection/dialogue"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/internal/waits/explain"
 	"pglockorder/wire"
 	"pglockorder/wire/message"
@@ -59,7 +60,7 @@ func (s *Session) wordViolation(v *event.Violation) *pgproto3.ErrorResponse {
 		return failure
 	}
 	failure.Message += encodable(v.Summary())
-	failure.Hint = encodable(v.Fix)
+	failure.Hint = encodable(fix.Hint(v.Remedy))
 	failure.SchemaName = encodable(v.Requested.Claim.Schema)
 	failure.TableName = encodable(v.Requested.Claim.Name)
 	return failure

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"pglockorder/internal/event"
-	"pglockorder/internal/event/fix"
 	"pglockorder/internal/sql/lexer"
 	"pglockorder/internal/sql/planner"
 	"pglockorder/policy"
@@ -124,9 +123,7 @@ func (t *Tracker) word(v *Ruling, txn *transaction, in *scope, source *lock.Ledg
 		found := &v.found.Violations[i]
 		violation := t.violation(found, asking)
 		violation.Steps = steps[i]
-		if violation.Rule == policy.UnorderedBulk && in.LockedEarlier(found.Claim.Table, source.Number) {
-			violation.Fix += fix.BulkComesLate
-		}
+		violation.Remedy = t.remedyFor(found, violation, txn, in)
 		if t.inWrapper(txn, in) && found.Holder != nil {
 			// If a test suite wraps each test in this transaction, the two statements would be in separate transactions in
 			// production. Such a wrapper is rolled back, so report the violation only on commit.
@@ -154,21 +151,12 @@ func (t *Tracker) violation(found *policy.Breach, asking event.ShownStatement) *
 		Rejectable: found.Rejectable,
 		Requested:  t.View.Lock(event.ClaimOf(found.Claim), found.Row, asking),
 	}
-	var held event.LockKind
 	if found.Held.Exists() {
 		holder := asking
 		if found.Holder != nil && !isAsking(found.Holder, asking) {
 			holder = t.View.Statement(found.Holder, t.now)
 		}
-		held = event.ClaimOf(found.Held.Claim)
-		v.Held = new(t.View.Lock(held, found.Held.Value, holder))
-	}
-	v.Remedy = fix.ForRule(v.Rule, v.Requested.Claim, held)
-	if v.Rule == policy.TableOrder && v.Held.ShownStatement == asking {
-		v.Remedy = fix.ForOneStatement(v.Requested.Claim, held)
-	}
-	if found.Strengthens {
-		v.Fix = fix.Strengthened + v.Fix
+		v.Held = new(t.View.Lock(event.ClaimOf(found.Held.Claim), found.Held.Value, holder))
 	}
 	return v
 }

@@ -87,6 +87,7 @@ func (t *Tracker) Sent(b *planner.Bound, v *Ruling, step *InFlight) {
 	in := txn.scope
 	in.statements++
 	source := t.source(b, in.statements)
+	source.Implicit = !txn.explicit
 	step.plan = b.Plan
 	step.ref = in.Open(source)
 	in.textBytes += len(source.Text)

@@ -19,6 +19,7 @@ type scope struct {
 	statements int
 	rejectable bool // enforce mode would reject one of its statements
 	hides      bool // a statement that was sent may take unseen locks
+	isImplicit bool // it had no BEGIN; set when it ends
 	doubted    bool // its ledger may be wrong for another reason
 }
 
@@ -162,6 +163,7 @@ func (t *Tracker) finish(committed bool) {
 	if txn.usedSavepoints && !committed && !txn.failed {
 		t.observer.Wrapper()
 	}
+	txn.own.isImplicit = !txn.explicit
 	t.audit(&txn.own)
 	if committed {
 		for _, v := range txn.ifCommitted {
@@ -180,7 +182,14 @@ func (t *Tracker) finish(committed bool) {
 
 func (t *Tracker) audit(s *scope) {
 	if s.statements > 0 {
-		t.observer.Finished(record.EndedTransaction{Recorder: &s.recorder, Held: t.held(s), View: t.View, Rejectable: s.rejectable, Ended: t.now})
+		t.observer.Finished(record.EndedTransaction{
+			Recorder:   &s.recorder,
+			Held:       t.held(s),
+			View:       t.View,
+			Rejectable: s.rejectable,
+			Autocommit: s.isImplicit && s.statements == 1,
+			Ended:      t.now,
+		})
 	}
 }
 

@@ -1,6 +1,9 @@
 package lexer
 
-import "bytes"
+import (
+	"bytes"
+	"hash/fnv"
+)
 
 // A Token is a piece of SQL, for readers of what the SQL parser does not take, such as PL/pgSQL.
 type Token struct {
@@ -44,3 +47,10 @@ func Tokens(sql []byte) (tokens []Token, ok bool) {
 
 // IsBlock reports whether the statement is a DO block. Its code is a string literal, so its shape does not determine its locks.
 func (s *Statement) IsBlock() bool { return bytes.HasPrefix(s.Shape, []byte("do ")) }
+
+// Fingerprint is a hash of the statement's shape. Users' files hold fingerprints, so the computation must never change.
+func (s *Statement) Fingerprint() uint64 {
+	h := fnv.New64a()
+	h.Write(s.Shape)
+	return h.Sum64()
+}

@@ -83,7 +83,7 @@ func (b *Binder) Bind(p *Plan, args *Args) *Bound {
 		last := len(bound.Requests)
 		bound.Requests = append(bound.Requests, lock.Request{Claim: t.Claim})
 		r := &bound.Requests[last]
-		b.hint = lock.Hint{StatementFacts: &p.Source, Several: t.several, Excludes: t.excludes, Implied: t.implied, Through: t.through}
+		b.hint = lock.Hint{StatementFacts: &p.Source, Several: t.several, Excludes: t.excludes, Implied: t.implied}
 		if !b.bind(t, r) && !b.keepTableLock(t, r) {
 			bound.Requests = bound.Requests[:last]
 			continue

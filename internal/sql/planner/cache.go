@@ -1,7 +1,6 @@
 package planner
 
 import (
-	"hash/fnv"
 	"hash/maphash"
 	"slices"
 	"sync/atomic"
@@ -99,10 +98,8 @@ func (c *Cache) MakeBy(deadline time.Time, st *lexer.Statement, s *Schema, path 
 
 // newPlan returns a plan without locks, holding only what the lexer can tell from the statement's keywords.
 func newPlan(st *lexer.Statement, s *Schema, path *Path, gap GapReason) *Plan {
-	h := fnv.New64a()
-	h.Write(st.Shape)
 	p := &Plan{
-		Fingerprint: h.Sum64(),
+		Fingerprint: st.Fingerprint(),
 		Shape:       lexer.ShapeText(st.Shape),
 		Gap:         gap,
 		Hidden:      true,

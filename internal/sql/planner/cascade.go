@@ -23,7 +23,7 @@ func (p *planner) cascade(parent *table, reached map[*table]*target) {
 			// This table is reached a second time. Deletes of different parent rows can lock the same child rows only in such a
 			// table, which they reach by different foreign keys.
 			first.several = first.several || ref.child != parent
-			first.through = 0
+			first.Through = 0
 			continue
 		}
 		if p.plan.Gap == TooComplex {
@@ -47,7 +47,7 @@ func (p *planner) cascade(parent *table, reached map[*table]*target) {
 func (p *planner) cascadeInto(ref *reference) *target {
 	t := p.add(p.claim(ref.child, lock.ForNoKeyUpdate, lock.Cascade))
 	t.Doubtful = true
-	t.through = lock.ForeignKeyTag(keyID(ref.Name))
+	t.Through = lock.ForeignKeyTag(keyID(ref.Name))
 	return t
 }
 

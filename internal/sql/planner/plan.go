@@ -169,9 +169,8 @@ type target struct {
 	unlessSame bool // the lock is not taken if all of changes surely keep the old value
 	mayKeepKey bool // changes may not be made, although the rows are locked
 	deferrable bool
-	// several, excludes, implied and through go to the fields of lock.Hint that have those names.
+	// several, excludes and implied go to the fields of lock.Hint that have those names.
 	several, excludes, implied bool
-	through                    lock.ForeignKeyTag
 
 	byOrigin       bool           // taken by a trigger that does not fire under session_replication_role = replica
 	strengthenedBy *lock.BodySite // the BEFORE UPDATE trigger that raises the mode to FOR UPDATE

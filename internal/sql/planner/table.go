@@ -72,6 +72,7 @@ func (r *resolver) newTable(relation *catalog.Relation) *table {
 		Owners:   relation.Owners,
 		SharedBy: relation.SharedBy,
 		Excludes: len(relation.Exclusions) > 0,
+		Keys:     keysOf(relation),
 	}
 	for _, c := range relation.Columns {
 		typ := builtinByOID[c.Type]
@@ -84,6 +85,27 @@ func (r *resolver) newTable(relation *catalog.Relation) *table {
 		t.types = append(t.types, typ)
 	}
 	return t
+}
+
+func keysOf(relation *catalog.Relation) (k lock.TableKeys) {
+	for _, unique := range relation.Keys {
+		if unique.Primary {
+			k.Primary = unique.Columns
+		}
+		if !unique.Loose {
+			k.Unique = append(k.Unique, unique.Columns...)
+		}
+	}
+	for _, fk := range relation.ForeignKeys {
+		if !locksChildren(fk.OnDelete) && !locksChildren(fk.OnUpdate) {
+			continue
+		}
+		if k.Foreign == nil {
+			k.Foreign = map[lock.ForeignKeyTag][]string{}
+		}
+		k.Foreign[lock.ForeignKeyTag(keyID(fk.Name))] = fk.Columns
+	}
+	return k
 }
 
 // column returns the index of a column, or -1.

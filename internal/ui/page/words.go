@@ -10,6 +10,7 @@ import (
 	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/internal/telemetry/history"
 	"pglockorder/internal/ui/report"
 )
@@ -30,7 +31,11 @@ var functions = template.FuncMap{
 	"facets":       facetsAsJSON,
 	"ending":       ending,
 	"baseline":     baselineLines,
+	"sites":        fix.Sites,
+	"instruction":  func(c event.Change) string { return instructions[c.Action] },
+	"trial":        report.Trial,
 	"related":      report.Related,
+	"proof":        report.Proof,
 	"chart":        drawChart,
 	"timelines":    drawTimelines,
 }
@@ -54,4 +59,13 @@ func baselineLines(f predict.Finding) string {
 		lines = append(lines, baseline.Line(baseline.AcceptedStep{Step: step})+",")
 	}
 	return strings.Join(lines, "\n")
+}
+
+// instructions say what to do with a site's statement, and with the SQL that is shown below it.
+var instructions = map[event.Action]string{
+	event.Replace:   "Replace this statement with the one below it",
+	event.RunBefore: "Before this statement, run the one below it",
+	event.MoveAhead: "Move the second statement ahead of the first",
+	event.SortRows:  "Send the rows of this statement in order",
+	event.ByHand:    "Change this statement",
 }

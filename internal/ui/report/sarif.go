@@ -10,6 +10,9 @@ import (
 
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
+	"pglockorder/internal/sql/callsite"
+	"pglockorder/internal/sql/fix"
 )
 
 // The parts of SARIF 2.1.0 that are written.
@@ -32,12 +35,11 @@ type (
 		ID store.FindingKind `json:"id"`
 	}
 	sarifResult struct {
-		RuleID  store.FindingKind `json:"ruleId"`
-		Level   string            `json:"level"`
-		Message struct {
-			Text string `json:"text"`
-		} `json:"message"`
+		RuleID       store.FindingKind  `json:"ruleId"`
+		Level        string             `json:"level"`
+		Message      sarifMessage       `json:"message"`
 		Locations    []sarifLocation    `json:"locations"`
+		Related      []sarifLocation    `json:"relatedLocations,omitempty"`
 		Fingerprints map[string]string  `json:"partialFingerprints"`
 		Suppressions []sarifSuppression `json:"suppressions,omitempty"`
 	}
@@ -50,6 +52,11 @@ type (
 				StartLine int `json:"startLine"`
 			} `json:"region"`
 		} `json:"physicalLocation"`
+		ID      int           `json:"id,omitempty"`
+		Message *sarifMessage `json:"message,omitempty"`
+	}
+	sarifMessage struct {
+		Text string `json:"text"`
 	}
 	sarifSuppression struct {
 		Kind          string `json:"kind"`
@@ -72,17 +79,33 @@ func SARIF(w io.Writer, r *predict.Report, fallback string) error {
 			result.Suppressions = []sarifSuppression{{Kind: "external", Justification: f.Note}}
 		}
 		result.Message.Text = Finding(f)
-		var location sarifLocation
-		place := PlaceOf(f)
-		location.Physical.Artifact.URI = relativeURI(cmp.Or(place.File, fallback))
-		location.Physical.Region.StartLine = max(1, place.Line)
-		result.Locations = []sarifLocation{location}
+		result.Locations = []sarifLocation{locationOf(PlaceOf(f), fallback)}
+		result.Related = sitesOf(f.Remedy)
 		run.Results = append(run.Results, result)
 		run.Tool.Driver.Rules = store.Union(run.Tool.Driver.Rules, []sarifRule{{f.Kind}}, len(r.Findings))
 	}
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(sarifLog{Schema: "https://json.schemastore.org/sarif-2.1.0.json", Version: "2.1.0", Runs: []sarifRun{run}})
+}
+
+func locationOf(place callsite.Location, fallback string) (location sarifLocation) {
+	location.Physical.Artifact.URI = relativeURI(cmp.Or(place.File, fallback))
+	location.Physical.Region.StartLine = max(1, place.Line)
+	return location
+}
+
+// sitesOf marks each site of a fix whose file is known, with what to do there.
+func sitesOf(r event.Remedy) (locations []sarifLocation) {
+	for _, change := range fix.Sites(r.Changes) {
+		if place := callsite.Of(change.Statement); place.File != "" {
+			location := locationOf(place, "")
+			location.ID = len(locations) + 1
+			location.Message = &sarifMessage{strings.Join(fix.Lines(event.Remedy{Changes: []event.Change{change}}), "\n")}
+			locations = append(locations, location)
+		}
+	}
+	return locations
 }
 
 // relativeURI makes a path relative to the repository's root, which it takes to be the working directory. It also drops a

@@ -15,6 +15,7 @@ import (
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/internal/sql/callsite"
+	"pglockorder/internal/sql/fix"
 )
 
 const (
@@ -201,14 +202,38 @@ func Finding(f predict.Finding) string {
 			lines = append(lines, "> "+event.OneLine(statement))
 		}
 	}
+	if f.Proof != nil {
+		lines = append(lines, event.OneLine(Proof(f)))
+		for _, line := range f.Proof.Transcript {
+			lines = append(lines, "  "+line)
+		}
+	}
 	if place := PlaceOf(f); place.File != "" {
 		lines = append(lines, "At: "+event.OneLine(place.Place()))
 	}
 	lines = append(lines, "Fix: "+event.OneLine(f.Fix))
+	for _, line := range fix.Lines(f.Remedy) {
+		lines = append(lines, "  "+line)
+	}
+	if trial := Trial(f.Remedy); trial != "" {
+		lines = append(lines, event.OneLine(trial))
+	}
 	if f.Severity == store.Error && f.Note == "" {
 		lines = append(lines, "To accept it for now: check --baseline FILE --update-baseline")
 	}
 	return strings.Join(lines, "\n  ") + "\n"
+}
+
+// Trial says what the audit expects a fix to do to the cycles that it knows. It is empty if the fix was not tried.
+func Trial(r event.Remedy) string {
+	if len(r.Removes) == 0 {
+		return ""
+	}
+	removes := "On the traffic seen, that removes " + Count(len(r.Removes), "cycle")
+	if len(r.Adds) == 0 {
+		return removes + " and adds none."
+	}
+	return removes + ", but adds: " + strings.Join(r.Adds, "; ") + "."
 }
 
 // Related lists a finding's cycles if it has several, and then the findings that were folded into it.

@@ -2,9 +2,12 @@ package explain
 
 import (
 	"maps"
+	"slices"
 	"strings"
 
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/fix"
+	"pglockorder/policy/lock"
 )
 
 // An audience decides what a deadlock's error may show its victim. The log and the admin page have the rest.
@@ -38,11 +41,33 @@ func isNamedByClient(l event.ShownLock) bool { return !l.Via.InBody() && !l.Clai
 
 func (a audience) maySee(c event.Client) bool { return c.PID == a.victim.PID || a.victim.MaySee(c) }
 
-// maySeeFixFor reports whether the victim may see everything that the fix for p would name: p's two tables, and any function
-// or trigger that takes one of its locks.
-func (a audience) maySeeFixFor(p event.Party) bool {
-	namesBody := p.Holds.Via.InBody() || p.Wants.Via.InBody()
-	return a.tables[p.Holds.Table] && a.tables[p.Wants.Table] && (a.maySee(p.Client) || !namesBody)
+// hint words a deadlock's fix, if the victim may see all that it names: its statements and its tables.
+func (a audience) hint(d *event.Deadlock) string {
+	const elsewhere = "pglockorder's log has the fix."
+	seesAll := true
+	for _, p := range d.Cycle {
+		namesBody := p.Holds.Via.InBody() || p.Wants.Via.InBody()
+		if p.Change && (!a.tables[p.Holds.Table] || !a.tables[p.Wants.Table] || namesBody && !a.maySee(p.Client)) {
+			return elsewhere
+		}
+		seesAll = seesAll && a.maySee(p.Client)
+	}
+	for _, c := range d.Changes {
+		if slices.ContainsFunc(c.Recipe.Locks, func(l event.LockKind) bool { return l.Origin != lock.Advisory && !a.tables[l.Table()] }) {
+			return elsewhere
+		}
+	}
+	// A fix from the audit can have sites in any role's code, so only those of this cycle are shown.
+	own := d.Remedy
+	own.Changes = slices.DeleteFunc(slices.Clone(d.Changes), func(c event.Change) bool { return !d.Quotes(c) })
+	quotesStatement := len(d.Changes) > 0 && (d.Changes[0].Action == event.Replace || d.Changes[0].Recipe.Copies != 0)
+	switch {
+	case seesAll && len(own.Changes) > 0 && d.Quotes(d.Changes[0]):
+		return fix.Hint(own)
+	case quotesStatement:
+		return elsewhere
+	}
+	return d.Fix
 }
 
 // party returns a copy of p without the literals, keys and tables that the victim may not see. The caller has checked

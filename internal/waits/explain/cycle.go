@@ -11,6 +11,7 @@ package explain
 
 import (
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/fix"
 )
 
 // An ObservedCycle is a deadlock that is yet to be explained. Edges[i] is the wait of the session that Witnesses[i]
@@ -25,6 +26,7 @@ type ObservedCycle struct {
 type TableOrder interface {
 	// ComesFirst reports whether a's table comes before b's, given whether it is b's parent or child by a foreign key.
 	ComesFirst(a, b event.LockKind, isParent, isChild bool) bool
-	// Sorted returns the lock with its key columns ascending or descending, as this order has them.
-	Sorted(event.LockKind) event.LockKind
+	fix.Order
+	// FixFor returns the fix of the audit's finding that has all of some steps, if it has such a finding.
+	FixFor(steps []event.Step) (event.Remedy, bool)
 }

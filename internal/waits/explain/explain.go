@@ -1,21 +1,22 @@
 package explain
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
 	"pglockorder/internal/event"
-	"pglockorder/internal/event/fix"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/policy/lock"
 )
 
 // A member is a party of the cycle, with the positions in the lock order of the lock it holds and the lock it wants.
 type member struct {
 	event.Party
-	held, wanted     position
-	isBulk           bool // its waiting statement locks rows in the planner's order
-	lacksDefinitions bool // as its Snapshot says
+	held, wanted         position
+	isBulk               bool      // its waiting statement locks rows in the planner's order
+	snapshot             *Snapshot // nil if it did not come through a proxy
+	heldLock, wantedLock SnapshotLock
+	lacksDefinitions     bool // as its Snapshot says
 }
 
 // A Witness is what is known of one process of a cycle. That is its Snapshot if it came through a proxy, and otherwise the
@@ -30,6 +31,7 @@ type Witness struct {
 type Bulk struct {
 	event.Client
 	Lock event.ShownLock
+	event.Remedy
 }
 
 // noStatement is the statement index of a party that has no snapshot, or whose snapshot has no statement that can have
@@ -82,7 +84,9 @@ func (c *ObservedCycle) Explain(order TableOrder, at time.Time) (*event.Deadlock
 		want, guess := r.wanted(waiting[i])
 		members[i].want(witnesses[i], want, guess)
 		if want.SnapshotClaim != nil && want.Bulk && (r.kind == rowWait || r.kind == tupleWait) {
-			bulks = append(bulks, Bulk{r.waiter.Client, r.waiter.show(want.withoutRow())})
+			shown := r.waiter.show(want.withoutRow())
+			alone := fix.NewParty(fix.StepOf(shown), fix.StepOf(shown), fix.Unsorted)
+			bulks = append(bulks, Bulk{r.waiter.Client, shown, fix.First([]fix.Party{alone}, order)})
 		}
 		members[(i+1)%n].hold(r.holding(want), r.holder)
 	}
@@ -92,6 +96,8 @@ func (c *ObservedCycle) Explain(order TableOrder, at time.Time) (*event.Deadlock
 func (m *member) want(w Witness, l SnapshotLock, guess bool) {
 	m.Wants = w.Snapshot.show(l)
 	m.WantsGuess = guess
+	m.snapshot = w.Snapshot
+	m.wantedLock = l
 	if l.SnapshotClaim != nil {
 		m.wanted = position{l.Place, l.Row}
 		m.isBulk = l.Bulk
@@ -109,6 +115,7 @@ func (m *member) want(w Witness, l SnapshotLock, guess bool) {
 func (m *member) hold(h holding, d *Snapshot) {
 	held := h.suspects[0]
 	m.Holds = d.show(held)
+	m.heldLock = held
 	if held.SnapshotClaim != nil {
 		m.held = position{held.Place, held.Row}
 	}
@@ -130,9 +137,9 @@ func (m *member) falls() bool {
 	return held.KeyID == wanted.KeyID && wanted.row != nil && wanted.row.Before(held.row)
 }
 
-// conclude marks who is out of order, and picks the fix for the party whose change is likeliest to end the cycle.
+// conclude marks who is out of order, and works out the fix.
 func conclude(source event.Detector, members []member, order TableOrder, at time.Time) *event.Deadlock {
-	blame, worst := &members[0], []bool(nil)
+	blamed, worst := 0, []bool(nil)
 	for i := range members {
 		m := &members[i]
 		m.OutOfOrder = m.falls()
@@ -143,14 +150,18 @@ func conclude(source event.Detector, members []member, order TableOrder, at time
 		migrates := m.Wants.Claim.Origin == lock.DDL || m.Holds.Claim.Origin == lock.DDL
 		faults := []bool{migrates, m.OutOfOrder, m.isBulk && m.held.ID == m.wanted.ID, m.goesBack(order)}
 		if slices.CompareFunc(faults, worst, compareBool) > 0 {
-			blame = m
+			blamed = i
 			worst = faults
 		}
 	}
-	blame.Change = true
-	d := &event.Deadlock{ID: event.NewID(), At: at, Source: source, Victim: members[0].PID, Remedy: blame.fix(order)}
+	d := &event.Deadlock{ID: event.NewID(), At: at, Source: source, Victim: members[0].PID}
+	d.Remedy = remedyFor(slices.Concat(members[blamed:], members[:blamed]), order)
+	members[changedBy(d.Remedy, members, blamed)].Change = true
 	for _, m := range members {
 		d.Cycle = append(d.Cycle, m.Party)
+		for _, step := range m.asParty().Steps {
+			d.Sent = append(d.Sent, step.Statement)
+		}
 	}
 	return d
 }
@@ -160,26 +171,4 @@ func (m *member) goesBack(order TableOrder) bool {
 	held, wanted := m.held, m.wanted
 	return held.ID != wanted.ID && m.Wants.Table != "" && m.Holds.Table != "" &&
 		order.ComesFirst(m.Wants.Claim, m.Holds.Claim, slices.Contains(held.Owners, wanted.ID), slices.Contains(wanted.Owners, held.ID))
-}
-
-func (m *member) fix(order TableOrder) event.Remedy {
-	wants, held := m.Wants.Claim, m.Holds.Claim
-	if m.lacksDefinitions && (wants.Name == "" || held.Name == "" || wants.Inferred || held.Inferred) {
-		return fix.ForUnreadCatalog()
-	}
-	if m.Wants.Cause == event.Exclusion {
-		return fix.ForExclusion(wants)
-	}
-	if m.wanted.Rank == 0 {
-		wants = order.Sorted(wants)
-	}
-	if m.Holds.Number == m.Wants.Number && m.held.ID != m.wanted.ID && wants.Origin == lock.Select && !wants.Inferred && wants.Via == nil && held.Name != "" {
-		return fix.ForOneStatement(wants, held)
-	}
-	sameRow := m.held.row != nil && m.held.KeyID == m.wanted.KeyID && slices.Equal(m.held.row, m.wanted.row)
-	remedy := fix.ForCrossing(wants, held, sameRow)
-	if via := cmp.Or(wants.Via, held.Via); via.InBody() {
-		remedy.Fix += " One of the two locks is taken in " + via.String() + "."
-	}
-	return remedy
 }

@@ -13,7 +13,7 @@ func Render(d *event.Deadlock, where string) (detail, hint string) {
 	a := audienceOf(d, where)
 	var text strings.Builder
 	text.WriteString("Lock cycle, reconstructed by pglockorder:")
-	hint = d.Fix
+	hint = a.hint(d)
 	for i, p := range d.Cycle {
 		text.WriteString("\n" + p.Title())
 		switch {
@@ -26,9 +26,6 @@ func Render(d *event.Deadlock, where string) (detail, hint string) {
 			writeLocks(&text, a.party(p))
 		} else {
 			text.WriteString(withheld)
-		}
-		if p.Change && !a.maySeeFixFor(p) {
-			hint = "pglockorder's log has the fix."
 		}
 	}
 	return text.String() + reference(d.ID), hint

@@ -44,6 +44,7 @@ type SnapshotStatement struct {
 	Ended       time.Duration `json:"ended"` // of its transaction
 	Hidden      bool          `json:"hidden"`
 	Commits     bool          `json:"commits"`
+	Implicit    bool          `json:"implicit,omitempty"` // its transaction had no BEGIN
 
 	// source is the original statement. It is redacted only when it is shown, since few of a long transaction's statements
 	// ever are.
@@ -191,7 +192,7 @@ func (d *Snapshot) add(l *lock.Ledger, transaction int, ended time.Duration) {
 		s := *l.Statement(i)
 		s.Text = slices.Clone(s.Text)
 		d.Statements = append(d.Statements, SnapshotStatement{
-			Transaction: transaction, Sent: age(s.At), Done: age(s.Done), Ended: age(ended), Hidden: s.Hidden, Commits: s.Commits, source: &s,
+			Transaction: transaction, Sent: age(s.At), Done: age(s.Done), Ended: age(ended), Hidden: s.Hidden, Commits: s.Commits, Implicit: s.Implicit, source: &s,
 		})
 	}
 	d.addLocks(l, first)

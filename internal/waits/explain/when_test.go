@@ -49,6 +49,8 @@ func snapshotAt(now, from, to time.Duration, updates ...update) *Snapshot {
 type noOrder struct{}
 
 func (noOrder) ComesFirst(_, _ event.LockKind, _, _ bool) bool { return false }
+func (noOrder) IsBefore(_, _ event.LockKind) bool              { return false }
+func (noOrder) FixFor([]event.Step) (event.Remedy, bool)       { return event.Remedy{}, false }
 func (noOrder) Sorted(c event.LockKind) event.LockKind         { return c }
 
 func TestExplanationIsTheSameWheneverAReplicaAnswers(t *testing.T) {
