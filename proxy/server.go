@@ -64,7 +64,7 @@ type Server struct {
 	open     sync.WaitGroup // connections, from accept to close
 	arriving atomic.Int32   // connections that have not sent their start-up packet
 
-	recorder     atomic.Pointer[Recorder]
+	recorder     atomic.Pointer[SuiteRecorder]
 	learned      learnedOrder
 	stateFile    *store.File
 	savedEdition uint64

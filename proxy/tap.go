@@ -7,15 +7,15 @@ import (
 	"pglockorder/internal/connection/relay"
 )
 
-// A Recorder keeps what clients send, for `check --prove`.
-type Recorder interface {
+// A SuiteRecorder keeps what clients send, for `check --prove`.
+type SuiteRecorder interface {
 	// Login is called before a client is connected to the server, and returns nil if the session is not to be recorded. makeWay
 	// closes the proxy's own connections to some databases, until the function that it returns is called.
 	Login(ctx context.Context, parameters map[string]string, makeWay func(databases []string) func()) *tape.Listener
 }
 
 // Record has the sessions that log in from now on recorded.
-func (s *Server) Record(r Recorder) { s.recorder.Store(&r) }
+func (s *Server) Record(r SuiteRecorder) { s.recorder.Store(&r) }
 
 // A tap shows a listener what a client sends and is sent.
 type tap struct {

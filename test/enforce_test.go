@@ -40,12 +40,11 @@ func TestRejectionFailsTheServersTransaction(t *testing.T) {
 	}
 }
 
-func TestRejectionSaysWhenAHeldRowIsTooWeaklyHeld(t *testing.T) {
+func TestHintLocksRowsInTheStrongestModeThatIsNeeded(t *testing.T) {
 	t.Parallel()
 	p := testbed.NewDatabase(t, seats).Proxy(t, enforceSeats)
-	const weak = "held only FOR NO KEY UPDATE"
-	testbed.Contains(t, p.Connect(t).Fails("LK001", book(1)+";"+book(2)+"; DELETE FROM seats WHERE id = 1").Hint, weak, "ORDER BY id FOR UPDATE")
-	testbed.Lacks(t, p.Connect(t).Fails("LK001", book(2)+"; DELETE FROM seats WHERE id = 1").Hint, weak)
+	testbed.Contains(t, p.Connect(t).Fails("LK001", book(1)+";"+book(2)+"; DELETE FROM seats WHERE id = 1").Hint, "ORDER BY id FOR UPDATE")
+	testbed.Contains(t, p.Connect(t).Fails("LK001", book(2)+";"+book(1)).Hint, "ORDER BY id FOR NO KEY UPDATE")
 }
 
 func TestRejectionKeepsThePipelineInStep(t *testing.T) {

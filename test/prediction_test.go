@@ -62,7 +62,7 @@ func (s *scenario) judgePrediction(findings []predict.Finding) prediction {
 
 // playAloneOn runs the clients one after another through a proxy with no config. Each gets a new copy of the database,
 // always under the same name, since the audit keeps databases apart.
-func (s *scenario) playAloneOn(t *testing.T, template *testbed.Database, how style, recorder proxy.Recorder) *testbed.Proxy {
+func (s *scenario) playAloneOn(t *testing.T, template *testbed.Database, how style, recorder proxy.SuiteRecorder) *testbed.Proxy {
 	byClient := map[int][]move{}
 	for _, m := range s.moves(t, template, how) {
 		byClient[m.client] = append(byClient[m.client], m)

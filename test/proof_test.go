@@ -76,7 +76,7 @@ func (s *scenario) proveAndMend(t *testing.T, how style) ending {
 	testbed.Must(t, err)
 
 	directory := t.TempDir()
-	state.Proofs, err = recording.Prove(t.Context(), prove.Request{Report: predict.Analyse(state), Directory: directory, Progress: io.Discard})
+	state.Proofs, err = recording.Prove(t.Context(), prove.Job{Report: predict.Analyse(state), Directory: directory, Progress: io.Discard})
 	testbed.Must(t, err)
 	reached := notPredicted
 	for _, f := range predict.Analyse(state).Findings {
@@ -108,8 +108,10 @@ func expectMended(t *testing.T, template *testbed.Database, proof, fixed script)
 		bySession[step.session] = append(bySession[step.session], step)
 	}
 	serial := map[string]bool{}
+	var serialFailures []string // as when one party drops a table that the other reads
 	for _, order := range permutations(slices.Collect(maps.Values(bySession))) {
-		rows, _ := proof.play(t, template, committing(slices.Concat(order...)))
+		rows, failures := proof.play(t, template, committing(slices.Concat(order...)))
+		serialFailures = append(serialFailures, failures...)
 		serial[rows] = true
 	}
 	steps := slices.DeleteFunc(fixed.steps, func(s scriptStep) bool { return s.isPacer })
@@ -121,7 +123,9 @@ func expectMended(t *testing.T, template *testbed.Database, proof, fixed script)
 		isOwn := func(s scriptStep) bool { return s.session == last.session }
 		order := slices.Concat(without(steps[:i+1], isOther), without(steps, isOwn), without(steps[i+1:], isOther))
 		rows, failures := fixed.play(t, template, committing(order))
-		isInvalid := func(code string) bool { return code == "40P01" || strings.HasPrefix(code, "42") }
+		isInvalid := func(code string) bool {
+			return code == "40P01" || strings.HasPrefix(code, "42") && !slices.Contains(serialFailures, code)
+		}
 		if slices.ContainsFunc(failures, isInvalid) || !serial[rows] && !slices.Contains(failures, "40001") {
 			t.Fatalf("%v\ngave %v, and the rows\n%s\nwhere a serial run gives\n%s", order, failures, rows, strings.Join(slices.Collect(maps.Keys(serial)), "\nor\n"))
 		}

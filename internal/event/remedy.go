@@ -29,24 +29,24 @@ const (
 	OneAtATime     FixKind = "one_at_a_time"
 )
 
-// An Action says what to do with the statement of a Change.
-type Action string
+// An ChangeAction says what to do with the statement of a Change.
+type ChangeAction string
 
 // The actions.
 const (
-	Replace   Action = "replace"    // send the change's SQL in its place
-	RunBefore Action = "run_before" // send the change's SQL before its first run in the transaction
-	MoveAhead Action = "move_ahead" // the change's SQL is a later statement, which is to be moved before this one
-	SortRows  Action = "sort_rows"  // send its rows, and its runs in the transaction, in key order
-	ByHand    Action = "by_hand"    // the remedy's sentence says what to do
+	Replace   ChangeAction = "replace"    // send the change's SQL in its place
+	RunBefore ChangeAction = "run_before" // send the change's SQL before its first run in the transaction
+	MoveAhead ChangeAction = "move_ahead" // the change's SQL is a later statement, which is to be moved before this one
+	SortRows  ChangeAction = "sort_rows"  // send its rows, and its runs in the transaction, in key order
+	ByHand    ChangeAction = "by_hand"    // the remedy's sentence says what to do
 )
 
 // A Change is one site of a remedy. In its SQL, (...) stands for keys that the application has to fill in.
 type Change struct {
-	Statement string `json:"statement"`
-	CallSite  string `json:"call_site"`
-	SQL       string `json:"sql"`
-	Action    Action `json:"action"`
+	Statement string       `json:"statement"`
+	CallSite  string       `json:"call_site"`
+	SQL       string       `json:"sql"`
+	Action    ChangeAction `json:"action"`
 	// Recipe is what a program needs to make the change. It is not stored.
 	Recipe Recipe `json:"-"`
 }

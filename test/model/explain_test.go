@@ -119,10 +119,10 @@ func TestCyclesAreExplained(t *testing.T) {
 		}, "b 1:pg_advisory#2#2>2:pg_advisory#1#1 a 1:pg_advisory#1#1>2:pg_advisory#2#2", "rising key order"},
 		"a migration and a reader": {script{
 			"a: SELECT * FROM words", "b: ALTER TABLE counters ADD x int", "a… SELECT * FROM counters", "b: ALTER TABLE words ADD x int",
-		}, "b 1:counters>2:words a 1:words>2:counters", "separate transactions"},
+		}, "b 1:counters>2:words a 1:words>2:counters", "a transaction of its own"},
 		"a reader as the victim": {script{
 			"a: SELECT * FROM chairs", "b: TRUNCATE k_float", "b… ALTER TABLE seats ALTER n SET DEFAULT 0", "a: SELECT * FROM k_float",
-		}, "a 1:seats>2:k_float b 1:k_float>2:seats", "separate transactions"},
+		}, "a 1:seats>2:k_float b 1:k_float>2:seats", "a transaction of its own"},
 		"at COMMIT": {script{
 			"a: SELECT FROM users WHERE id = 1 FOR UPDATE", "b: INSERT INTO reviews VALUES (1, 1)", "b: seats#1", "a… seats#1", "b: COMMIT",
 		}, "b 2:seats#1>3:users#1 a 1:users#1>2:seats#1", "users"},

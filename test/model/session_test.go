@@ -178,7 +178,7 @@ func TestSessionAdvisoryLockGuards(t *testing.T) {
 func TestBulkHintCountsEarlierRows(t *testing.T) {
 	t.Parallel()
 	c := testbed.NewDatabase(t, shop).Proxy(t, "mode: enforce\norder: [seats]\nrules: {unordered_bulk: reject}").Connect(t)
-	const bulk, earlier = "UPDATE seats SET n = 1 WHERE hall = 1", "ahead of that one"
+	const bulk, earlier = "UPDATE seats SET n = 1 WHERE hall = 1", "before UPDATE seats SET n = $1 WHERE id = $2"
 	testbed.Lacks(t, c.Fails("LK001", bulk).Hint, earlier)
 	testbed.Contains(t, c.Fails("LK001", inlined("seats#12")+"; "+bulk).Hint, earlier)
 }

@@ -218,7 +218,7 @@ func OfStep(s *store.State, order *Order, e *store.Edge) Finding {
 	f.Tables = slices.Compact([]string{e.Held.Table, e.Wants.Table})
 	f.Databases = []string{e.Database}
 	f.Interleaving = []store.Participant{d.column(cycle{e}, 0, true)}
-	f.Remedy = fix.First([]fix.Party{partyOf(s, order, e, e.Uses[0])}, order)
+	f.Remedy = fix.First([]fix.Contender{partyOf(s, order, e, e.Uses[0])}, order)
 	d.addEdges(&f, []*store.Edge{e}, true)
 	rule := policy.TableOrder
 	f.Summary = fmt.Sprintf("%s is locked after %s", e.Wants.Table, e.Held.Table)
@@ -246,7 +246,7 @@ func (f *Finding) Show(s *store.State, order *Order, of [][]*store.Edge, i int, 
 	for n := range c {
 		f.Interleaving = append(f.Interleaving, d.column(c, n, n == i))
 	}
-	var parties []fix.Party
+	var parties []fix.Contender
 	for _, edge := range slices.Concat(c[i:], c[:i]) {
 		parties = append(parties, partyOf(s, order, edge, edge.Uses[0]))
 	}

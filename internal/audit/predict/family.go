@@ -113,7 +113,7 @@ func joinFamilies(s *store.State, families [][]string) *store.State {
 		joined.Tables[rename(name)] = t
 	}
 	for id, outline := range s.Outlines {
-		renamed := &store.Outline{Steps: slices.Clone(outline.Steps), Autocommit: outline.Autocommit}
+		renamed := &store.LockOutline{Steps: slices.Clone(outline.Steps), Autocommit: outline.Autocommit}
 		for i := range renamed.Steps {
 			renamed.Steps[i].Table = rename(renamed.Steps[i].Table)
 		}

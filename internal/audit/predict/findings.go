@@ -41,8 +41,8 @@ type Finding struct {
 	Assumes  string   `json:"assumes,omitempty"` // what must be true for a possible deadlock to happen
 	Cycles   []string `json:"cycles,omitempty"`  // a summary of each, if there are several
 	// Also lists the findings that were folded into this one; see Report.Group.
-	Also  []Folded     `json:"also,omitempty"`
-	Proof *store.Proof `json:"proof,omitempty"`
+	Also  []Folded            `json:"also,omitempty"`
+	Proof *store.FindingProof `json:"proof,omitempty"`
 	// Deadlocks is how many times it has happened.
 	Deadlocks int64  `json:"deadlocks,omitempty"`
 	Note      string `json:"note,omitempty"` // says that a baseline accepts the finding
@@ -81,6 +81,8 @@ type Report struct {
 	// Original is the state that was given to Analyse, and State is the same with each family joined into one schema. Both
 	// are valid only as long as the original is not modified.
 	State, Original *store.State `json:"-"`
+
+	byStatement map[string][][]string // see transactionsWith
 }
 
 // An Application is the traffic of one application, or of one kind of transaction.

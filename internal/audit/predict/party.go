@@ -39,9 +39,9 @@ func crossingOf(order *Order, e *store.Edge, use store.Use) fix.Crossing {
 }
 
 // partyOf describes one use of an edge to package fix, with the rest of its transaction if the state has that.
-func partyOf(s *store.State, order *Order, e *store.Edge, use store.Use) fix.Party {
-	stepOf := func(end store.End, way store.Way, text store.TextID, fingerprint event.Fingerprint) fix.Step {
-		step := fix.Step{LockKind: claimAt(s, end, way), Fingerprint: fingerprint}
+func partyOf(s *store.State, order *Order, e *store.Edge, use store.Use) fix.Contender {
+	stepOf := func(end store.End, way store.Way, text store.TextID, fingerprint event.Fingerprint) fix.PartyStep {
+		step := fix.PartyStep{LockKind: claimAt(s, end, way), Fingerprint: fingerprint}
 		step.Statement, step.Body = store.CutBody(s.Text(text))
 		return step
 	}
@@ -55,7 +55,7 @@ func partyOf(s *store.State, order *Order, e *store.Edge, use store.Use) fix.Par
 		return party
 	}
 	party.Autocommit = outline.Autocommit
-	indexOf := func(step fix.Step, table string) int {
+	indexOf := func(step fix.PartyStep, table string) int {
 		return slices.IndexFunc(outline.Steps, func(o store.OutlineStep) bool {
 			return o.Fingerprint == step.Fingerprint && o.Table == table && o.Mode == step.Mode
 		})

@@ -43,7 +43,7 @@ func (f *Finding) TablesOf(index int) []string { return cycleOf(f.Edges[index]).
 const refuted = "a statement takes a lock which, when it was replayed, it did not take"
 
 // addProofs gives the findings what `check --prove` has found out about them.
-func (r *Report) addProofs(proofs map[string]*store.Proof) {
+func (r *Report) addProofs(proofs map[string]*store.FindingProof) {
 	for i := range r.Parts {
 		f := &r.Parts[i]
 		proof := proofs[f.ID]

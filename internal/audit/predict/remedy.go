@@ -25,13 +25,13 @@ type remedier struct {
 // A variant is one pair of statements that can fill a position of a cycle.
 type variant struct {
 	edge *store.Edge
-	fix.Party
+	fix.Contender
 }
 
 // An attempt is an option with its changes for one cycle, and the cycles that those would add.
 type attempt struct {
 	option  fix.Option
-	cycle   []fix.Party
+	cycle   []fix.Contender
 	changes []event.Change
 	adds    []string
 }
@@ -44,11 +44,15 @@ func (r *Report) addFixes(byPair pairs, cycles []cycle) {
 		}
 	}
 	for i := range r.Parts {
-		m.mend(&r.Parts[i])
+		f := &r.Parts[i]
+		if m.mend(f); len(f.Remedies) > 0 {
+			f.Remedy = r.RemedyWith(f, make([]int, len(f.Remedies)))
+			f.markStatement()
+		}
 	}
 }
 
-// mend gives a finding the fix for all its cycles. Its first cycle decides the wording, and the other fixes to fall back on.
+// mend lists the remedies for each of a finding's cycles. If a program could apply none, it words one for a person.
 func (m remedier) mend(f *Finding) {
 	if f.Assumes == string(fixtures) {
 		f.Remedy = event.Remedy{Fix: "Nothing has to change, unless fixtures are loaded into a database that has other traffic."}
@@ -73,21 +77,6 @@ func (m remedier) mend(f *Finding) {
 		}
 		f.Remedies = append(f.Remedies, remedies)
 	}
-	f.Remedy = f.RemedyWith(make([]int, len(f.Remedies)))
-}
-
-// RemedyWith joins one remedy of each cycle. Each choice is an index into that cycle's Remedies.
-func (f *Finding) RemedyWith(choices []int) event.Remedy {
-	whole := f.Remedies[0][choices[0]]
-	for i, remedies := range f.Remedies {
-		if len(remedies) > 0 && len(whole.Changes) < maxSites {
-			more := remedies[choices[i]]
-			whole.Changes = fix.Union(whole.Changes, more.Changes)
-			whole.Adds = store.Union(whole.Adds, more.Adds, maxSites)
-			whole.Removes = store.Union(whole.Removes, more.Removes, maxSites)
-		}
-	}
-	return whole
 }
 
 func (a attempt) remedy() event.Remedy {
@@ -99,6 +88,14 @@ func (a attempt) remedy() event.Remedy {
 func (f *Finding) markChanged(party int) {
 	for i := range f.Interleaving {
 		f.Interleaving[i].Change = i == party
+	}
+}
+
+// markStatement notes where the fix replaces the statement that takes a lock, and not the one that waits.
+func (f *Finding) markStatement() {
+	for i, p := range f.Interleaving {
+		isReplaced := f.Changes[0].Action == event.Replace && f.Changes[0].Statement == p.Takes.Statement
+		f.Interleaving[i].ChangeTakes = p.Change && isReplaced && p.Takes.Statement != p.WaitsFor.Statement
 	}
 }
 
@@ -117,10 +114,10 @@ func (c cycle) summary() string { return summarise(c, c.tables()) }
 func (m remedier) attempts(positions [][]*store.Edge) (found []attempt) {
 	blamed := toChangeIn(positions)
 	var variants [][]variant
-	var parties []fix.Party
+	var parties []fix.Contender
 	for _, edges := range slices.Concat(positions[blamed:], positions[:blamed]) {
 		variants = append(variants, m.variantsOf(edges))
-		parties = append(parties, variants[len(variants)-1][0].Party)
+		parties = append(parties, variants[len(variants)-1][0].Contender)
 	}
 	for _, option := range fix.Options(parties) {
 		if a, applies := m.attempt(option, parties, variants); applies {
@@ -147,7 +144,7 @@ func (m remedier) variantsOf(edges []*store.Edge) (variants []variant) {
 }
 
 // attempt gathers an option's changes for every variant of a cycle. It reports false unless the option serves them all.
-func (m remedier) attempt(option fix.Option, parties []fix.Party, variants [][]variant) (a attempt, applies bool) {
+func (m remedier) attempt(option fix.Option, parties []fix.Contender, variants [][]variant) (a attempt, applies bool) {
 	a = attempt{option: option, cycle: parties}
 	first := variants[max(option.Party, 0)][0].edge
 	if option.Kind == event.TableOrder && option.Party > 0 && isJudged(first) && !m.order.IsAgainst(first) {
@@ -165,7 +162,7 @@ func (m remedier) attempt(option fix.Option, parties []fix.Party, variants [][]v
 	for position, alike := range variants {
 		for _, v := range alike {
 			cycle := slices.Clone(parties)
-			cycle[position] = v.Party
+			cycle[position] = v.Contender
 			changes, adds, ok := m.try(option, cycle, v, changed)
 			if !ok {
 				return a, false
@@ -194,7 +191,7 @@ func (m remedier) unsortedIn(e *store.Edge) []variant {
 
 // try makes an option's changes for a cycle, and looks for new cycles through the locks that they give one variant. If
 // locking one more table first avoids those, it does that.
-func (m remedier) try(option fix.Option, cycle []fix.Party, v variant, changed map[*store.Edge]bool) (changes []event.Change, adds []string, applies bool) {
+func (m remedier) try(option fix.Option, cycle []fix.Contender, v variant, changed map[*store.Edge]bool) (changes []event.Change, adds []string, applies bool) {
 	var alsoFirst []string
 	for {
 		changes, applies = option.Changes(cycle, m.order, alsoFirst)

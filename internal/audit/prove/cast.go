@@ -14,7 +14,7 @@ import (
 const (
 	// maxTakes is how many recorded transactions are kept for one side of a cycle, and maxCasts how many sets of them are tried.
 	maxTakes = 40
-	maxCasts = 3
+	maxCasts = 5
 	// maxPartyLength bounds the statements of a transaction that can be a party.
 	maxPartyLength = 5000
 )
@@ -60,6 +60,9 @@ func findTakes(t *tape.Tape, sides []*side, savepointDepth int) error {
 		}
 	}
 	return t.Play(func(number int, run *tape.Run) bool {
+		if run.Database == noCopy {
+			return true
+		}
 		for _, whole := range transactionsOf(run, savepointDepth) {
 			whole.point.database = run.Database
 			whole.run = number

@@ -21,6 +21,10 @@ func (st *stage) mend(ctx context.Context, parties []party, changes []event.Chan
 	for _, p := range parties {
 		m := mending{stage: st, original: p, lines: slices.Clone(p.lines), others: parties}
 		for _, change := range changes {
+			if isGate(change) && len(m.lines) > 1 {
+				// It begins the transaction, whose first statement may differ from that of the example in the report.
+				change.Recipe.Site = m.original.lines[1].Fingerprint
+			}
 			if !m.has(change.Recipe.Site) || !m.has(change.Recipe.Serves) || p.isPacer {
 				continue
 			}
@@ -31,6 +35,10 @@ func (st *stage) mend(ctx context.Context, parties []party, changes []event.Chan
 		mended = append(mended, p.with(m.lines))
 	}
 	return mended, !slices.EqualFunc(mended, parties, haveSameSQL), nil
+}
+
+func isGate(c event.Change) bool {
+	return c.Action != event.SortRows && len(c.Recipe.Locks) == 1 && c.Recipe.Locks[0].Origin == lock.Advisory
 }
 
 // A mending is one party that is being changed. A changed line keeps its fingerprint.

@@ -27,8 +27,8 @@ const (
 	MaxTime     = 30 * time.Minute
 )
 
-// A Request says what to prove.
-type Request struct {
+// A Job says what to prove.
+type Job struct {
 	// Report must have been judged, since what a baseline accepts is skipped.
 	Report         *predict.Report
 	SavepointDepth int
@@ -37,8 +37,8 @@ type Request struct {
 }
 
 // Prove tries the report's predictions, and returns a proof for each finding that it tried, by its id.
-func (r *Recording) Prove(ctx context.Context, request Request) (map[string]*store.Proof, error) {
-	crossings := crossingsOf(request)
+func (r *Recording) Prove(ctx context.Context, job Job) (map[string]*store.FindingProof, error) {
+	crossings := crossingsOf(job)
 	var sides []*side
 	for _, c := range crossings {
 		sides = append(sides, c.sides...)
@@ -46,7 +46,7 @@ func (r *Recording) Prove(ctx context.Context, request Request) (map[string]*sto
 			r.note(fmt.Sprintf("database %s was not copied, so nothing in it is proved: %v", name, r.notCopied[name]))
 		}
 	}
-	if err := findTakes(r.tape, sides, request.SavepointDepth); err != nil {
+	if err := findTakes(r.tape, sides, job.SavepointDepth); err != nil {
 		return nil, err
 	}
 	if r.tape.IsCut() {
@@ -54,21 +54,21 @@ func (r *Recording) Prove(ctx context.Context, request Request) (map[string]*sto
 	}
 	limited, cancel := context.WithTimeout(ctx, MaxTime)
 	defer cancel()
-	p := pass{Recording: r, attempts: attemptsOf(crossings), progress: request.Progress, keepsSetup: request.Directory != ""}
+	p := pass{Recording: r, attempts: attemptsOf(crossings), progress: job.Progress, keepsSetup: job.Directory != ""}
 	if err := p.run(limited); ctx.Err() != nil {
 		return nil, ctx.Err()
 	} else if err != nil {
 		r.note(fmt.Sprintf("proving stopped early, after at most %v: %v", MaxTime, err))
 	}
 	for _, note := range r.notes {
-		fmt.Fprintf(request.Progress, "pglockorder check: %s.\n", event.OneLine(note))
+		fmt.Fprintf(job.Progress, "pglockorder check: %s.\n", event.OneLine(note))
 	}
-	return conclude(crossings, request.Directory)
+	return conclude(job.Report, crossings, job.Directory)
 }
 
-func crossingsOf(request Request) (crossings []*crossing) {
-	report := request.Report
-	shared := &docket{locks: map[tableLock]bool{}, keepsSQL: request.Directory != ""}
+func crossingsOf(job Job) (crossings []*crossing) {
+	report := job.Report
+	shared := &docket{locks: map[tableLock]bool{}, keepsSQL: job.Directory != ""}
 	for _, outline := range report.State.Outlines {
 		for _, step := range outline.Steps {
 			shared.locks[tableLock{step.Fingerprint, step.Table}] = true
@@ -84,9 +84,12 @@ func crossingsOf(request Request) (crossings []*crossing) {
 		cycles := f.Edges[:1]
 		if f.Severity == store.Error {
 			cycles = f.Edges[:min(len(f.Edges), maxCycles)]
-			shared.allChanges = fix.Union(shared.allChanges, f.Changes)
+			shared.allChanges = fix.Union(shared.allChanges, f.ChangesWith(make([]int, len(f.Remedies))))
 		}
 		for index, positions := range cycles {
+			if index > 0 && len(positions) > 2 && len(cycles[0]) <= 2 {
+				continue // a ring that is listed under a shorter cycle
+			}
 			c := &crossing{docket: shared, finding: f, index: index}
 			for _, edges := range positions {
 				c.sides = append(c.sides, &side{roles: report.RolesOf(edges)})
@@ -118,15 +121,15 @@ func attemptsOf(crossings []*crossing) (attempts []attempt) {
 }
 
 // conclude makes one proof of each finding's crossings, and writes the scripts.
-func conclude(crossings []*crossing, directory string) (map[string]*store.Proof, error) {
-	proofs := map[string]*store.Proof{}
+func conclude(report *predict.Report, crossings []*crossing, directory string) (map[string]*store.FindingProof, error) {
+	proofs := map[string]*store.FindingProof{}
 	for len(crossings) > 0 {
 		f := crossings[0].finding
 		count := slices.IndexFunc(append(crossings, &crossing{}), func(c *crossing) bool { return c.finding != f })
 		own := crossings[:count]
 		crossings = crossings[count:]
 		var shown *proof
-		proofs[f.ID], shown = proofOf(f, own)
+		proofs[f.ID], shown = proofOf(report, f, own)
 		if shown != nil && directory != "" {
 			if err := writeScripts(directory, f.ID, shown.script, shown.fixed); err != nil {
 				return nil, err
@@ -137,8 +140,8 @@ func conclude(crossings []*crossing, directory string) (map[string]*store.Proof,
 }
 
 // proofOf sums up a finding's crossings, and returns the one proof to show: that which needed the least help.
-func proofOf(f *predict.Finding, crossings []*crossing) (result *store.Proof, shown *proof) {
-	result = &store.Proof{Result: store.NotReproduced, Seen: f.Count}
+func proofOf(report *predict.Report, f *predict.Finding, crossings []*crossing) (result *store.FindingProof, shown *proof) {
+	result = &store.FindingProof{Result: store.NotReproduced, Seen: f.Count}
 	choices := make([]int, len(f.Remedies))
 	allHold := true
 	for _, c := range crossings {
@@ -168,7 +171,7 @@ func proofOf(f *predict.Finding, crossings []*crossing) (result *store.Proof, sh
 	result.FixVerified = allHold
 	result.Transcript = shown.transcript
 	if slices.Max(append(choices, 0)) > 0 {
-		result.Replacement = new(f.RemedyWith(choices))
+		result.Replacement = new(report.RemedyWith(f, choices))
 	}
 	if !allHold {
 		shown.fixed = ""

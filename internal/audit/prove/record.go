@@ -27,6 +27,9 @@ const (
 	maxOriginalBytes = 2 << 30
 )
 
+// noCopy is the number of a database that could not be copied.
+const noCopy = -1
+
 // A Recording is a suite's statements, with a copy of each of its databases as that was at its first login.
 type Recording struct {
 	workshop *scratch.Workshop
@@ -35,7 +38,7 @@ type Recording struct {
 
 	mu        sync.Mutex
 	originals []*original
-	byOID     map[string]int // an index into originals, or -1 if the database could not be copied
+	byOID     map[string]int // an index into originals, or noCopy
 	bytes     int64
 	notCopied map[string]error // by name
 	notes     []string
@@ -84,15 +87,11 @@ func (r *Recording) Login(ctx context.Context, parameters map[string]string, mak
 	}
 	oid := found[0][0]
 	if _, isKnown := r.byOID[oid]; !isKnown {
-		r.byOID[oid] = -1
+		r.byOID[oid] = len(r.originals)
 		if err := r.copyOriginal(ctx, name, makeWay); err != nil {
+			r.byOID[oid] = noCopy // its sessions are still followed, since they may make other databases
 			r.notCopied[name] = err
-			return nil
 		}
-		r.byOID[oid] = len(r.originals) - 1
-	}
-	if r.byOID[oid] < 0 {
-		return nil
 	}
 	var defaults []string
 	for _, row := range found {
@@ -112,10 +111,16 @@ func (r *Recording) copyOriginal(ctx context.Context, name string, makeWay func(
 		return fmt.Errorf("the limit is %d databases, of %d GiB in all", maxOriginals, maxOriginalBytes>>30)
 	}
 	defer makeWay([]string{name})()
-	if err := r.awaitEmpty(ctx, name); err != nil {
+	source := name
+	err = r.awaitEmpty(ctx, source)
+	if template, isKnown := r.tape.TemplateOf(name); err != nil && isKnown {
+		source = template // the suite has just made the database from that
+		err = r.awaitEmpty(ctx, source)
+	}
+	if err != nil {
 		return err
 	}
-	copied, err := r.workshop.Copy(ctx, name)
+	copied, err := r.workshop.Copy(ctx, source)
 	if err == nil {
 		r.originals = append(r.originals, &original{name, copied})
 		r.bytes += bytes
@@ -126,7 +131,7 @@ func (r *Recording) copyOriginal(ctx context.Context, name string, makeWay func(
 // awaitEmpty gives sessions that are leaving a database a moment to go. CREATE DATABASE would wait five seconds for them, and
 // keep all logins out meanwhile.
 func (r *Recording) awaitEmpty(ctx context.Context, name string) error {
-	const patience, pause = 400 * time.Millisecond, 10 * time.Millisecond
+	const patience, pause = 250 * time.Millisecond, 10 * time.Millisecond
 	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		others, err := r.workshop.Ask(ctx, "SELECT FROM pg_stat_activity WHERE datname = $1 AND usesysid IS NOT NULL", name)
 		if err == nil && len(others) > 0 {

@@ -88,7 +88,7 @@ func send(ctx context.Context, conn *pgconn.PgConn, sent tape.Sent) (*pgconn.Res
 	if scratch.ReachesOutside(sent.SQL) {
 		return nil, errOutside
 	}
-	if rewrite.Mentions(sent.SQL, "from stdin") {
+	if strings.Contains(strings.ToLower(sent.SQL), "stdin") && rewrite.Mentions(sent.SQL, "from stdin") {
 		tag, err := conn.CopyFrom(ctx, bytes.NewReader(sent.CopyData), sent.SQL)
 		return &pgconn.Result{CommandTag: tag}, err
 	}
@@ -99,9 +99,10 @@ func send(ctx context.Context, conn *pgconn.PgConn, sent tape.Sent) (*pgconn.Res
 
 // applySettings resets a session, and makes it like a recorded one. It returns the settings that the server has accepted.
 func applySettings(ctx context.Context, conn *pgconn.PgConn, settings []string) (accepted []string) {
-	_ = conn.Exec(ctx, "DISCARD ALL").Close()
+	// Unlike DISCARD ALL, this keeps the plans of foreign keys' checks, which take longer to make than a trial does.
+	_ = conn.Exec(ctx, "RESET ROLE; RESET ALL; DEALLOCATE ALL; "+unlockAll).Close()
 	// Only a superuser may change this. Without it, each deadlock takes a second to find.
-	_ = conn.Exec(ctx, "SET deadlock_timeout = '20ms'").Close()
+	_ = conn.Exec(ctx, "SET deadlock_timeout = '5ms'").Close()
 	for _, sql := range settings {
 		if _, err := send(ctx, conn, tape.Sent{SQL: sql}); err == nil {
 			accepted = append(accepted, sql)
@@ -112,6 +113,9 @@ func applySettings(ctx context.Context, conn *pgconn.PgConn, settings []string) 
 
 // learn compares the keys that a statement has returned with those that it returned to the suite.
 func (r renames) learn(s *schema, sent tape.Sent, result *pgconn.Result) {
+	if len(sent.Returned) == 0 {
+		return
+	}
 	isInsert := rewrite.Mentions(sent.SQL, "insert")
 	isMadeUp := rewrite.Mentions(sent.SQL, "nextval") || rewrite.Mentions(sent.SQL, "currval") || rewrite.Mentions(sent.SQL, "lastval")
 	for n, row := range sent.Returned[:min(len(sent.Returned), len(result.Rows))] {

@@ -28,7 +28,7 @@ func (c *crossing) verify(ctx context.Context, st *stage, met *meeting) (verdict
 	for choice, remedy := range remedies {
 		changes := remedy.Changes
 		if choice == 0 {
-			changes = c.finding.Changes
+			changes = c.finding.ChangesWith(make([]int, len(c.finding.Remedies)))
 		}
 		var tried []party
 		for _, needsOthers := range []bool{false, true} {
@@ -55,11 +55,18 @@ func (c *crossing) verify(ctx context.Context, st *stage, met *meeting) (verdict
 // interruptEverywhere stops each party after each of its statements, and lets the others run. It returns the moves of one such
 // trial, or nil if any of them has a deadlock or an error that the fix has brought.
 func (st *stage) interruptEverywhere(ctx context.Context, parties []party, met *meeting) (moves []move, err error) {
+	unmended, err := st.play(ctx, met.parties, nil)
+	if err != nil {
+		return nil, err
+	}
 	// After one party has committed, the other may meet its rows in a constraint, with or without the fix.
 	commits := slices.ContainsFunc(parties, party.commits)
+	isNew := func(err error) bool {
+		isOld := slices.ContainsFunc(unmended.errors, func(old error) bool { return old.Error() == err.Error() })
+		return !isOld && !isAboutLocks(sqlState(err)) && (!commits || !isClass(err, "23"))
+	}
 	for _, phases := range interruptions(parties, met.phases) {
 		result, err := st.play(ctx, parties, phases)
-		isNew := func(err error) bool { return !isAboutLocks(sqlState(err)) && !(commits && isClass(err, "23")) }
 		if err != nil || result.deadlock != nil || slices.ContainsFunc(result.errors, isNew) {
 			return nil, err
 		}

@@ -99,8 +99,8 @@ func (q *sequence) addTo(state *store.State) {
 }
 
 // outline lists the sequence's steps, but for plain reads.
-func (f *folding) outline() *store.Outline {
-	o := &store.Outline{Autocommit: f.autocommit}
+func (f *folding) outline() *store.LockOutline {
+	o := &store.LockOutline{Autocommit: f.autocommit}
 	for i, end := range f.ends {
 		if end.Origin != lock.Read && len(o.Steps) < store.MaxOutline {
 			o.Steps = append(o.Steps, store.OutlineStep{

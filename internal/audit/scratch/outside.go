@@ -33,6 +33,12 @@ func ReachesOutside(sql string) bool {
 	}
 	// In these statements a string is a value. In any other it may be code.
 	hasValues := slices.Contains([]string{"select", "insert", "update", "delete", "merge", "with"}, tokens[0].Word)
+	mayCallOutside := func(t lexer.Token) bool {
+		return slices.ContainsFunc([]string{"pg_", "lo_", "http", "dblink"}, func(prefix string) bool { return strings.HasPrefix(t.Name, prefix) })
+	}
+	if hasValues && !slices.ContainsFunc(tokens, mayCallOutside) {
+		return false
+	}
 	var text strings.Builder
 	for _, t := range tokens {
 		switch {

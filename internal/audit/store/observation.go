@@ -37,6 +37,8 @@ type Participant struct {
 	WaitsFor     Move     `json:"waits_for"`
 	// Change is set if the fix is to change this participant's WaitsFor statement.
 	Change bool `json:"change,omitempty"`
+	// ChangeTakes is set as well if it is the Takes statement that has to change.
+	ChangeTakes bool `json:"change_takes,omitempty"`
 	// Transaction lists the statements that locked something, one to a line. A repeated statement is listed once.
 	Transaction string `json:"transaction,omitempty"`
 }

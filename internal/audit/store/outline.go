@@ -13,8 +13,8 @@ const MaxOutline = 256
 // outlineCost is the bytes that each step of an outline is charged, against the limit on texts.
 const outlineCost = 64
 
-// An Outline is the locks of one kind of transaction, in the order in which it first takes them. Fixes are placed by it.
-type Outline struct {
+// An LockOutline is the locks of one kind of transaction, in the order in which it first takes them. Fixes are placed by it.
+type LockOutline struct {
 	Steps []OutlineStep `json:"steps"`
 	// Autocommit is set if it is a single statement, without BEGIN.
 	Autocommit bool `json:"autocommit,omitempty"`
@@ -31,7 +31,7 @@ type OutlineStep struct {
 }
 
 // AddOutline keeps the outline of the transaction whose text has an id, if that text has been kept.
-func (s *State) AddOutline(transaction TextID, o *Outline) {
+func (s *State) AddOutline(transaction TextID, o *LockOutline) {
 	if _, isKept := s.Texts[transaction]; isKept && s.Outlines[transaction] == nil {
 		s.Outlines[transaction] = o
 		s.textBytes += outlineCost * len(o.Steps)

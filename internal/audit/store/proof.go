@@ -6,8 +6,8 @@ import (
 	"pglockorder/internal/event"
 )
 
-// A Proof is what `check --prove` has found out about a finding. What is stored of it has no values.
-type Proof struct {
+// A FindingProof is what `check --prove` has found out about a finding. What is stored of it has no values.
+type FindingProof struct {
 	Result ProofResult `json:"result"`
 	// Meeting says how the parties were made to meet, and FixVerified whether the fix held for every cycle that was proved.
 	Meeting     Meeting       `json:"meeting,omitempty"`
@@ -59,7 +59,7 @@ func (m Meeting) IsPlainerThan(other Meeting) bool {
 
 // AddProof keeps a finding's proof, unless it has one that says more for the finding. So among the shards of a suite, one that
 // proves it outweighs all others, and it is refuted only if all agree.
-func (s *State) AddProof(id string, p *Proof) {
+func (s *State) AddProof(id string, p *FindingProof) {
 	order := []ProofResult{Proved, NotReproduced, Refuted}
 	known := s.Proofs[id]
 	if known == nil && len(s.Proofs) < maxObservations || known != nil && slices.Index(order, p.Result) <= slices.Index(order, known.Result) {

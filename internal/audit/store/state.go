@@ -50,8 +50,8 @@ type State struct {
 	Order        []Listing                  `json:"order,omitempty"` // the latest that was configured
 	Blind        map[BlindSpot]time.Time    `json:"blind,omitempty"` // when each was last noted
 	Fallen       []FallenGate               `json:"fallen_gates,omitempty"`
-	Outlines     map[TextID]*Outline        `json:"outlines,omitempty"` // by the id of the transaction's text
-	Proofs       map[string]*Proof          `json:"proofs,omitempty"`   // by finding id
+	Outlines     map[TextID]*LockOutline    `json:"outlines,omitempty"` // by the id of the transaction's text
+	Proofs       map[string]*FindingProof   `json:"proofs,omitempty"`   // by finding id
 	Texts        map[TextID]string          `json:"-"`                  // Write streams Texts and Edges itself
 	Edges        []*Edge                    `json:"-"`
 
@@ -133,7 +133,7 @@ func NewState() *State {
 	return &State{
 		Format: formatName, Version: formatVersion, scale: 1, Limits: map[Limit]int64{}, Kinds: map[string]*Traffic{},
 		Blind: map[BlindSpot]time.Time{}, Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
-		Tables: map[string]TableInfo{}, Texts: map[TextID]string{}, Outlines: map[TextID]*Outline{}, Proofs: map[string]*Proof{},
+		Tables: map[string]TableInfo{}, Texts: map[TextID]string{}, Outlines: map[TextID]*LockOutline{}, Proofs: map[string]*FindingProof{},
 		Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }

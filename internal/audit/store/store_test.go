@@ -13,6 +13,7 @@ import (
 
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
+	"pglockorder/internal/event"
 )
 
 func TestAdviceLeavesRoomForErrors(t *testing.T) {
@@ -50,7 +51,7 @@ func FuzzRead(f *testing.F) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); diff != "" {
+		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original", "byStatement"), cmpopts.IgnoreFields(event.Recipe{}, "Rewrite"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); diff != "" {
 			t.Error(diff)
 		}
 		var suggested map[string][]any

@@ -52,7 +52,7 @@ func (s *State) MakeRoomForTexts() {
 		return
 	}
 	used := make(map[TextID]string, len(s.Texts))
-	outlines := map[TextID]*Outline{}
+	outlines := map[TextID]*LockOutline{}
 	s.textBytes = 0
 	keep := func(id TextID) {
 		if text, kept := s.Texts[id]; kept && used[id] == "" {

@@ -66,6 +66,9 @@ func (m *runMaker) add(sent Sent) {
 	if sent.Error == "" && strings.Contains(strings.ToLower(sent.SQL), "advisory") {
 		m.countSessionLocks(sent.SQL)
 	}
+	if sent.Error == "" && len(m.run.Statements) == 1 {
+		m.tape.noteTemplate(sent.SQL)
+	}
 	if sent.Verb == lexer.Commit || sent.Verb == lexer.Rollback {
 		m.endTransaction()
 	}

@@ -50,13 +50,14 @@ type Cell struct {
 
 // A Tape is a file of runs, in the order in which they ended. The file has no name, so it goes however the program ends.
 type Tape struct {
-	mu       sync.Mutex
-	file     *os.File
-	buffer   *bufio.Writer
-	encoder  *gob.Encoder
-	bytes    int
-	sessions int
-	isCut    bool
+	mu        sync.Mutex
+	file      *os.File
+	buffer    *bufio.Writer
+	encoder   *gob.Encoder
+	bytes     int
+	sessions  int
+	isCut     bool
+	templates map[string]string // by database
 }
 
 // New makes an empty tape. The caller must close it.
@@ -66,7 +67,7 @@ func New() (*Tape, error) {
 		return nil, err
 	}
 	buffer := bufio.NewWriter(file)
-	return &Tape{file: file, buffer: buffer, encoder: gob.NewEncoder(buffer)}, os.Remove(file.Name())
+	return &Tape{file: file, buffer: buffer, encoder: gob.NewEncoder(buffer), templates: map[string]string{}}, os.Remove(file.Name())
 }
 
 // Close frees the file.

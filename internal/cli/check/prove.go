@@ -45,7 +45,7 @@ func (s *Suite) prove(ctx context.Context, seen *store.State) error {
 	if !s.UpdateBaseline {
 		s.loaded.Judge(r, predict.Possible)
 	}
-	proofs, err := s.recording.Prove(ctx, prove.Request{Report: r, SavepointDepth: s.Config.SavepointDepth, Directory: s.Proofs, Progress: os.Stderr})
+	proofs, err := s.recording.Prove(ctx, prove.Job{Report: r, SavepointDepth: s.Config.SavepointDepth, Directory: s.Proofs, Progress: os.Stderr})
 	for id, proof := range proofs {
 		seen.AddProof(id, proof)
 	}

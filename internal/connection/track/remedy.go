@@ -42,7 +42,7 @@ func (t *Tracker) remedyFor(found *policy.Breach, v *event.Violation, txn *trans
 			party = party.After(earlier)
 		}
 	}
-	return fix.First([]fix.Party{party}, fix.Unordered{})
+	return fix.First([]fix.Contender{party}, fix.Unordered{})
 }
 
 // firstInTheWay returns the first lock of an earlier statement that is in the request's table, or for table_order in one that

@@ -16,6 +16,8 @@ type Option struct {
 	Party int
 	// OnWanted is set if the statement that waits is the one to change, where that could also be the one that holds.
 	OnWanted bool
+	// RowsExist is set if an upsert is taken to find its rows, so that they can be locked ahead of it.
+	RowsExist bool
 }
 
 // Everyone is the Party of an option that looks at each party of the cycle.
@@ -23,8 +25,8 @@ const Everyone = -1
 
 // Options lists the ways to break a cycle that a program could apply, the weakest first. It ends with OneAtATime, which always
 // serves. It is empty if some locks of the cycle are unknown, or if no change to its statements can help.
-func Options(cycle []Party) (options []Option) {
-	isUnfit := func(p Party) bool { return !p.held().isKnown() || !p.wanted().isKnown() || p.How == Snapshot }
+func Options(cycle []Contender) (options []Option) {
+	isUnfit := func(p Contender) bool { return !p.held().isKnown() || !p.wanted().isKnown() || p.How == Snapshot }
 	if slices.ContainsFunc(cycle, isUnfit) {
 		return nil
 	}
@@ -36,7 +38,7 @@ func Options(cycle []Party) (options []Option) {
 	forEach := func(kind event.FixKind, onWanted ...bool) {
 		for i := range cycle {
 			for _, wanted := range onWanted {
-				offer(Option{kind, i, wanted})
+				offer(Option{Kind: kind, Party: i, OnWanted: wanted})
 			}
 		}
 	}
@@ -54,6 +56,9 @@ func Options(cycle []Party) (options []Option) {
 			if p.picks() == picks {
 				offer(Option{Kind: event.TableOrder, Party: i})
 			}
+			if p.picks() == picks && p.wanted().Origin == lock.Upsert {
+				offer(Option{Kind: event.TableOrder, Party: i, RowsExist: true})
+			}
 		}
 	}
 	offer(Option{Kind: event.OneAtATime, Party: Everyone})
@@ -62,12 +67,12 @@ func Options(cycle []Party) (options []Option) {
 
 // Changes returns what the option changes in a cycle, and reports whether it applies. If the option locks rows ahead of time,
 // it locks those of the tables in alsoFirst with them.
-func (o Option) Changes(cycle []Party, order Order, alsoFirst []string) (changes []event.Change, applies bool) {
+func (o Option) Changes(cycle []Contender, order AgreedOrder, alsoFirst []string) (changes []event.Change, applies bool) {
 	for i := range cycle {
 		if o.Party != i && o.Party != Everyone {
 			continue
 		}
-		m := mender{Party: cycle[i], cycle: cycle, index: i, order: order, alsoFirst: alsoFirst}
+		m := mender{Contender: cycle[i], cycle: cycle, index: i, order: order, alsoFirst: alsoFirst}
 		more, ok := m.apply(o)
 		if !ok {
 			return nil, false
@@ -93,10 +98,10 @@ func Union(changes, more []event.Change) []event.Change {
 
 // A mender makes the changes for one party of a cycle.
 type mender struct {
-	Party
-	cycle     []Party
+	Contender
+	cycle     []Contender
 	index     int
-	order     Order
+	order     AgreedOrder
 	alsoFirst []string
 }
 
@@ -127,7 +132,7 @@ func (m mender) apply(o Option) ([]event.Change, bool) {
 	case event.KeyOrder:
 		return m.inKeyOrder()
 	case event.TableOrder:
-		return m.inTableOrder()
+		return m.inTableOrder(o.RowsExist)
 	}
 	return m.oneAtATime()
 }
@@ -137,7 +142,7 @@ func inOwnTransaction(sql string) (string, bool) {
 }
 
 // change starts a change at a step's statement.
-func (m mender) change(step Step, action event.Action, sql string) event.Change {
+func (m mender) change(step PartyStep, action event.ChangeAction, sql string) event.Change {
 	return event.Change{
 		Statement: step.Statement,
 		CallSite:  callsite.Of(step.Statement).Place(),
@@ -148,7 +153,7 @@ func (m mender) change(step Step, action event.Action, sql string) event.Change 
 }
 
 // rewriteIf changes a step's own statement, if a condition holds and the statement can be changed.
-func (m mender) rewriteIf(holds bool, step Step, how func(string) (string, bool)) ([]event.Change, bool) {
+func (m mender) rewriteIf(holds bool, step PartyStep, how func(string) (string, bool)) ([]event.Change, bool) {
 	if !holds || step.Body != "" {
 		return nil, false
 	}
@@ -160,7 +165,7 @@ func (m mender) rewriteIf(holds bool, step Step, how func(string) (string, bool)
 }
 
 // before makes a change that runs some SQL before a step's statement, in the same transaction.
-func (m mender) before(step Step, sql string) event.Change {
+func (m mender) before(step PartyStep, sql string) event.Change {
 	if !m.Autocommit {
 		return m.change(step, event.RunBefore, sql)
 	}
@@ -170,8 +175,8 @@ func (m mender) before(step Step, sql string) event.Change {
 }
 
 // first returns the party's first lock that another transaction can wait for.
-func (m mender) first() Step {
-	at := slices.IndexFunc(m.Steps[:m.Holds], func(s Step) bool { return s.Origin != lock.Read })
+func (m mender) first() PartyStep {
+	at := slices.IndexFunc(m.Steps[:m.Holds], func(s PartyStep) bool { return s.Origin != lock.Read })
 	if at < 0 {
 		return m.held()
 	}
@@ -182,7 +187,7 @@ func (m mender) first() Step {
 func (m mender) takeGate() ([]event.Change, bool) {
 	other := m.cycle[(m.index+1)%len(m.cycle)]
 	for _, gate := range other.Steps[:other.Holds] {
-		hasIt := slices.ContainsFunc(m.Steps, func(s Step) bool { return s.Table() == gate.Table() && !s.isWeak() && !s.isPin() })
+		hasIt := slices.ContainsFunc(m.Steps, func(s PartyStep) bool { return s.Table() == gate.Table() && !s.isWeak() && !s.isPin() })
 		if gate.IsGate && gate.Body == "" && !hasIt {
 			change := m.before(m.first(), gate.Statement)
 			change.Recipe.Copies = gate.Fingerprint

@@ -67,14 +67,14 @@ func (m mender) inKeyOrder() ([]event.Change, bool) {
 
 // isAfterRowsOf reports whether another statement has locked rows of a step's table before it. Sorting each of the two would
 // not put all their rows in order.
-func (m mender) isAfterRowsOf(step Step) bool {
-	return slices.ContainsFunc(m.Steps[:m.Wants], func(s Step) bool {
+func (m mender) isAfterRowsOf(step PartyStep) bool {
+	return slices.ContainsFunc(m.Steps[:m.Wants], func(s PartyStep) bool {
 		return s.Table() == step.Table() && s.Origin.Traits().Target && s.Fingerprint != step.Fingerprint
 	})
 }
 
 // sorted returns a step's lock with the key to sort by.
-func (m mender) sorted(step Step) event.LockKind {
+func (m mender) sorted(step PartyStep) event.LockKind {
 	kind := step.LockKind
 	switch target := rewrite.ConflictTarget(step.Statement); {
 	case m.How == Values:
@@ -102,7 +102,7 @@ func keyOn(columns []string, own []event.SortColumn) (key []event.SortColumn) {
 // sortRows has the application send the party's two statements, and the rows in each, in key order.
 func (m mender) sortRows() (changes []event.Change) {
 	kind := m.sorted(m.wanted())
-	for _, step := range []Step{m.held(), m.wanted()} {
+	for _, step := range []PartyStep{m.held(), m.wanted()} {
 		change := m.change(step, event.SortRows, "-- in order of "+event.OneLine(describeKey(kind))+"\n"+step.Statement)
 		change.Recipe.Locks = []event.LockKind{kind}
 		changes = Union(changes, []event.Change{change})
@@ -111,7 +111,7 @@ func (m mender) sortRows() (changes []event.Change) {
 }
 
 // inTableOrder makes a party lock the table that it wants before the one that it holds.
-func (m mender) inTableOrder() ([]event.Change, bool) {
+func (m mender) inTableOrder(rowsExist bool) ([]event.Change, bool) {
 	held, wanted := m.held(), m.wanted()
 	nameFirst := func(sql string) (string, bool) { return rewrite.WithTableFirst(sql, wanted.Name) }
 	switch {
@@ -121,7 +121,7 @@ func (m mender) inTableOrder() ([]event.Change, bool) {
 		if changes, ok := m.rewriteIf(true, wanted, nameFirst); ok {
 			return changes, true
 		}
-	case wanted.Body == "" && !m.isOneStatement() && (wanted.isAdvisory() || wanted.isNew() || wanted.Origin == lock.LockTable):
+	case wanted.Body == "" && !m.isOneStatement() && (wanted.isAdvisory() || wanted.isNew() && !rowsExist || wanted.Origin == lock.LockTable):
 		change := m.change(held, event.MoveAhead, wanted.Statement)
 		change.Recipe.Copies = wanted.Fingerprint
 		return []event.Change{change}, true
@@ -139,7 +139,7 @@ func (m mender) inTableOrder() ([]event.Change, bool) {
 // place returns the index of the step before which the wanted table is to be locked: the held one, or an earlier lock in the
 // wanted table itself.
 func (m mender) place() int {
-	at := slices.IndexFunc(m.Steps[:m.Holds], func(s Step) bool {
+	at := slices.IndexFunc(m.Steps[:m.Holds], func(s PartyStep) bool {
 		return s.Table() == m.wanted().Table() && (!s.isWeak() || m.wanted().Mode.OnTable()) && !s.isAdvisory()
 	})
 	if at < 0 {
@@ -180,7 +180,7 @@ func (m mender) lockRowsFirst() ([]event.Change, bool) {
 }
 
 // rowsOf returns the lock to take ahead of time for a step, in the strongest mode that some later steps take in its table.
-func (m mender) rowsOf(step Step, later []Step) event.LockKind {
+func (m mender) rowsOf(step PartyStep, later []PartyStep) event.LockKind {
 	kind := m.sorted(step)
 	kind.Origin = lock.Select
 	for _, other := range later {
@@ -206,4 +206,6 @@ func (m mender) lockFirst(locks []event.LockKind) []event.Change {
 }
 
 // LockedAhead returns the steps that a change's locks come before, although the party used to take them first.
-func (p Party) LockedAhead() []Step { return p.Steps[mender{Party: p}.place():max(p.Wants, p.Holds+1)] }
+func (p Contender) LockedAhead() []PartyStep {
+	return p.Steps[mender{Contender: p}.place():max(p.Wants, p.Holds+1)]
+}

@@ -13,8 +13,8 @@ import (
 	"pglockorder/policy/lock"
 )
 
-// A Step is one lock of a transaction, with the statement that takes it.
-type Step struct {
+// A PartyStep is one lock of a transaction, with the statement that takes it.
+type PartyStep struct {
 	event.LockKind
 	Statement   string // without its literals
 	Fingerprint event.Fingerprint
@@ -25,25 +25,25 @@ type Step struct {
 }
 
 // StepOf converts a lock that an error or the log shows.
-func StepOf(l event.ShownLock) Step {
-	step := Step{LockKind: l.Claim, Statement: l.Redacted, Fingerprint: l.Fingerprint}
+func StepOf(l event.ShownLock) PartyStep {
+	step := PartyStep{LockKind: l.Claim, Statement: l.Redacted, Fingerprint: l.Fingerprint}
 	if l.Via.InBody() {
 		step.Body = l.Via.String()
 	}
 	return step
 }
 
-func (s Step) isPin() bool { return s.Origin == lock.ForeignKey || s.Origin == lock.Recheck }
+func (s PartyStep) isPin() bool { return s.Origin == lock.ForeignKey || s.Origin == lock.Recheck }
 
 // isNew reports whether the rows may not exist yet, so that no SELECT can lock them beforehand.
-func (s Step) isNew() bool { return s.Origin == lock.Insert || s.Origin == lock.Upsert }
+func (s PartyStep) isNew() bool { return s.Origin == lock.Insert || s.Origin == lock.Upsert }
 
-func (s Step) isAdvisory() bool { return s.Origin == lock.Advisory }
+func (s PartyStep) isAdvisory() bool { return s.Origin == lock.Advisory }
 
-func (s Step) isKnown() bool { return s.Name != "" && !s.Inferred }
+func (s PartyStep) isKnown() bool { return s.Name != "" && !s.Inferred }
 
 // isWeak reports whether the step is only the table lock of a read or an INSERT.
-func (s Step) isWeak() bool { return s.Origin == lock.Read || s.Origin == lock.Insert }
+func (s PartyStep) isWeak() bool { return s.Origin == lock.Read || s.Origin == lock.Insert }
 
 // A Crossing says how the lock that a party wants relates to the one that it holds.
 type Crossing uint8
@@ -60,54 +60,54 @@ const (
 	Snapshot                  // an index that is built concurrently, under an advisory lock
 )
 
-// A Party is one transaction of a cycle.
-type Party struct {
-	Steps        []Step // as many of its locks as are known, in order
-	Holds, Wants int    // indexes into Steps
+// A Contender is one transaction of a cycle.
+type Contender struct {
+	Steps        []PartyStep // as many of its locks as are known, in order
+	Holds, Wants int         // indexes into Steps
 	How          Crossing
 	// Autocommit is set if it is a single statement, without BEGIN.
 	Autocommit bool
 }
 
 // NewParty makes a party of which only two locks are known.
-func NewParty(held, wanted Step, how Crossing) Party {
-	return Party{Steps: []Step{held, wanted}, Holds: 0, Wants: 1, How: how}
+func NewParty(held, wanted PartyStep, how Crossing) Contender {
+	return Contender{Steps: []PartyStep{held, wanted}, Holds: 0, Wants: 1, How: how}
 }
 
 // After returns the party with one more step, before all the others.
-func (p Party) After(first Step) Party {
-	p.Steps = append([]Step{first}, p.Steps...)
+func (p Contender) After(first PartyStep) Contender {
+	p.Steps = append([]PartyStep{first}, p.Steps...)
 	p.Holds++
 	p.Wants++
 	return p
 }
 
-func (p Party) held() Step   { return p.Steps[p.Holds] }
-func (p Party) wanted() Step { return p.Steps[p.Wants] }
+func (p Contender) held() PartyStep   { return p.Steps[p.Holds] }
+func (p Contender) wanted() PartyStep { return p.Steps[p.Wants] }
 
-func (p Party) isOneStatement() bool { return p.held().Fingerprint == p.wanted().Fingerprint }
+func (p Contender) isOneStatement() bool { return p.held().Fingerprint == p.wanted().Fingerprint }
 
 // picks reports whether the party holds a row that it took with SKIP LOCKED. It cannot know any key before it has that row.
-func (p Party) picks() bool {
+func (p Contender) picks() bool {
 	return p.held().Origin == lock.Select && rewrite.Mentions(p.held().Statement, "skip locked")
 }
 
 // needsUpdateMode reports whether the party deletes a row of a table, or changes its key.
-func (p Party) needsUpdateMode(table string) bool {
-	return slices.ContainsFunc(p.Steps, func(s Step) bool {
+func (p Contender) needsUpdateMode(table string) bool {
+	return slices.ContainsFunc(p.Steps, func(s PartyStep) bool {
 		return s.Table() == table && s.Mode == lock.ForUpdate && s.Origin != lock.Select && s.Origin != lock.Insert
 	})
 }
 
-// An Order is the lock order that every fix keeps to.
-type Order interface {
+// An AgreedOrder is the lock order that every fix keeps to.
+type AgreedOrder interface {
 	// IsBefore reports whether the order has both tables, with a's first.
 	IsBefore(a, b event.LockKind) bool
 	// Sorted returns the lock with the key that its table is to be locked by.
 	Sorted(event.LockKind) event.LockKind
 }
 
-// Unordered is an Order that has no opinion.
+// Unordered is an AgreedOrder that has no opinion.
 type Unordered struct{}
 
 // IsBefore is false.

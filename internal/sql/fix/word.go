@@ -15,7 +15,7 @@ import (
 const maxQuoted = 400
 
 // First returns the weakest remedy for a cycle. For a rule's violation, the cycle is the one party that broke it.
-func First(cycle []Party, order Order) event.Remedy {
+func First(cycle []Contender, order AgreedOrder) event.Remedy {
 	for _, o := range Options(cycle) {
 		if changes, applies := o.Changes(cycle, order, nil); applies && (o.Kind != event.OneAtATime || len(cycle) > 1) {
 			return o.Word(cycle, changes)
@@ -25,7 +25,7 @@ func First(cycle []Party, order Order) event.Remedy {
 }
 
 // Word makes the remedy of an option, given all its changes.
-func (o Option) Word(cycle []Party, changes []event.Change) event.Remedy {
+func (o Option) Word(cycle []Contender, changes []event.Change) event.Remedy {
 	p := cycle[max(o.Party, 0)]
 	for _, other := range slices.Backward(cycle) {
 		if o.Party == Everyone && other.wanted().Fingerprint == changes[0].Recipe.Serves && other.How != InOrder {
@@ -53,7 +53,7 @@ func Sites(changes []event.Change) (sites []event.Change) {
 	return sites
 }
 
-func (o Option) sentence(p Party, first event.Change) string {
+func (o Option) sentence(p Contender, first event.Change) string {
 	wanted, held := p.wanted(), p.held()
 	switch o.Kind {
 	case event.WeakerLock:
@@ -86,8 +86,11 @@ func (o Option) sentence(p Party, first event.Change) string {
 	return fmt.Sprintf("Lock the rows of %s in key order first", wanted.Table())
 }
 
-func tableOrderSentence(wanted, held Step, first event.Change) string {
+func tableOrderSentence(wanted, held PartyStep, first event.Change) string {
 	order := fmt.Sprintf("Lock %s before %s", wanted.Table(), held.Table())
+	if wanted.isAdvisory() {
+		order = "Take the advisory lock before locking " + held.Table()
+	}
 	switch {
 	case first.Action == event.MoveAhead:
 		return order + ", by moving this statement ahead of the earlier one"
@@ -100,7 +103,7 @@ func tableOrderSentence(wanted, held Step, first event.Change) string {
 }
 
 // ByHand returns the remedy for a party that no option serves.
-func ByHand(p Party) event.Remedy {
+func ByHand(p Contender) event.Remedy {
 	wanted, held := p.wanted(), p.held()
 	var sentence string
 	switch {
@@ -119,7 +122,7 @@ func ByHand(p Party) event.Remedy {
 	}
 	remedy := event.Remedy{Fix: sentence}
 	if wanted.Statement != "" {
-		remedy.Changes = []event.Change{mender{Party: p}.change(wanted, event.ByHand, "")}
+		remedy.Changes = []event.Change{mender{Contender: p}.change(wanted, event.ByHand, "")}
 	}
 	return remedy
 }
@@ -140,7 +143,7 @@ func ForQueue(sql string) string {
 }
 
 // instructions gives the words that go before the statement of a change, and before its SQL.
-var instructions = map[event.Action][2]string{
+var instructions = map[event.ChangeAction][2]string{
 	event.Replace:   {"change", "to"},
 	event.RunBefore: {"before", "run"},
 	event.MoveAhead: {"before", "move"},

@@ -62,7 +62,7 @@ func baselineLines(f predict.Finding) string {
 }
 
 // instructions say what to do with a site's statement, and with the SQL that is shown below it.
-var instructions = map[event.Action]string{
+var instructions = map[event.ChangeAction]string{
 	event.Replace:   "Replace this statement with the one below it",
 	event.RunBefore: "Before this statement, run the one below it",
 	event.MoveAhead: "Move the second statement ahead of the first",

@@ -39,7 +39,7 @@ func provedCycles(f predict.Finding) string {
 	return " Of its cycles, that is so for: " + strings.Join(cycles, "; ") + "."
 }
 
-func fixTrial(p *store.Proof) string {
+func fixTrial(p *store.FindingProof) string {
 	switch {
 	case !p.FixVerified:
 		return "Its fix was NOT seen to hold."

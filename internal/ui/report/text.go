@@ -139,6 +139,9 @@ func Incomplete(r *predict.Report) string {
 // PlaceOf returns the call site of the statement that has to change, as far as its comments give that.
 func PlaceOf(f predict.Finding) callsite.Location {
 	for _, c := range f.Interleaving {
+		if c.ChangeTakes {
+			return callsite.Of(c.Takes.Statement)
+		}
 		if c.Change {
 			return callsite.Of(c.WaitsFor.Statement)
 		}
@@ -280,13 +283,13 @@ func sideBySide(columns []store.Participant, first int) (lines []string) {
 		return []string{fmt.Sprintf("Transaction %d: %s", first+i+1, cmp.Or(c.Name, Applications(c.Applications...)))}
 	})
 	row(rule)
-	row(func(_ int, c store.Participant) []string { return []string{"1. takes " + c.Takes.Lock, brief(c.Takes)} })
+	mark := map[bool]string{true: " <- change this"}
+	row(func(_ int, c store.Participant) []string {
+		return []string{"1. takes " + c.Takes.Lock + mark[c.ChangeTakes], brief(c.Takes)}
+	})
 	row(rule)
 	row(func(_ int, c store.Participant) []string {
-		if c.Change {
-			return []string{"2. waits for " + c.WaitsFor.Lock + " <- change this", brief(c.WaitsFor)}
-		}
-		return []string{"2. waits for " + c.WaitsFor.Lock, brief(c.WaitsFor)}
+		return []string{"2. waits for " + c.WaitsFor.Lock + mark[c.Change && !c.ChangeTakes], brief(c.WaitsFor)}
 	})
 	row(rule)
 	return lines

@@ -26,7 +26,7 @@ type ObservedCycle struct {
 type TableOrder interface {
 	// ComesFirst reports whether a's table comes before b's, given whether it is b's parent or child by a foreign key.
 	ComesFirst(a, b event.LockKind, isParent, isChild bool) bool
-	fix.Order
+	fix.AgreedOrder
 	// FixFor returns the fix of the audit's finding that has all of some steps, if it has such a finding.
 	FixFor(steps []event.Step) (event.Remedy, bool)
 }

@@ -86,7 +86,7 @@ func (c *ObservedCycle) Explain(order TableOrder, at time.Time) (*event.Deadlock
 		if want.SnapshotClaim != nil && want.Bulk && (r.kind == rowWait || r.kind == tupleWait) {
 			shown := r.waiter.show(want.withoutRow())
 			alone := fix.NewParty(fix.StepOf(shown), fix.StepOf(shown), fix.Unsorted)
-			bulks = append(bulks, Bulk{r.waiter.Client, shown, fix.First([]fix.Party{alone}, order)})
+			bulks = append(bulks, Bulk{r.waiter.Client, shown, fix.First([]fix.Contender{alone}, order)})
 		}
 		members[(i+1)%n].hold(r.holding(want), r.holder)
 	}

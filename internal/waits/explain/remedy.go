@@ -14,7 +14,7 @@ const maxEarlier = 64
 // remedyFor returns the fix for a cycle whose first member is most at fault. If the audit has a finding with the same steps,
 // it is that finding's fix, which has been tried on all the traffic.
 func remedyFor(members []member, order TableOrder) event.Remedy {
-	var cycle []fix.Party
+	var cycle []fix.Contender
 	var steps []event.Step
 	for _, m := range members {
 		wants, held := m.Wants.Claim, m.Holds.Claim
@@ -73,7 +73,7 @@ func (m *member) crossing() fix.Crossing {
 }
 
 // asParty describes the member to package fix, with the other locks that its transaction had taken by then.
-func (m *member) asParty() fix.Party {
+func (m *member) asParty() fix.Contender {
 	party := fix.NewParty(fix.StepOf(m.Holds), fix.StepOf(m.Wants), m.crossing())
 	d := m.snapshot
 	if d == nil || m.heldLock.Statement < 0 || m.wantedLock.Statement < 0 {
@@ -81,7 +81,7 @@ func (m *member) asParty() fix.Party {
 	}
 	transaction := d.Statements[m.wantedLock.Statement].Transaction
 	party.Autocommit = m.Wants.Number == 1 && d.Statements[m.wantedLock.Statement].Implicit
-	var before, between []fix.Step
+	var before, between []fix.PartyStep
 	var previous *SnapshotClaim
 	for _, l := range d.Locks {
 		isOfIt := d.Statements[l.Statement].Transaction == transaction && l.Statement < m.wantedLock.Statement
