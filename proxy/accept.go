@@ -105,7 +105,7 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 	}()
 	caller := s.callers.Identify(client.Socket)
 	var listener *tape.Listener
-	if recorder := s.recorder.Load(); recorder != nil {
+	if recorder := s.recorder.Load(); recorder != nil && *recorder != nil {
 		listener = (*recorder).Login(ctx, startup.Parameters, s.makeWay)
 	}
 	c.endLogin = s.makeWayForLogin(cmp.Or(startup.Parameters["database"], startup.Parameters["user"]))

@@ -14,7 +14,7 @@ type SuiteRecorder interface {
 	Login(ctx context.Context, parameters map[string]string, makeWay func(databases []string) func()) *tape.Listener
 }
 
-// Record has the sessions that log in from now on recorded.
+// Record has the sessions that log in from now on recorded. Nil stops that.
 func (s *Server) Record(r SuiteRecorder) { s.recorder.Store(&r) }
 
 // A tap shows a listener what a client sends and is sent.

@@ -79,10 +79,19 @@ func (f *Finding) urgency() int {
 		return 2
 	case isError:
 		return 3
+	case isCycle && f.isLoopThroughBody():
+		return 5 // the order of the body's own rows is the likelier cause
 	case isCycle && f.Assumes != string(fixtures):
 		return 4
 	}
-	return 5
+	return 6
+}
+
+func (f *Finding) isLoopThroughBody() bool {
+	return f.Assumes == string(ownLoop) && slices.ContainsFunc(f.Statements, func(text string) bool {
+		_, body := store.CutBody(text)
+		return body != ""
+	})
 }
 
 func (f *Finding) hasOnlyRings() bool {

@@ -2,6 +2,7 @@ package predict
 
 import (
 	"slices"
+	"strings"
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
@@ -36,6 +37,12 @@ func (f *Finding) ChangesWith(choices []int) (changes []event.Change) {
 func (r *Report) isTakenEarlier(c event.Change, all []event.Change) bool {
 	if c.Action != event.RunBefore {
 		return false
+	}
+	isLonger := func(other event.Change) bool {
+		return other.Statement == c.Statement && other.SQL != c.SQL && strings.Contains(other.SQL, c.SQL)
+	}
+	if slices.ContainsFunc(all, isLonger) {
+		return true
 	}
 	isSite := func(statement string) bool {
 		return slices.ContainsFunc(all, func(other event.Change) bool { return other.SQL == c.SQL && other.Statement == statement })

@@ -52,7 +52,7 @@ func (b *rebuild) partyOf(ctx context.Context, t *take) (party, error) {
 	}
 	if last := len(p.lines) - 1; !p.commits() && p.lines[last].Verb == lexer.Commit {
 		ending := "ROLLBACK"
-		if b.schema.Defers {
+		if len(b.schema.Defers) > 0 {
 			ending = "SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK"
 		}
 		p.lines = append(p.lines[:last], tape.Split(ending)...)

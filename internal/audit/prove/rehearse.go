@@ -10,6 +10,7 @@ import (
 	"pglockorder/internal/event"
 	"pglockorder/internal/sql/fix"
 	"pglockorder/internal/sql/lexer"
+	"pglockorder/internal/sql/rewrite"
 	"pglockorder/policy/lock"
 )
 
@@ -113,7 +114,8 @@ func (st *stage) reachOf(ctx context.Context, cycle []party, index int) (reach, 
 	r := reach{party: kept, held: ends[0].rows, wanted: ends[1].rows}
 	r.lines = lines // the indexes are into these
 	r.facesTableLock = slices.ContainsFunc(ends[:], func(w *watch) bool { return w.against > lock.RowExclusive && w.against.OnTable() })
-	r.lacksLock = !role.InBody && !st.schema.Defers && (ends[0].isRefuted() || ends[1].isRefuted())
+	mayDefer := slices.ContainsFunc(lines, func(s tape.Sent) bool { return st.schema.Defers[rewrite.FirstTable(s.SQL)] })
+	r.lacksLock = !role.InBody && !mayDefer && (ends[0].isRefuted() || ends[1].isRefuted())
 	return r, err
 }
 

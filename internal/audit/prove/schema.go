@@ -18,7 +18,7 @@ type schema struct {
 	Tables     map[string]bool
 	Functions  map[string]bool // those that users have made
 	References []reference
-	Defers     bool // some constraint or trigger can be put off until COMMIT
+	Defers     map[string]bool // the tables with a constraint or a trigger that can be put off until COMMIT
 }
 
 // A reference is one column of a foreign key.
@@ -28,7 +28,7 @@ func readSchema(ctx context.Context, conn *pgconn.PgConn) (*schema, error) {
 	rows, err := scratch.Rows(ctx, conn, `SELECT json_build_object(
 		'Tables', (SELECT json_object_agg(relname, true) FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p')),
 		'Functions', (SELECT json_object_agg(proname, true) FROM pg_proc WHERE oid >= 16384),
-		'Defers', EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable),
+		'Defers', (SELECT json_object_agg(relname, true) FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid WHERE tgdeferrable),
 		'References', (SELECT json_agg(json_build_object('Child', c.relname, 'Column', a.attname, 'Parent', p.relname, 'ParentColumn', b.attname) ORDER BY k.oid)
 			FROM pg_constraint k CROSS JOIN unnest(conkey, confkey) u(child, parent)
 			JOIN pg_class c ON c.oid = conrelid JOIN pg_attribute a ON (a.attrelid, a.attnum) = (conrelid, child)

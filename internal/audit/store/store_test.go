@@ -51,7 +51,7 @@ func FuzzRead(f *testing.F) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original", "byStatement"), cmpopts.IgnoreFields(event.Recipe{}, "Rewrite"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); diff != "" {
+		if diff := cmp.Diff(predict.Analyse(s), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original", "byStatement"), cmpopts.IgnoreFields(event.Change{}, "Recipe"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); diff != "" {
 			t.Error(diff)
 		}
 		var suggested map[string][]any

@@ -50,14 +50,14 @@ type Cell struct {
 
 // A Tape is a file of runs, in the order in which they ended. The file has no name, so it goes however the program ends.
 type Tape struct {
-	mu        sync.Mutex
-	file      *os.File
-	buffer    *bufio.Writer
-	encoder   *gob.Encoder
-	bytes     int
-	sessions  int
-	isCut     bool
-	templates map[string]string // by database
+	mu             sync.Mutex
+	file           *os.File
+	buffer         *bufio.Writer
+	encoder        *gob.Encoder
+	bytes          int
+	sessions       int
+	isCut, isEnded bool
+	templates      map[string]string // by database
 }
 
 // New makes an empty tape. The caller must close it.
@@ -89,13 +89,20 @@ func (t *Tape) cut() {
 func (t *Tape) add(run Run, bytes int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.isEnded {
+		return
+	}
 	t.bytes += bytes
 	t.isCut = t.isCut || t.bytes > MaxBytes || t.encoder.Encode(run) != nil
 }
 
-// Play calls each for every run, with its number, until that returns false. The recording must have ended.
+// Play calls each for every run, with its number, until that returns false. It ends the recording.
 func (t *Tape) Play(each func(number int, run *Run) bool) error {
-	if err := t.buffer.Flush(); err != nil {
+	t.mu.Lock()
+	t.isEnded = true
+	err := t.buffer.Flush()
+	t.mu.Unlock()
+	if err != nil {
 		return err
 	}
 	decoder := gob.NewDecoder(bufio.NewReader(io.NewSectionReader(t.file, 0, 4*MaxBytes)))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/prove"
 	"pglockorder/internal/ui/admin"
 	"pglockorder/internal/ui/report"
 )
@@ -112,7 +114,14 @@ func (s *stage) migrated() {
 func (s *stage) predicted() {
 	s.title("A deadlock that has not happened yet")
 	s.setMode(config.Shadow)
-	s.say("Three jobs each update two tables, one job at a time. Nothing waits or fails, but the audit reports:\n")
+	s.say("Three jobs each update two tables, one job at a time, as a test suite would. Nothing waits or fails.")
+	s.say("The audit predicts a deadlock, makes it happen on a copy of the database, and tries its fix, as `check --prove` does:\n")
+	upstream, err := config.ParseDSN(s.flags.Upstream)
+	must(err)
+	recording, err := prove.Record(s.ctx, upstream)
+	must(err)
+	defer func() { must(recording.Close()) }()
+	s.proxy.Record(recording)
 	for _, job := range [][3]string{{"billing", "customers", "invoices"}, {"collect", "invoices", "payments"}, {"refund", "payments", "customers"}} {
 		conn := s.connect(s.proxy.Addr(), job[0])
 		s.exec(conn, "BEGIN")
@@ -123,10 +132,13 @@ func (s *stage) predicted() {
 	}
 	state, err := admin.FetchState(s.ctx, "http://"+s.proxy.AdminAddr(), "")
 	must(err)
+	s.proxy.Record(nil)
+	state.Proofs, err = recording.Prove(s.ctx, prove.Job{Report: predict.Analyse(state), Progress: io.Discard})
+	must(err)
 	findings := predict.Analyse(state).Findings
-	ring := slices.IndexFunc(findings, func(f predict.Finding) bool { return len(f.Interleaving) == 3 })
+	ring := slices.IndexFunc(findings, func(f predict.Finding) bool { return len(f.Interleaving) == 3 && f.Evidence == predict.Proved })
 	if ring < 0 {
-		must(errors.New("the audit missed the ring"))
+		must(errors.New("the ring was not proved"))
 	}
-	s.quote(report.Finding(findings[ring]))
+	s.quote(report.FindingWithValues(findings[ring]))
 }

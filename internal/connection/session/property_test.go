@@ -200,7 +200,7 @@ func TestEveryStateThatTrafficMakesReadsBack(t *testing.T) {
 			if len(again.Edges) != len(state.Edges) {
 				t.Errorf("%d of %d edges were read back", len(again.Edges), len(state.Edges))
 			}
-			if difference := cmp.Diff(predict.Analyse(state), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original", "byStatement"), cmpopts.IgnoreFields(event.Recipe{}, "Rewrite"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); difference != "" {
+			if difference := cmp.Diff(predict.Analyse(state), predict.Analyse(again), cmpopts.IgnoreFields(predict.Report{}, "Order", "State", "Original", "byStatement"), cmpopts.IgnoreFields(event.Change{}, "Recipe"), cmpopts.EquateComparable(predict.Arrow{}), cmpopts.EquateEmpty()); difference != "" {
 				t.Error(difference)
 			}
 			edges += len(state.Edges)

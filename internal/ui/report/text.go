@@ -68,7 +68,7 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	writeTraffic(&out, r)
 	for _, f := range r.Findings {
 		if f.Severity == store.Error && f.Note == "" || detail.Advice {
-			out.WriteString("\n" + Finding(f))
+			out.WriteString("\n" + FindingWithValues(f))
 		}
 	}
 	most := shownOthers
@@ -181,8 +181,17 @@ func oneFinding(w io.Writer, r *predict.Report, id string) error {
 	return err
 }
 
-// Finding formats one finding as text.
+// Finding formats one finding as text, without any of the suite's values.
 func Finding(f predict.Finding) string {
+	if f.Proof != nil {
+		f.Proof = new(*f.Proof)
+		f.Proof.Transcript = nil
+	}
+	return FindingWithValues(f)
+}
+
+// FindingWithValues is Finding for a terminal: it has the statements of a proof that has just been made.
+func FindingWithValues(f predict.Finding) string {
 	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + Seen(f.Tally)}
 	if f.Note != "" {
 		lines = append(lines, f.Note)

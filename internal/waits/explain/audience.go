@@ -52,8 +52,9 @@ func (a audience) hint(d *event.Deadlock) string {
 		}
 		seesAll = seesAll && a.maySee(p.Client)
 	}
-	for _, c := range d.Changes {
-		if slices.ContainsFunc(c.Recipe.Locks, func(l event.LockKind) bool { return l.Origin != lock.Advisory && !a.tables[l.Table()] }) {
+	isUnknown := func(l event.LockKind) bool { return l.Origin != lock.Advisory && !a.tables[l.Table()] }
+	for i, c := range d.Changes {
+		if (i == 0 || d.Quotes(c)) && slices.ContainsFunc(c.Recipe.Locks, isUnknown) {
 			return elsewhere
 		}
 	}

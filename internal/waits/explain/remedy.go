@@ -30,10 +30,22 @@ func remedyFor(members []member, order TableOrder) event.Remedy {
 	if len(cycle) == 0 {
 		cycle = append(cycle, members[0].asParty())
 	}
-	if remedy, known := order.FixFor(steps); known {
-		return remedy
+	own := fix.First(cycle, order)
+	whole, isKnown := order.FixFor(steps)
+	if !isKnown {
+		return own
 	}
-	return fix.First(cycle, order)
+	if whole.FixKind != own.FixKind || isSiteIn(cycle, whole.Changes[0]) {
+		return whole
+	}
+	own.Changes = fix.Sites(fix.Union(own.Changes, whole.Changes)) // so that the sentence is about a statement of this deadlock
+	return own
+}
+
+func isSiteIn(cycle []fix.Contender, change event.Change) bool {
+	return slices.ContainsFunc(cycle, func(c fix.Contender) bool {
+		return slices.ContainsFunc(c.Steps, func(step fix.PartyStep) bool { return step.Fingerprint == change.Recipe.Site })
+	})
 }
 
 // isOnlyQueued reports whether the member is in the cycle only by its place in the queue for a row.
