@@ -51,8 +51,8 @@ fuzz:
 	$(POSTGRES) && scripts/fuzz $(or $(FUZZTIME),30s)
 
 bench:
-	scripts/need pgbouncer
-	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/connection/session ./internal/audit/predict ./test/audit
+	scripts/need pgbouncer pgbadger
+	$(POSTGRES) && PATH=$$PATH:/usr/sbin go test -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x -timeout 1h ./test/bench ./internal/connection/session ./internal/audit/predict ./test/audit ./test/logs
 
 dist:
 	scripts/dist $(VERSION)

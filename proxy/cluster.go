@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"pglockorder/config"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/guard"
 	"pglockorder/internal/pool"
 )
@@ -47,12 +48,13 @@ func (s *Server) newWatched(h host) *watched {
 	w := &watched{server: s, host: h}
 	w.pool = pool.NewPool(w.config, w.password, 1)
 	setup := guard.Setup{
-		Config:    func() *config.Config { return s.epoch.Load().Config },
-		Reporter:  s.reporter,
-		Container: s.container,
-		AskPeers:  s.peers.Ask,
-		Catalog:   s.catalogOf,
-		Order:     s.currentOrder,
+		NoteIncident: func(i *store.Incident) { s.auditor.Incident(i) },
+		Config:       func() *config.Config { return s.epoch.Load().Config },
+		Reporter:     s.reporter,
+		Container:    s.container,
+		AskPeers:     s.peers.Ask,
+		Catalog:      s.catalogOf,
+		Order:        s.currentOrder,
 	}
 	w.Cluster = guard.New(setup, h.connected, w.use)
 	return w

@@ -74,8 +74,9 @@ type Detector string
 
 // The detectors.
 const (
-	Postgres Detector = "postgres"
-	Proxy    Detector = "proxy"
+	Postgres  Detector = "postgres"
+	Proxy     Detector = "proxy"
+	ServerLog Detector = "log" // PostgreSQL found it, and only its log says so
 )
 
 // A Deadlock is a cycle, its victim first. Each party wants what the next one holds.

@@ -35,6 +35,16 @@ type RootBlocker struct {
 	Blocker
 	Waiting int      `json:"waiting"`           // the number of sessions that wait for it, directly or not
 	Waiters []Waiter `json:"waiters,omitempty"` // the nearest of those
+	// AlsoHolds has its other locks that sessions wait for, and Running its statement if it is active.
+	AlsoHolds   []ShownLock  `json:"also_holds,omitempty"`
+	Running     string       `json:"running,omitempty"`
+	Obstruction *Obstruction `json:"obstruction,omitempty"`
+}
+
+// An Obstruction is a waiting request for a table lock, with how many sessions would go on if it were cancelled.
+type Obstruction struct {
+	PID    uint32 `json:"pid"`
+	Behind int    `json:"behind"`
 }
 
 // A Waiter is a session that waits for a lock.

@@ -19,6 +19,7 @@ import (
 	"go.uber.org/zap"
 
 	"pglockorder/config"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/connection/session"
 	"pglockorder/internal/connection/track"
 	"pglockorder/internal/event"
@@ -37,6 +38,8 @@ type Setup struct {
 	Container panics.Container
 	// AskPeers asks the other replicas for their snapshots of the given process IDs.
 	AskPeers func(context.Context, *config.Config, []uint32) map[uint32]*explain.Snapshot
+	// NoteIncident keeps a pile-up, as it stands.
+	NoteIncident func(*store.Incident)
 	// Order returns the lock order that the audit has worked out so far.
 	Order func() explain.TableOrder
 	// Catalog returns a database's catalog, or nil if no client uses the database.
@@ -65,6 +68,7 @@ type Cluster struct {
 
 	// Only the monitor's goroutine uses these.
 	cancels  cancels
+	pileUps  []*pileUp
 	reported map[uint32]time.Duration // by PID: when the statement whose wait has been logged was sent
 }
 

@@ -132,6 +132,7 @@ func (s *scene) root(root monitor.RootHolder) event.RootBlocker {
 // cycle has no root blocker, and is reported as a deadlock instead.
 func (c *Cluster) reportWaits(poll *monitor.Poll) {
 	c.Reporter.History.Waiting(len(poll.Waits))
+	c.followPileUps(poll)
 	maps.DeleteFunc(c.reported, func(pid uint32, since time.Duration) bool {
 		m := c.Member(pid)
 		return m == nil || m.Watch().Since() != since
@@ -235,8 +236,45 @@ func (c *Cluster) Roots(ctx context.Context) (roots []event.RootBlocker, err err
 		for _, w := range found.Behind[:min(len(found.Behind), maxWaiters)] {
 			root.Waiters = append(root.Waiters, s.waiter(w))
 			root.SameClient = root.SameClient || s.isSameClient(root.Blocker, w.PID)
+			s.addHeldLock(&root, found.Holder, w)
 		}
+		if m := c.Member(root.PID); m != nil && root.State == "active" {
+			if t := m.OpenTransaction(); t != nil {
+				root.Running = t.Running.Text
+			}
+		}
+		root.Obstruction = obstructionIn(found)
 		roots = append(roots, root)
 	}
 	return roots, nil
+}
+
+// addHeldLock lists the lock of a root's that a session waits for, if it is not listed yet.
+func (s *scene) addHeldLock(root *event.RootBlocker, holder monitor.Holder, w *monitor.Wait) {
+	const most = 8
+	if root.Holds == nil || !slices.Contains(w.Holders, holder) || len(root.AlsoHolds) == most {
+		return
+	}
+	held := s.blocker(holder, w).Holds
+	isListed := func(l event.ShownLock) bool { return l.Subject() == held.Subject() }
+	if held != nil && !isListed(*root.Holds) && !slices.ContainsFunc(root.AlsoHolds, isListed) {
+		root.AlsoHolds = append(root.AlsoHolds, *held)
+	}
+}
+
+// obstructionIn finds a request for a table lock, such as an ALTER TABLE's, that others wait for only because it is ahead of them.
+func obstructionIn(root monitor.RootHolder) *event.Obstruction {
+	var worst *event.Obstruction
+	queued := map[uint32]int{}
+	for _, w := range root.Behind {
+		blockers := w.Blockers()
+		if w.Type != monitor.OnRelation || len(w.Holders) > 0 || len(blockers) == 0 {
+			continue
+		}
+		ahead := blockers[0].PID
+		if queued[ahead]++; worst == nil || queued[ahead] > worst.Behind {
+			worst = &event.Obstruction{PID: ahead, Behind: queued[ahead]}
+		}
+	}
+	return worst
 }

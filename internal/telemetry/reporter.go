@@ -133,7 +133,6 @@ func timeoutFields(t *event.LockTimeout) []zap.Field {
 // LockWait counts and logs a long wait.
 func (r *Reporter) LockWait(w event.Waiter, root event.RootBlocker) {
 	r.lockWaits.Inc()
-	r.History.LongWait(w, root)
 	r.Log.Warn("lock wait", Who(w.Client, zap.Reflect("wants", w.Wants), zap.Float64("waited", w.Waited), zap.Reflect("root", root))...)
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
+	"pglockorder/internal/sql/fix"
 	"pglockorder/policy"
 )
 
@@ -73,6 +74,10 @@ type Report struct {
 	Incomplete bool          `json:"incomplete"`
 	Limits     []store.Limit `json:"limits,omitempty"`
 
+	// Incidents lists the latest deadlocks and pile-ups, the newest first.
+	Incidents []*store.Incident `json:"incidents"`
+	Logged    *store.LogCounts  `json:"server_log,omitempty"`
+
 	// Graph says which tables are locked after which. Tables lists every table of the graph, in lock order.
 	Graph    []Arrow    `json:"-"`
 	Tables   []string   `json:"-"`
@@ -102,6 +107,8 @@ func Analyse(original *store.State) *Report {
 	byPair := pairsOf(s)
 	r.State = s
 	r.Original = original
+	r.Incidents = distinctIncidents(original)
+	r.Logged = original.Logged
 	r.Order = byPair.order(s)
 	cycles, complete := byPair.cycles(r.Order)
 	r.Limits = slices.Sorted(maps.Keys(original.Limits))
@@ -168,8 +175,15 @@ func (r *Report) foreseeing(deadlock *store.Observation) (found *Finding) {
 // AllEdges lists the edges of all the finding's cycles.
 func (f *Finding) AllEdges() []*store.Edge { return slices.Concat(slices.Concat(f.Edges...)...) }
 
-// join merges a deadlock that has happened into the finding that predicted it.
+// join merges a deadlock that has happened into the finding that predicted it. The finding then shows the statements that
+// deadlocked, and its fix begins with theirs, since other code may cross the same tables and never meet.
 func (f *Finding) join(happened *Finding) {
+	isKnown := func(p store.Participant) bool { return p.Takes.Statement != "" && p.WaitsFor.Statement != "" }
+	if happened.Count > f.Deadlocks && len(happened.Interleaving) > 1 && !slices.ContainsFunc(happened.Interleaving, func(p store.Participant) bool { return !isKnown(p) }) {
+		f.Interleaving = happened.Interleaving
+		f.leadWith(happened.Remedy)
+	}
+	f.AddHours(happened.ByHour)
 	count := f.Count
 	f.AddTally(happened.Tally)
 	f.Count = count
@@ -179,6 +193,38 @@ func (f *Finding) join(happened *Finding) {
 	f.Assumes = ""
 	f.Deadlocks += happened.Count
 	f.Statements = store.Union(f.Statements, happened.Statements, len(f.Statements)+shownStatements)
+}
+
+func (f *Finding) leadWith(remedy event.Remedy) {
+	if len(remedy.Changes) == 0 || remedy.FixKind == "" {
+		return
+	}
+	isListed := func(c event.Change) bool { return c.Statement == remedy.Changes[0].Statement }
+	if len(f.Changes) > 0 && isListed(f.Changes[0]) {
+		return
+	}
+	if remedy.FixKind == f.FixKind && slices.ContainsFunc(f.Changes, isListed) {
+		remedy.Changes = fix.Sites(fix.Union(remedy.Changes, f.Changes))
+		remedy.Removes = f.Removes
+		remedy.Adds = f.Adds
+	}
+	f.Remedy = remedy
+}
+
+// distinctIncidents lists a state's incidents, the newest first. Of a pile-up that several replicas have seen, it keeps one.
+func distinctIncidents(s *store.State) []*store.Incident {
+	kept := []*store.Incident{}
+	for _, i := range s.NewestIncidents() {
+		at := slices.IndexFunc(kept, func(other *store.Incident) bool {
+			return !i.IsDeadlock() && !other.IsDeadlock() && i.Roots[0].PID == other.Roots[0].PID && i.End.After(other.Start)
+		})
+		if at < 0 {
+			kept = append(kept, i)
+		} else if i.Length() > kept[at].Length() {
+			kept[at] = i
+		}
+	}
+	return kept
 }
 
 func (r *Report) addTraffic(s *store.State) {

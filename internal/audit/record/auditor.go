@@ -249,7 +249,7 @@ func (a *Auditor) fold() {
 		*count = int64(total - a.folded[analysis])
 		a.folded[analysis] = total
 	}
-	if taken.Coverage.Total() > 0 || len(taken.Applications)+len(taken.Observations)+len(taken.sequences) > 0 {
+	if taken.Coverage.Total() > 0 || len(taken.Applications)+len(taken.Observations)+len(taken.sequences)+len(taken.Incidents) > 0 {
 		a.edition++
 	}
 	dropped := a.state.Dropped + taken.Dropped

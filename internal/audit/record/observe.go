@@ -137,5 +137,17 @@ func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 	}
 	slices.Sort(o.Tables)
 	o.Summary = "a deadlock happened on " + cmp.Or(strings.Join(o.Tables, ", "), "locks that were not seen")
-	a.add(store.Hash(append([]string{string(store.Deadlock)}, o.Tables...)...).String(), d.Cycle[0].Client, o)
+	a.add(store.DeadlockID(o.Tables), d.Cycle[0].Client, o)
+	incident := &store.Incident{ID: d.ID, Start: d.At.UTC(), End: d.At.UTC(), Database: d.Cycle[0].Database, Source: d.Source, Parties: o.Interleaving, Fix: d.Fix}
+	for _, p := range d.Cycle {
+		incident.PIDs = append(incident.PIDs, p.PID)
+	}
+	a.Incident(incident)
+}
+
+// Incident keeps an incident, or its latest form.
+func (a *Auditor) Incident(incident *store.Incident) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.batch.AddIncident(incident)
 }

@@ -91,7 +91,7 @@ func (q *sequence) addTo(state *store.State) {
 	f.transaction = state.AddTransaction(whole)
 	state.AddOutline(f.transaction, f.outline())
 	if name != "" {
-		state.AddKind(name, store.Traffic{Transactions: q.count, Rejectable: q.rejectable, LastRejectable: f.tally.Last})
+		state.AddKind(name, store.Traffic{Transactions: q.count, Rejectable: q.rejectable, LastRejectable: f.tally.Last, Senders: f.tally.Applications})
 	}
 	for j := range q.steps {
 		f.addEdgesTo(j)

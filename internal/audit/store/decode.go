@@ -33,13 +33,20 @@ func Read(r io.Reader) (*State, error) {
 	case err != nil || d.misfit != nil:
 		return nil, fmt.Errorf("it is damaged (%w); %s", cmp.Or(err, d.misfit), remedy)
 	case d.head.Version < 1 || hasNil(d.head.Applications) || hasNil(d.head.Kinds) || hasNil(d.head.Observations) || hasNil(d.head.Gaps) ||
-		hasNil(d.head.Outlines) || hasNil(d.head.Proofs):
+		hasNil(d.head.Outlines) || hasNil(d.head.Proofs) || hasNil(d.head.Incidents):
 		return nil, errors.New("it is damaged; " + remedy)
 	}
 	d.state.usedBytes = maxTextBytes // keeps Merge from dropping texts as unused while it loads them
 	d.state.Merge(&d.head)
 	d.state.usedBytes = d.state.textBytes
 	return d.state, nil
+}
+
+// MayBeState tells the start of a state file, even a damaged one, from that of a log.
+func MayBeState(start []byte) bool {
+	isLog := func(key string) bool { return bytes.Contains(start, []byte(key)) }
+	isJSON := bytes.HasPrefix(bytes.TrimSpace(start), []byte("{"))
+	return isLog(formatName) || isJSON && !slices.ContainsFunc([]string{`"timestamp"`, `"textPayload"`, `"insertId"`, `"log"`}, isLog)
 }
 
 // A decoder reads one edge at a time, so that a large file needs little more memory than its state.
@@ -59,7 +66,8 @@ func (d *decoder) document() error {
 	fields := map[json.Token]any{
 		"format": &h.Format, "version": &h.Version, "coverage": &h.Coverage, "dropped": &h.Dropped, "limits": &h.Limits, "kinds": &h.Kinds, "wrappers": &h.Wrappers,
 		"applications": &h.Applications, "observations": &h.Observations, "gaps": &h.Gaps, "tables": &h.Tables, "texts": &h.Texts,
-		"order": &h.Order, "blind": &h.Blind, "fallen_gates": &h.Fallen, "outlines": &h.Outlines, "proofs": &h.Proofs, "dictionary": &d.row.dictionary,
+		"order": &h.Order, "blind": &h.Blind, "fallen_gates": &h.Fallen, "outlines": &h.Outlines, "proofs": &h.Proofs, "incidents": &h.Incidents,
+		"dictionary": &d.row.dictionary,
 	}
 	err := d.sequence('{', func() error {
 		name, err := d.Token()

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"pglockorder/internal/event"
 )
 
 // A Limit names a size limit that has made the audit drop something.
@@ -42,7 +44,8 @@ func (s *State) AddTransaction(text string) TextID {
 // Forget drops whatever was last seen before the given time: edges, findings, and the counts of transactions that enforce
 // would reject. It reports whether it dropped anything.
 func (s *State) Forget(before time.Time) bool {
-	count := len(s.Edges) + len(s.Observations)
+	count := len(s.Edges) + len(s.Observations) + len(s.Incidents)
+	maps.DeleteFunc(s.Incidents, func(_ event.ID, i *Incident) bool { return i.End.Before(before) })
 	maps.DeleteFunc(s.Observations, func(_ string, o *Observation) bool { return o.Last.Before(before) })
 	isOld := func(e *Edge) bool { return e.Last.Before(before) }
 	if slices.ContainsFunc(s.Edges, isOld) {
@@ -59,7 +62,7 @@ func (s *State) Forget(before time.Time) bool {
 		s.usedBytes = 0
 		s.MakeRoomForTexts()
 	}
-	return s.forgetRejectable(before) || len(s.Edges)+len(s.Observations) < count
+	return s.forgetRejectable(before) || len(s.Edges)+len(s.Observations)+len(s.Incidents) < count
 }
 
 func (s *State) forgetRejectable(before time.Time) (forgot bool) {

@@ -1,7 +1,9 @@
 package store
 
 import (
+	"maps"
 	"slices"
+	"time"
 
 	"pglockorder/internal/event"
 	"pglockorder/internal/sql/callsite"
@@ -72,6 +74,8 @@ type Observation struct {
 	// Steps are what a baseline has to accept for the finding to pass.
 	Steps     []event.Step `json:"steps,omitempty"`
 	Databases []string     `json:"databases,omitempty"`
+	// ByHour counts the deadlocks that server logs have shown.
+	ByHour map[time.Time]int64 `json:"by_hour,omitempty"`
 	// Interleaving has a column for each transaction of a deadlock.
 	Interleaving []Participant `json:"interleaving,omitempty"`
 }
@@ -87,7 +91,9 @@ func (s *State) AddObservation(id string, o *Observation) {
 		known = new(*o)
 		s.Observations[id] = known
 		known.Tally = Tally{}
+		known.ByHour = nil
 	}
+	known.AddHours(o.ByHour)
 	known.AddTally(o.Tally)
 	if o.Severity == Error {
 		known.Severity = Error
@@ -95,6 +101,23 @@ func (s *State) AddObservation(id string, o *Observation) {
 	known.Statements = Union(known.Statements, o.Statements, maxNamed)
 	known.Databases = Union(known.Databases, o.Databases, maxNamed)
 	known.Steps = Union(known.Steps, o.Steps, maxSteps)
+}
+
+// AddHours adds to ByHour, without changing the map that it had.
+func (o *Observation) AddHours(more map[time.Time]int64) {
+	if len(more) == 0 {
+		return
+	}
+	sums := maps.Clone(more)
+	for hour, count := range o.ByHour {
+		sums[hour] += count
+	}
+	o.ByHour = sums
+}
+
+// DeadlockID returns the id of the finding for all deadlocks on some tables. Users' files hold these, so it must never change.
+func DeadlockID(tables []string) string {
+	return Hash(append([]string{string(Deadlock)}, slices.Sorted(slices.Values(tables))...)...).String()
 }
 
 // Union returns list with those items of more that it lacks, up to a length of most. It modifies neither argument.

@@ -52,7 +52,9 @@ type State struct {
 	Fallen       []FallenGate               `json:"fallen_gates,omitempty"`
 	Outlines     map[TextID]*LockOutline    `json:"outlines,omitempty"` // by the id of the transaction's text
 	Proofs       map[string]*FindingProof   `json:"proofs,omitempty"`   // by finding id
-	Texts        map[TextID]string          `json:"-"`                  // Write streams Texts and Edges itself
+	Incidents    map[event.ID]*Incident     `json:"incidents,omitempty"`
+	Logged       *LogCounts                 `json:"-"`
+	Texts        map[TextID]string          `json:"-"` // Write streams Texts and Edges itself
 	Edges        []*Edge                    `json:"-"`
 
 	scale     int // multiplies the limits on edges and texts
@@ -77,6 +79,8 @@ type Traffic struct {
 	Transactions   int64     `json:"transactions"`
 	Rejectable     int64     `json:"would_reject"`
 	LastRejectable time.Time `json:"last_would_reject,omitzero"`
+	// Senders names the applications that run a kind of transaction.
+	Senders []string `json:"senders,omitempty"`
 }
 
 // A Listing is an entry of the config's order, as it was written there.
@@ -134,7 +138,8 @@ func NewState() *State {
 		Format: formatName, Version: formatVersion, scale: 1, Limits: map[Limit]int64{}, Kinds: map[string]*Traffic{},
 		Blind: map[BlindSpot]time.Time{}, Applications: map[string]*Traffic{}, Observations: map[string]*Observation{}, Gaps: map[event.Fingerprint]*Gap{},
 		Tables: map[string]TableInfo{}, Texts: map[TextID]string{}, Outlines: map[TextID]*LockOutline{}, Proofs: map[string]*FindingProof{},
-		Edges: []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
+		Incidents: map[event.ID]*Incident{},
+		Edges:     []*Edge{}, edgeIndex: map[uint64]*Edge{}, variants: map[uint64]int{},
 	}
 }
 
@@ -200,6 +205,7 @@ func addTraffic(counts map[string]*Traffic, name string, t Traffic) {
 	}
 	counts[name].Transactions += t.Transactions
 	counts[name].Rejectable += t.Rejectable
+	counts[name].Senders = Union(counts[name].Senders, t.Senders, maxNamed)
 	if t.Rejectable > 0 && t.LastRejectable.After(counts[name].LastRejectable) {
 		counts[name].LastRejectable = t.LastRejectable
 	}
@@ -228,6 +234,9 @@ func (s *State) Merge(other *State) {
 	}
 	for id, o := range other.Observations {
 		s.AddObservation(id, o)
+	}
+	for _, incident := range other.Incidents {
+		s.AddIncident(incident)
 	}
 	for id, p := range other.Proofs {
 		s.AddProof(id, p)

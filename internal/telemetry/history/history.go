@@ -14,9 +14,9 @@ const (
 	Period  = 30 * time.Second
 	Samples = 120
 
-	// MaxIncidents bounds the incidents that are kept, and maxWaiters the waiters that each lists.
-	MaxIncidents = 100
-	maxWaiters   = 20
+	// maxTimeouts bounds the lock timeouts that are kept, and maxBlockers the blockers that each lists.
+	maxTimeouts = 100
+	maxBlockers = 20
 )
 
 // A Sample sums up one period.
@@ -26,18 +26,10 @@ type Sample struct {
 	Deadlocks int
 }
 
-// An Incident is a transaction that has blocked others for a long time. It is described as it was when the latest waiter was
-// logged.
-type Incident struct {
-	event.RootBlocker
-	First, Last time.Time
-}
-
 // A History is safe for concurrent use. The zero value is ready.
 type History struct {
 	mu        sync.Mutex
 	samples   [Samples]Sample
-	incidents []Incident
 	timeouts  []*event.LockTimeout
 	deadlocks int
 }
@@ -67,41 +59,19 @@ func (h *History) Deadlock() {
 	h.deadlocks++
 }
 
-// LongWait adds a waiter to the incident of its root blocker, and starts an incident if there is none.
-func (h *History) LongWait(waiter event.Waiter, root event.RootBlocker) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	now := time.Now()
-	at := slices.IndexFunc(h.incidents, func(i Incident) bool {
-		return i.PID == root.PID && i.GID == root.GID && now.Sub(i.Last).Seconds() <= max(root.TransactionAge, waiter.Waited)
-	})
-	if at < 0 {
-		h.incidents = slices.Insert(h.incidents[:min(len(h.incidents), MaxIncidents-1)], 0, Incident{First: now})
-		at = 0
-	}
-	incident := &h.incidents[at]
-	root.Waiting = max(root.Waiting, incident.Waiting)
-	root.Waiters = incident.Waiters
-	if len(root.Waiters) < maxWaiters {
-		root.Waiters = append(root.Waiters, waiter)
-	}
-	incident.RootBlocker = root
-	incident.Last = now
-}
-
 // LockTimeout remembers a lock timeout.
 func (h *History) LockTimeout(t *event.LockTimeout) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	kept := *t
-	kept.Blockers = slices.Clone(t.Blockers[:min(len(t.Blockers), maxWaiters)])
-	h.timeouts = slices.Insert(h.timeouts[:min(len(h.timeouts), MaxIncidents-1)], 0, &kept)
+	kept.Blockers = slices.Clone(t.Blockers[:min(len(t.Blockers), maxBlockers)])
+	h.timeouts = slices.Insert(h.timeouts[:min(len(h.timeouts), maxTimeouts-1)], 0, &kept)
 }
 
 // A Past is a copy of a history.
 type Past struct {
 	Samples   []Sample             // the oldest first
-	Incidents []Incident           // the newest first
+	Began     time.Time            // nothing is known of the time before
 	Timeouts  []*event.LockTimeout // the newest first
 	Deadlocks int                  // since the start
 }
@@ -110,7 +80,7 @@ type Past struct {
 func (h *History) Past() Past {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	past := Past{Incidents: slices.Clone(h.incidents), Timeouts: slices.Clone(h.timeouts), Deadlocks: h.deadlocks}
+	past := Past{Began: time.Now().Add(-event.Now()), Timeouts: slices.Clone(h.timeouts), Deadlocks: h.deadlocks}
 	now := time.Now()
 	for age := time.Duration(Samples - 1); age >= 0; age-- {
 		past.Samples = append(past.Samples, *h.sampleAt(now.Add(-age * Period)))

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"io"
 	"net"
+	"slices"
 
 	"pglockorder/internal/audit/predict"
 	"pglockorder/internal/audit/store"
@@ -45,7 +46,16 @@ func (s *HTTPServer) live(ctx context.Context) *page.Live {
 	if live.Roots, err = s.proxy.Roots(ctx); err != nil {
 		live.Unknown = err.Error()
 	}
-	if s.auditor.Statements(event.Full)+s.auditor.Statements(event.Partial)+s.auditor.Statements(event.None) == 0 {
+	if waitsNow := live.Past.Samples[len(live.Past.Samples)-1].Waiting > 0; waitsNow && len(live.Roots) == 0 {
+		// With no root, whoever waits is in a cycle or behind one.
+		live.Stuck = slices.DeleteFunc(s.activity(ctx).Transactions, func(t *event.OpenTransaction) bool { return len(t.BlockedBy) == 0 })
+	}
+	var statements int64
+	s.auditor.With(func(state *store.State, _ uint64) {
+		live.Incidents = state.NewestIncidents()
+		statements = state.Coverage.Total()
+	})
+	if statements == 0 {
 		host, port, _ := net.SplitHostPort(s.proxy.Addr()) // it is a bound address
 		if net.ParseIP(host).IsUnspecified() {
 			host = "PROXY-HOST"

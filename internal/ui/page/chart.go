@@ -2,8 +2,10 @@ package page
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/internal/telemetry/history"
 	"pglockorder/internal/ui/report"
@@ -12,6 +14,7 @@ import (
 // A chart has a unit of width for each sample, and a height of 100.
 type chart struct {
 	Width, MostWaiting, Deadlocks int
+	Unwatched                     int // the width, from the left, of the time before this proxy started
 	Bars                          []bar
 }
 
@@ -19,15 +22,39 @@ type bar struct {
 	X, Y     int
 	Deadlock bool
 	Title    string
-	Incident *history.Incident // an incident that overlaps this period, if any
+	Incident *store.Incident // a pile-up that overlaps this period, if any
 }
 
-func drawChart(past history.Past) chart {
+// withIncidents adds to the samples from before the proxy started what the incidents of its state say of them.
+func withIncidents(past history.Past, incidents []*store.Incident) history.Past {
+	past.Samples = slices.Clone(past.Samples)
+	for _, i := range incidents {
+		for x := range past.Samples {
+			if s := &past.Samples[x]; i.End.Before(past.Began) && overlaps(i, *s) {
+				s.Waiting = max(s.Waiting, i.Peak)
+				if i.IsDeadlock() {
+					s.Deadlocks++
+				}
+			}
+		}
+	}
+	return past
+}
+
+func overlaps(i *store.Incident, s history.Sample) bool {
+	return i.Start.Before(s.Start.Add(history.Period)) && !i.End.Before(s.Start)
+}
+
+func drawChart(past history.Past, incidents []*store.Incident) chart {
+	past = withIncidents(past, incidents)
 	const height, tallest, lowest = 100, 85, 4 // the top is for the marks of deadlocks
 	c := chart{Width: len(past.Samples)}
 	for _, s := range past.Samples {
 		c.MostWaiting = max(c.MostWaiting, s.Waiting)
 		c.Deadlocks += s.Deadlocks
+		if s.Start.Add(history.Period).Before(past.Began) {
+			c.Unwatched++
+		}
 	}
 	for x, s := range past.Samples {
 		if s.Waiting == 0 && s.Deadlocks == 0 {
@@ -38,9 +65,9 @@ func drawChart(past history.Past) chart {
 			b.Y -= max(lowest, tallest*s.Waiting/c.MostWaiting)
 		}
 		b.Title = fmt.Sprintf("%s UTC: %d waiting, %s", s.Start.UTC().Format(time.TimeOnly), s.Waiting, report.Count(s.Deadlocks, "deadlock"))
-		for i, incident := range past.Incidents {
-			if incident.First.Before(s.Start.Add(history.Period)) && incident.Last.After(s.Start) {
-				b.Incident = &past.Incidents[i]
+		for _, incident := range incidents {
+			if !incident.IsDeadlock() && overlaps(incident, s) {
+				b.Incident = incident
 			}
 		}
 		c.Bars = append(c.Bars, b)

@@ -15,6 +15,7 @@ import (
 
 	"pglockorder/config"
 	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/internal/telemetry/history"
 	"pglockorder/internal/ui/report"
@@ -50,8 +51,27 @@ type Live struct {
 	Unknown   string // why the server could not say who waits
 	Deadlocks []*event.Deadlock
 	Past      history.Past
+	// Stuck has the sessions that wait in a cycle or behind one.
+	Stuck     []*event.OpenTransaction
+	Incidents []*store.Incident // as the state keeps them
 	// DSN is the connection string to show a new user. It is set only until the proxy has seen its first statement.
 	DSN string
+}
+
+// Earlier returns the incidents, but for the deadlocks that the proxy still has in full.
+func (l *Live) Earlier() []*store.Incident {
+	return slices.DeleteFunc(slices.Clone(l.Incidents), func(i *store.Incident) bool {
+		return slices.ContainsFunc(l.Deadlocks, func(d *event.Deadlock) bool { return d.ID == i.ID })
+	})
+}
+
+// Waiting is the number of sessions that wait for a lock.
+func (l *Live) Waiting() int {
+	count := len(l.Stuck)
+	for _, root := range l.Roots {
+		count += root.Waiting
+	}
+	return count
 }
 
 // Write writes the live part alone, which the page fetches again and again.
@@ -62,6 +82,7 @@ type Page struct {
 	*predict.Report
 	Live    *Live    // nil in a saved report
 	Sources []string // of a saved report
+	Opening string   // the id of a finding or an incident for a saved report to open at, or empty
 }
 
 // Write writes the page.
@@ -91,6 +112,30 @@ type view struct {
 	Neighbours map[string]*neighbours
 }
 
+// OpeningView returns the view that the page shows if its address names none.
+func (v view) OpeningView() string {
+	if v.Live != nil {
+		return "now"
+	}
+	switch incident := v.Original.Incidents[event.ID(v.Opening)]; {
+	case v.Opening == "":
+		return "findings"
+	case incident == nil:
+		return "finding/" + v.Opening
+	case incident.IsDeadlock():
+		return "deadlock/" + v.Opening
+	}
+	return "incident/" + v.Opening
+}
+
+// KindsOf returns the kinds of an application's transactions that enforce would reject.
+func (v view) KindsOf(application string) []predict.Application {
+	return slices.DeleteFunc(slices.Clone(v.Rejected), func(kind predict.Application) bool {
+		// Files from before format version 3 do not say who sent a kind.
+		return !slices.Contains(kind.Senders, application) && (len(kind.Senders) > 0 || len(v.Applications) > 1)
+	})
+}
+
 // A filter is one of the lists that narrow the findings down.
 type filter struct {
 	Name    string
@@ -115,9 +160,13 @@ func (v view) Filters() []filter {
 		delete(seen[name], "")
 		filters = append(filters, filter{name, slices.Sorted(maps.Keys(seen[name]))})
 	}
-	return append(filters, filter{"evidence", []string{string(predict.Observed), string(predict.Likely), string(predict.Possible)}})
+	return append(filters, filter{"evidence", []string{string(predict.Observed), string(predict.Proved), string(predict.Likely), string(predict.Possible)}})
 }
 
 func facets(f predict.Finding) map[string][]string {
-	return map[string][]string{"table": f.Tables, "application": f.Applications, "database": f.Databases, "evidence": {string(f.Evidence)}}
+	var applications []string
+	for _, name := range f.Applications {
+		applications = append(applications, report.Applications(name))
+	}
+	return map[string][]string{"table": f.Tables, "application": applications, "database": f.Databases, "evidence": {string(f.Evidence)}}
 }

@@ -4,14 +4,15 @@ import (
 	"encoding/json"
 	"fmt"
 	"html/template"
+	"slices"
 	"strings"
 	"time"
 
 	"pglockorder/internal/audit/baseline"
 	"pglockorder/internal/audit/predict"
+	"pglockorder/internal/audit/store"
 	"pglockorder/internal/event"
 	"pglockorder/internal/sql/fix"
-	"pglockorder/internal/telemetry/history"
 	"pglockorder/internal/ui/report"
 )
 
@@ -27,17 +28,32 @@ var functions = template.FuncMap{
 	"join":         strings.Join,
 	"next":         func(i int) int { return i + 1 },
 	"time":         func(at time.Time) string { return at.UTC().Format(time.DateTime) + " UTC" },
-	"incidentID":   func(i history.Incident) string { return fmt.Sprint(i.First.UnixMilli(), "-", i.PID) },
-	"facets":       facetsAsJSON,
-	"ending":       ending,
-	"baseline":     baselineLines,
-	"sites":        fix.Sites,
-	"instruction":  func(c event.Change) string { return instructions[c.Action] },
-	"trial":        report.Trial,
-	"related":      report.Related,
-	"proof":        report.Proof,
-	"chart":        drawChart,
-	"timelines":    drawTimelines,
+	"summary":      report.IncidentSummary,
+	"overTime":     report.OverTime,
+	"logged":       report.Logged,
+	"pileUps": func(all []*store.Incident) []*store.Incident {
+		return slices.DeleteFunc(slices.Clone(all), (*store.Incident).IsDeadlock)
+	},
+	"deadlocks":   deadlocksIn,
+	"isLong":      func(sql string) bool { return len(sql) > longSQL },
+	"clip":        func(sql string) string { return event.Clip(event.OneLine(sql), longSQL/2) },
+	"facets":      facetsAsJSON,
+	"ending":      ending,
+	"baseline":    baselineLines,
+	"sites":       fix.Sites,
+	"instruction": func(c event.Change) string { return instructions[c.Action] },
+	"trial":       report.Trial,
+	"related":     report.Related,
+	"proof":       report.Proof,
+	"chart":       drawChart,
+	"timelines":   drawTimelines,
+}
+
+// longSQL is the length from which a statement is folded.
+const longSQL = 400
+
+func deadlocksIn(all []*store.Incident) []*store.Incident {
+	return slices.DeleteFunc(slices.Clone(all), func(i *store.Incident) bool { return !i.IsDeadlock() })
 }
 
 func facetsAsJSON(f predict.Finding) (string, error) {

@@ -56,8 +56,14 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	var out strings.Builder
 	errors := r.Errors()
 	advice := r.Findings[len(errors):]
-	fmt.Fprintf(&out, "%s, %s. Coverage: %s.\n", Count(len(errors), "error"), Count(len(advice), "advisory finding"), Coverage(r.Coverage))
-	if r.Coverage.Total() == 0 {
+	fmt.Fprintf(&out, "%s, %s.", Count(len(errors), "error"), Count(len(advice), "advisory finding"))
+	if r.Logged == nil || r.Coverage.Total() > 0 {
+		fmt.Fprintf(&out, " Coverage: %s.", Coverage(r.Coverage))
+	}
+	out.WriteString("\n")
+	if r.Logged != nil {
+		out.WriteString(Logged(r) + "\n")
+	} else if r.Coverage.Total() == 0 {
 		out.WriteString(NothingSeen + "\n")
 	}
 	if r.Incomplete {
@@ -65,6 +71,7 @@ func Text(w io.Writer, r *predict.Report, detail Detail) error {
 	}
 	writeList(&out, "Errors", headlines(errors), len(errors))
 	writeList(&out, "Advice, given in full by --advice", headlines(advice), shownAdvice)
+	writeList(&out, "The latest incidents, given in full by --finding", incidentHeadlines(r.Incidents), shownOthers)
 	writeTraffic(&out, r)
 	for _, f := range r.Findings {
 		if f.Severity == store.Error && f.Note == "" || detail.Advice {
@@ -153,6 +160,10 @@ func PlaceOf(f predict.Finding) callsite.Location {
 }
 
 func oneFinding(w io.Writer, r *predict.Report, id string) error {
+	if incident := r.Original.Incidents[event.ID(id)]; incident != nil {
+		_, err := io.WriteString(w, incidentText(incident))
+		return err
+	}
 	f, found := r.Find(id)
 	if !found {
 		return fmt.Errorf("no finding has the id %s", id)
@@ -192,7 +203,10 @@ func Finding(f predict.Finding) string {
 
 // FindingWithValues is Finding for a terminal: it has the statements of a proof that has just been made.
 func FindingWithValues(f predict.Finding) string {
-	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + Seen(f.Tally)}
+	lines := []string{fmt.Sprintf("%s %s [%s]: %s", strings.ToUpper(string(f.Severity)), f.Kind, f.ID, f.Summary), evidence(f) + " " + Seen(f)}
+	if overTime := OverTime(f); overTime != "" {
+		lines = append(lines, overTime)
+	}
 	if f.Note != "" {
 		lines = append(lines, f.Note)
 	}
@@ -338,12 +352,19 @@ func Applications(names ...string) string {
 }
 
 // Seen says how often, when and from where.
-func Seen(t store.Tally) string {
+func Seen(f predict.Finding) string {
+	t, verb := f.Tally, "Seen"
+	if len(f.Edges) > 0 {
+		verb = "Its statements ran" // which is not how often it has deadlocked
+	}
+	if t.Last.IsZero() {
+		return fmt.Sprintf("%s %s.", verb, Count(t.Count, "time"))
+	}
 	when := "at " + t.Last.UTC().Format(time.DateTime)
 	if !t.First.Equal(t.Last) {
 		when = fmt.Sprintf("first %s, last %s", t.First.UTC().Format(time.DateTime), t.Last.UTC().Format(time.DateTime))
 	}
-	return fmt.Sprintf("Seen %s, %s UTC, from %s.", Count(t.Count, "time"), when, Applications(t.Applications...))
+	return fmt.Sprintf("%s %s, %s UTC, from %s.", verb, Count(t.Count, "time"), when, Applications(t.Applications...))
 }
 
 // Share formats part/whole as a percentage. It gives 0.0% or 100.0% only when that is exact.

@@ -7,6 +7,7 @@ import (
 
 	"pglockorder/internal/event"
 	"pglockorder/internal/sql/fix"
+	"pglockorder/internal/sql/rewrite"
 	"pglockorder/policy/lock"
 )
 
@@ -52,7 +53,10 @@ func (a audience) hint(d *event.Deadlock) string {
 		}
 		seesAll = seesAll && a.maySee(p.Client)
 	}
-	isUnknown := func(l event.LockKind) bool { return l.Origin != lock.Advisory && !a.tables[l.Table()] }
+	isUnknown := func(l event.LockKind) bool {
+		isNamed := func(sql string) bool { return rewrite.FirstTable(sql) == l.Name }
+		return l.Origin != lock.Advisory && !a.tables[l.Table()] && (!seesAll || !slices.ContainsFunc(d.Sent, isNamed))
+	}
 	for i, c := range d.Changes {
 		if (i == 0 || d.Quotes(c)) && slices.ContainsFunc(c.Recipe.Locks, isUnknown) {
 			return elsewhere

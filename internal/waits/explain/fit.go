@@ -85,7 +85,9 @@ func (r *reading) preempts(m, other match) bool {
 	if m.want == other.want || r.kind == tableWait && want.Root == r.waiter.Locks[other.want].Root {
 		return held.Statement < r.holder.Locks[other.hold].Statement
 	}
-	return m.want < other.want && want.InOrder && want.Origin == lock.Upsert && isSameRequest(want, r.waiter.Locks[other.want])
+	// The waiter may have passed a row before a later statement of the holder's came to it.
+	wasHeldFirst := held.Statement <= r.holder.Locks[other.hold].Statement
+	return wasHeldFirst && m.want < other.want && want.InOrder && want.Origin == lock.Upsert && isSameRequest(want, r.waiter.Locks[other.want])
 }
 
 func isSameRequest(a, b SnapshotLock) bool {

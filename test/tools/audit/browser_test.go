@@ -109,7 +109,7 @@ func (b *browser) inspect(name string) {
 	b.t.Helper()
 	b.expect("script", 1)
 	b.expect("img, iframe", 0)
-	if !evaluate[bool](b, "document.title == 'pglockorder' && document.documentElement.scrollWidth <= innerWidth") {
+	if !evaluate[bool](b, "document.title.endsWith(' - pglockorder') && document.documentElement.scrollWidth <= innerWidth") {
 		b.t.Errorf("%s has lost its title, or is wider than the window", name)
 	}
 	if *screenshots != "" {
