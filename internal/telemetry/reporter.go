@@ -51,7 +51,9 @@ type repeat struct {
 
 // NewReporter returns a reporter with metrics of its own.
 func NewReporter(log *Log, sources Sources) *Reporter {
-	return &Reporter{Metrics: newMetrics(sources, log), Log: log.Logger, kinds: map[kind]repeat{}, tables: map[string]bool{}}
+	r := &Reporter{Metrics: newMetrics(sources, log), Log: log.Logger, kinds: map[kind]repeat{}, tables: map[string]bool{}}
+	r.History.Began = time.Now()
+	return r
 }
 
 // admit rate-limits the log. It reports whether to log this event, and how many of its kind were skipped since the last one

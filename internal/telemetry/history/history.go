@@ -26,8 +26,10 @@ type Sample struct {
 	Deadlocks int
 }
 
-// A History is safe for concurrent use. The zero value is ready.
+// A History is safe for concurrent use.
 type History struct {
+	Began time.Time // set once, before any other use
+
 	mu        sync.Mutex
 	samples   [Samples]Sample
 	timeouts  []*event.LockTimeout
@@ -80,7 +82,7 @@ type Past struct {
 func (h *History) Past() Past {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	past := Past{Began: time.Now().Add(-event.Now()), Timeouts: slices.Clone(h.timeouts), Deadlocks: h.deadlocks}
+	past := Past{Began: h.Began, Timeouts: slices.Clone(h.timeouts), Deadlocks: h.deadlocks}
 	now := time.Now()
 	for age := time.Duration(Samples - 1); age >= 0; age-- {
 		past.Samples = append(past.Samples, *h.sampleAt(now.Add(-age * Period)))

@@ -77,7 +77,10 @@ func (b *browser) expect(selector string, want int) {
 // await waits for an expression to be true.
 func (b *browser) await(expression string) {
 	b.t.Helper()
-	testbed.Eventually(b.t, expression, func() bool { return evaluate[bool](b, "!!("+expression+")") })
+	testbed.Eventually(b.t, expression, func() bool {
+		holds, err := chromedp.Run(b.ctx, chromedp.Evaluate[bool]("!!("+expression+")"))
+		return err == nil && holds // it fails while the page reloads
+	})
 }
 
 // shown gives the text that a reader sees.
