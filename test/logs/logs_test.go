@@ -226,6 +226,7 @@ func TestWhatCannotBeRead(t *testing.T) {
 	t.Parallel()
 	for log, says := range map[string]string{
 		"GET /orders 200\n":                     "no line of it has a message of PostgreSQL's",
+		"LOG:  a\rLOG:  b\r":                    "bare carriage return",
 		"\x28\xb5\x2f\xfd...":                   "compressed with zstd",
 		"ERROR:  deadlock detected\nLOG:  next": "DETAIL is missing or cut, as with log_error_verbosity = terse: 1",
 		"LOG:  statement: " + strings.Repeat("x", serverlog.MaxEntry) + "\nERROR:  canceling statement due to lock timeout": "1 lock timeout. Entries of over 1 MiB that were skipped: 1",

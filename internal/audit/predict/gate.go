@@ -11,7 +11,7 @@ import (
 type separation uint8
 
 const (
-	together separation = iota
+	_ separation = iota // nothing keeps them apart
 	// apartIfTaken and apartIfSameKey each need an assumption: that a function does not skip the gate, or that transactions
 	// which reach the same rows also use the same key of the gate.
 	apartIfTaken

@@ -64,7 +64,7 @@ func findTakes(t *tape.Tape, sides []*side, savepointDepth int) error {
 			return true
 		}
 		for _, whole := range transactionsOf(run, savepointDepth) {
-			whole.point.database = run.Database
+			whole.database = run.Database
 			whole.run = number
 			whole.settings = run.Settings
 			offer(whole, byWanted)

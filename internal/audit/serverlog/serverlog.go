@@ -91,6 +91,9 @@ func withoutMark(in *bufio.Reader) *bufio.Reader {
 // Read calls found for each deadlock of a log that Open has returned. It tells the format line by line, since a server that
 // has just been given another log_destination writes both to one file.
 func Read(in *bufio.Reader, found func(*LoggedDeadlock)) (Counts, error) {
+	if start, _ := in.Peek(MaxEntry); !bytes.Contains(start, []byte("\n")) && bytes.Count(start, []byte("\r")) > 1 {
+		return Counts{}, errors.New("its lines end with a bare carriage return; convert those to line feeds")
+	}
 	c := &collector{found: found}
 	text, csv := &textLog{collector: c}, &csvLog{collector: c}
 	err := eachLine(in, func(line []byte) {

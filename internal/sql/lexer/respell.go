@@ -135,9 +135,10 @@ func (r *respeller) lengthTo(ahead int, ends ...string) int {
 		if depth == 0 && (word == ")" || word == ";" || slices.Contains(ends, word)) {
 			break
 		}
-		if word == "(" {
+		switch word {
+		case "(":
 			depth++
-		} else if word == ")" {
+		case ")":
 			depth--
 		}
 	}
