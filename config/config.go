@@ -42,6 +42,16 @@ const (
 	Portable DriverName = "portable"
 )
 
+// LoginMethod says how a client's password gets to the server.
+type LoginMethod string
+
+// The methods. RelayLogin passes the exchange through. PasswordLogin takes a TLS client's password and logs in with it, where
+// the server offers SCRAM with channel binding, which cannot cross a proxy.
+const (
+	RelayLogin    LoginMethod = "relay"
+	PasswordLogin LoginMethod = "password"
+)
+
 // AdminOff, as the admin address, turns the HTTP server off.
 const AdminOff = "off"
 
@@ -63,6 +73,7 @@ type Config struct {
 	Annotate    bool
 	Ignore      map[uint64]bool // statement fingerprints
 	TLS         TLS
+	Login       LoginMethod
 	AllowTrust  bool
 	Peers       []string
 	Limits      Limits

@@ -106,6 +106,7 @@ func (c *Config) fields(dir string) fields {
 	f["ignore"] = list(scalar(c.addIgnored))
 	f["overrides"] = list(c.addOverride)
 	f["tls"] = func(n node) error { return c.readTLS(n, dir) }
+	f["login"] = scalar(oneOf(&c.Login, RelayLogin, PasswordLogin))
 	f["allow_trust"] = boolean(&c.AllowTrust)
 	f["peers"] = list(scalar(c.addPeer))
 	f["limits"] = fields{

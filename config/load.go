@@ -27,7 +27,7 @@ type Flags struct {
 // Load reads the file that f names, if any, and applies f over it. A mistake is an *Error.
 func Load(f Flags) (*Config, error) {
 	c := &Config{
-		Listen: defaultListen, Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true,
+		Listen: defaultListen, Admin: "127.0.0.1:9433", Driver: Auto, Values: KeyValues, Annotate: true, Login: RelayLogin,
 		Limits: Limits{Connections: 10_000, LoginTimeout: time.Minute, ShutdownTimeout: 25 * time.Second},
 		base:   layer{mode: Shadow},
 	}
@@ -45,6 +45,9 @@ func Load(f Flags) (*Config, error) {
 	}
 	if c.Upstream == nil {
 		return nil, &Error{"upstream", "not set; pass --upstream postgres://USER@HOST:5432/DATABASE, or set it in the config file"}
+	}
+	if c.Login == PasswordLogin && c.TLS.Certificate == nil {
+		return nil, &Error{"login", "password needs tls.cert and tls.key, since a password is never asked for in plaintext"}
 	}
 	if c.loops() {
 		return nil, &Error{"upstream", "it is the proxy's own address; name PostgreSQL's host and port, or choose another --listen"}

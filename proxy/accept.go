@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 	"go.uber.org/zap"
 
+	"pglockorder/config"
 	"pglockorder/internal/audit/tape"
 	"pglockorder/internal/connection/osuser"
 	"pglockorder/internal/connection/relay"
@@ -123,6 +124,14 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 		s.refuse(client, telemetry.Plaintext, plaintextRefusal(e))
 		return false
 	}
+	asksPassword := e.Login == config.PasswordLogin && client.TLS != nil && server.bindingOffer() >= 0
+	if asksPassword {
+		if err := logInWithPassword(ctx, client, server); err != nil {
+			server.close()
+			s.refuseAfterPassword(client, err)
+			return false
+		}
+	}
 	c.host = server.host
 	deadline, _ := ctx.Deadline()
 	login := session.Login{
@@ -130,6 +139,7 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 		Trusted:   isTrusted(caller, server.Socket.RemoteAddr()),
 		ClientTLS: client.TLS != nil,
 		ServerTLS: server.TLS != nil,
+		Proven:    asksPassword,
 		Deadline:  deadline,
 	}
 	var machine relay.Machine = session.New(&s.shared, c, startup.Parameters, server.greeting, login)
@@ -138,6 +148,15 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 	}
 	s.driver.Relay(client, server.Leg, machine)
 	return true
+}
+
+func (s *Server) refuseAfterPassword(client relay.Leg, err error) {
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		s.reporter.Refused(telemetry.LoginTimeout, client.Socket.RemoteAddr().String(), "the login took longer than limits.login_timeout")
+	case !errors.Is(err, errClientLeft) && !errors.Is(err, context.Canceled):
+		s.refuse(client, telemetry.Unreachable, message.Fatal(message.CannotConnectNow, "pglockorder cannot log in to the PostgreSQL server: "+err.Error()))
+	}
 }
 
 // isTrusted reports whether a client may log in when the server asks for no password, as under trust or peer authentication.

@@ -115,6 +115,7 @@ func start(cfg *config.Config, logTo io.Writer, around func(panics.Container) pa
 	s.every(tidyEvery, func() { s.container.Contain(panics.Tidying, s.tidy) })
 	s.every(saveEvery, func() { _ = s.save() }) // it logs a failure
 	s.warnAbout(cfg)
+	s.workers.Go(func() { s.warnOfChannelBinding(s.epoch.Load()) })
 	s.log.Info("listening", zap.String("listen", s.Addr()), zap.String("admin", s.AdminAddr()), zap.String("mode", string(cfg.Mode())))
 	return s, nil
 }

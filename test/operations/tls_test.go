@@ -31,10 +31,12 @@ func TestTLS(t *testing.T) {
 		Settings: []string{"ssl = on", "ssl_ca_file = 'clients.crt'"},
 		Files:    map[string][]byte{"server.crt": s.own.Cert, "server.key": s.own.Key, "clients.crt": s.watcher.Cert},
 		Access: []string{"hostssl all watcher 127.0.0.1/32 cert", "hostnossl all only_tls,watcher 127.0.0.1/32 reject", "hostssl all only_plain 127.0.0.1/32 reject",
-			"hostssl all in_clear 127.0.0.1/32 password"},
+			"hostssl all in_clear 127.0.0.1/32 password", "hostssl all with_md5 127.0.0.1/32 md5"},
 	}), "CREATE USER watcher; CREATE USER in_clear PASSWORD 'pw'; CREATE USER ann PASSWORD 'pw'; CREATE USER only_tls PASSWORD 'pw'; CREATE USER only_plain PASSWORD 'pw'")
 	t.Run("each pairing with SCRAM", s.pairings)
 	t.Run("channel binding", s.binding)
+	t.Run("login by password", s.passwordLogin)
+	t.Run("serve and doctor say if clients cannot log in", s.loginIsCheckedAhead)
 	t.Run("sslmode toward the server", s.sslmodes)
 	t.Run("client certificate in upstream", s.clientCertificate)
 	t.Run("clients on other hosts", s.otherHosts)

@@ -47,6 +47,8 @@ func Run(ctx context.Context, cfg *config.Config, out io.Writer) error {
 	e := &examination{out: out}
 	if err := e.examine(ctx, cfg); err != nil {
 		e.say(failed, "connection", err.Error(), "Check the host, port, database, sslmode and credentials in upstream, and that pg_hba.conf admits this machine.")
+	} else {
+		e.login(ctx, cfg)
 	}
 	e.settings(cfg)
 	if e.failures > 0 {

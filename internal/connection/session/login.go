@@ -21,11 +21,11 @@ type Login struct {
 	Address              string // the client's
 	Trusted              bool   // it may log in without a challenge
 	ClientTLS, ServerTLS bool
+	Proven               bool      // the client has answered at least one challenge
 	Deadline             time.Time // zero if there is none
 
 	replication bool
 	challenged  bool // the server is waiting for the client's answer
-	proven      bool // the client has answered at least one challenge
 	timer       *time.Timer
 }
 
@@ -61,7 +61,7 @@ func (s *Session) logIn() {
 	if arrived && l.challenged {
 		s.fromClient.Pass(&s.call.out.ToServer, size)
 		l.challenged = false
-		l.proven = true
+		l.Proven = true
 	}
 	s.wait = forLogin
 	if l.challenged {
@@ -132,7 +132,7 @@ func (s *Session) authentication(body []byte) fate {
 		s.turnAway(telemetry.Trust, message.Fatal(message.NotAuthorized,
 			"channel_binding=require is set, but the server asks for a login without channel binding"))
 		return kept
-	case kind == pgproto3.AuthTypeOk && !l.proven && !l.Trusted && !s.config.AllowTrust:
+	case kind == pgproto3.AuthTypeOk && !l.Proven && !l.Trusted && !s.config.AllowTrust:
 		s.turnAway(telemetry.Trust, trustRefusal())
 		return kept
 	case isOffer && !l.ClientTLS:
@@ -152,7 +152,7 @@ func (l *Login) mayBind(kind uint32, offer pgproto3.AuthenticationSASL) bool {
 	case pgproto3.AuthTypeSASL:
 		return l.ServerTLS && slices.ContainsFunc(offer.AuthMechanisms, bindsChannel)
 	case pgproto3.AuthTypeSASLContinue, pgproto3.AuthTypeSASLFinal, pgproto3.AuthTypeOk:
-		return l.proven
+		return l.Proven
 	}
 	return false
 }
@@ -168,8 +168,9 @@ func (s *Session) explainChannelBinding(failure *wire.ErrorFields) {
 	inSCRAM := strings.HasPrefix(failure.Get(wire.Routine), "read_client_")
 	if inSCRAM && s.login.ClientTLS && s.login.ServerTLS {
 		// Many drivers show only the message.
-		failure.Extend(wire.Message, ": ", "channel binding cannot cross pglockorder, which ends TLS; connect with channel_binding=disable")
-		failure.Extend(wire.Hint, " ", "Connect with channel_binding=disable, or give pglockorder the database's own certificate and key.")
+		failure.Extend(wire.Message, ": ", "channel binding cannot cross pglockorder, which ends TLS; set login: password in its config, or connect with "+
+			"channel_binding=disable (JDBC: channelBinding=disable; Npgsql: Channel Binding=Disable)")
+		failure.Extend(wire.Hint, " ", "Or give pglockorder the database's own certificate and key.")
 	}
 }
 
@@ -198,7 +199,7 @@ func (s *Session) admitted() {
 
 // askDefaults reads the settings that the session has started with. They can come from the server's config, the role,
 // the database, the start-up packet or a login trigger, so only the session itself knows them for sure.
-// The query runs while ReadyForQuery and the client's first message are in transit. client's first round trip.
+// The query runs while ReadyForQuery and the client's first message are in transit.
 func (s *Session) askDefaults(d *dialogue.Dialogue) {
 	var questions []dialogue.OwnStatement
 	for v := range track.VariableCount {

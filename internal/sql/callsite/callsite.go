@@ -31,8 +31,11 @@ func (s Location) Place() string {
 }
 
 var (
-	tagPattern   = regexp.MustCompile(`(?:^|,)\s*(\w+)(?:='([^']*)'|:([^,]*))`)
-	placePattern = regexp.MustCompile(`([^\s'":,=()]+\.\w+):(\d+)`)
+	tagPattern = regexp.MustCompile(`(?:^|,)\s*(\w+)(?:='([^']*)'|:([^,]*))`)
+	// placePattern takes brackets only round a whole folder, as in app/(shop)/route.ts, since a stack trace has them round the path.
+	placePattern = regexp.MustCompile(`((?:[^\s'":,=()]|/\([\w.-]+\))+\.[A-Za-z]\w*):(\d+)`)
+	// addressTag matches a tag whose value is a host and a port, which would pass for a file and a line.
+	addressTag = regexp.MustCompile(`\b\w*(?:host|socket|addr|server|url)\w*(?:='[^']*'|:[^,]*)`)
 )
 
 // Of reads a statement's comments. Besides tags, any file:line in one counts.
@@ -46,7 +49,7 @@ func Of(sql string) (site Location) {
 		for _, tag := range tagPattern.FindAllStringSubmatch(comment, -1) {
 			tags[tag[1]] = unescape(tag[2] + tag[3])
 		}
-		if found := placePattern.FindStringSubmatch(unescape(comment)); found != nil {
+		if found := placePattern.FindStringSubmatch(unescape(addressTag.ReplaceAllString(comment, ""))); found != nil {
 			place = found
 		}
 	}

@@ -13,6 +13,8 @@ var sites = map[string]Location{
 	"/*job='MailJob',file='jobs%%2Fmail.py',line='12'*/ SELECT 1":                                     {"MailJob", "jobs/mail.py", 12},
 	"SELECT 1 /*route='%2Fcarts%2F%3Aid'*/":                                                           {Name: "/carts/:id"},
 	"SELECT 1 -- pay.go:9":                                                                            {File: "pay.go", Line: 9},
+	"SELECT 1 /* at pay (app/(shop)/route.ts:41:7) */":                                                {File: "app/(shop)/route.ts", Line: 41},
+	"SELECT 1 /*db_host='db.internal%3A5432'*/":                                                       {},
 	"SELECT '/* pay.go:9 */'":                                                                         {},
 }
 

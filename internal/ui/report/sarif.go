@@ -35,13 +35,12 @@ type (
 		ID store.FindingKind `json:"id"`
 	}
 	sarifResult struct {
-		RuleID       store.FindingKind  `json:"ruleId"`
-		Level        string             `json:"level"`
-		Message      sarifMessage       `json:"message"`
-		Locations    []sarifLocation    `json:"locations"`
-		Related      []sarifLocation    `json:"relatedLocations,omitempty"`
-		Fingerprints map[string]string  `json:"partialFingerprints"`
-		Suppressions []sarifSuppression `json:"suppressions,omitempty"`
+		RuleID       store.FindingKind `json:"ruleId"`
+		Level        string            `json:"level"`
+		Message      sarifMessage      `json:"message"`
+		Locations    []sarifLocation   `json:"locations"`
+		Related      []sarifLocation   `json:"relatedLocations,omitempty"`
+		Fingerprints map[string]string `json:"partialFingerprints"`
 	}
 	sarifLocation struct {
 		Physical struct {
@@ -58,10 +57,6 @@ type (
 	sarifMessage struct {
 		Text string `json:"text"`
 	}
-	sarifSuppression struct {
-		Kind          string `json:"kind"`
-		Justification string `json:"justification"`
-	}
 )
 
 // SARIF writes the report for code scanning tools. They need a file for each result, so a finding without a call site is
@@ -71,12 +66,14 @@ func SARIF(w io.Writer, r *predict.Report, fallback string) error {
 	run.Tool.Driver.Name = "pglockorder"
 	run.Tool.Driver.Rules = []sarifRule{}
 	for _, f := range r.Findings {
-		result := sarifResult{RuleID: f.Kind, Level: "note", Fingerprints: map[string]string{"pglockorder/v1": f.ID}}
+		if f.Note != "" {
+			continue // GitHub would show what a baseline accepts as an open alert, even if it were marked as suppressed
+		}
+		// GitHub tells alerts apart only by primaryLocationLineHash, and findings without a call site share their line.
+		fingerprints := map[string]string{"pglockorder/v1": f.ID, "primaryLocationLineHash": f.ID + ":1"}
+		result := sarifResult{RuleID: f.Kind, Level: "note", Fingerprints: fingerprints}
 		if f.Severity == store.Error {
 			result.Level = "error"
-		}
-		if f.Note != "" {
-			result.Suppressions = []sarifSuppression{{Kind: "external", Justification: f.Note}}
 		}
 		result.Message.Text = Finding(f)
 		result.Locations = []sarifLocation{locationOf(PlaceOf(f), fallback)}
