@@ -156,6 +156,7 @@ type layer struct {
 type override struct {
 	match ClientNames
 	layer
+	order *[]OrderEntry // nil if it sets none
 }
 
 func (o override) matches(c ClientNames) bool {

@@ -157,7 +157,7 @@ func TestMistakesNameTheLineAndTheRemedy(t *testing.T) {
 		"ignore: [abc]":                              `:1: ignore: .*16 hex digits`,
 		"limits: {connections: 0}":                   `:1: limits.connections: .*from 1 up`,
 		"overrides:\n- mode: guard":                  `:2: overrides: .*add match`,
-		"overrides: [{match: {role: a}, order: []}]": `:1: overrides: unknown key "order"`,
+		"overrides: [{match: {role: a}, order: []}]": `:1: overrides: all clients of a database`,
 		"tls: {required: true}":                      `:1: tls: set both cert and key`,
 		"tls: {cert: token, key: token}":             `:1: tls: .*matching pair of PEM files`,
 		"mode: guard\n---\nmode: shadow":             `:3: a second YAML document`,

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -73,6 +74,9 @@ func (c *Config) Password() string {
 
 // loops reports whether the proxy would plainly connect to itself.
 func (c *Config) loops() bool {
+	if c.ListensInFolder() {
+		return c.Listen == filepath.Clean(c.Upstream.Host)
+	}
 	host, port, _ := net.SplitHostPort(strings.Replace(c.Listen, "localhost", "127.0.0.1", 1)) // it has been checked
 	server := strings.Replace(c.Upstream.Host, "localhost", "127.0.0.1", 1)
 	anywhere := host == "" || net.ParseIP(host).IsUnspecified()

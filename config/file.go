@@ -86,7 +86,7 @@ func beside(dir string, set setter) reader {
 func (c *Config) fields(dir string) fields {
 	f := c.base.fields()
 	f["upstream"] = scalar(c.setUpstream)
-	f["listen"] = scalar(address(&c.Listen))
+	f["listen"] = scalar(c.setListen)
 	f["mode"] = func(n node) error {
 		c.modeInFile = true
 		return scalar(c.base.setMode)(n)
@@ -145,6 +145,10 @@ func (l *layer) fields() fields {
 func (c *Config) addOverride(n node) error {
 	var o override
 	f := o.fields()
+	f["order"] = func(n node) error {
+		o.order = new([]OrderEntry)
+		return readOrder(n, o.order)
+	}
 	f["match"] = fields{
 		"application": scalar(text(&o.match.Application)),
 		"database":    scalar(text(&o.match.Database)),
@@ -155,6 +159,9 @@ func (c *Config) addOverride(n node) error {
 	}
 	if o.match == (ClientNames{}) {
 		return n.errorf("this entry matches nothing; add match: {application: NAME}, or database or role")
+	}
+	if o.order != nil && o.match != (ClientNames{Database: o.match.Database}) {
+		return n.errorf("all clients of a database must keep one order; match only by database here")
 	}
 	c.overrides = append(c.overrides, o)
 	return nil

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -16,7 +17,7 @@ import (
 type Flags struct {
 	Upstream       string `placeholder:"DSN" help:"PostgreSQL, as a libpq URL or keyword string. Its credentials only read the catalog."`
 	Config         string `placeholder:"FILE" help:"The YAML config file."`
-	Listen         string `placeholder:"ADDR" help:"Where clients connect (default 127.0.0.1:6433)."`
+	Listen         string `placeholder:"ADDR" help:"Where clients connect: HOST:PORT, or the folder of a Unix socket (default 127.0.0.1:6433)."`
 	Admin          string `placeholder:"ADDR" help:"Where metrics and the admin page are served, or off (default 127.0.0.1:9433)."`
 	Mode           string `placeholder:"MODE" help:"shadow, guard or enforce (default shadow)."`
 	DDLLockTimeout string `placeholder:"2s" name:"ddl-lock-timeout" help:"How long DDL may wait for a lock; 0 for no limit."`
@@ -67,7 +68,7 @@ func (c *Config) apply(f Flags) error {
 		set         setter
 	}{
 		{"upstream", f.Upstream, c.setUpstream},
-		{"listen", f.Listen, address(&c.Listen)},
+		{"listen", f.Listen, c.setListen},
 		{"admin", f.Admin, c.setAdmin},
 		{"mode", f.Mode, c.base.setMode},
 		{"ddl-lock-timeout", f.DDLLockTimeout, optionalDuration(&c.base.lockTimeout)},
@@ -94,6 +95,17 @@ func sourceOf(flag, value string) string {
 	}
 	return "--" + flag
 }
+
+func (c *Config) setListen(value string) error {
+	if filepath.IsAbs(value) {
+		c.Listen = filepath.Clean(value)
+		return nil
+	}
+	return address(&c.Listen)(value)
+}
+
+// ListensInFolder reports whether Listen is the folder of a Unix socket.
+func (c *Config) ListensInFolder() bool { return filepath.IsAbs(c.Listen) }
 
 func (c *Config) setAdmin(value string) error {
 	if isOff(value) {

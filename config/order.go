@@ -10,7 +10,19 @@ import (
 	"pglockorder/policy/lock"
 )
 
-func (c *Config) readOrder(n node) error {
+func (c *Config) readOrder(n node) error { return readOrder(n, &c.Order) }
+
+// OrderOf returns the order of a database: that of the first override which gives it one, or else the config's own.
+func (c *Config) OrderOf(database string) []OrderEntry {
+	for _, o := range c.overrides {
+		if o.order != nil && o.match.Database == database {
+			return *o.order
+		}
+	}
+	return c.Order
+}
+
+func readOrder(n node, order *[]OrderEntry) error {
 	lines := map[string]int{}
 	return list(func(item node) error {
 		var e OrderEntry
@@ -36,7 +48,7 @@ func (c *Config) readOrder(n node) error {
 			return item.errorf("%s has no columns; remove key", e.Table)
 		}
 		lines[e.Table] = item.Line
-		c.Order = append(c.Order, e)
+		*order = append(*order, e)
 		return nil
 	})(n)
 }

@@ -104,7 +104,7 @@ func (s *Server) connect(ctx context.Context, e *epoch, client relay.Leg, startu
 			s.leave(nil)
 		}
 	}()
-	caller := s.callers.Identify(client.Socket)
+	caller := s.callers.Identify(client.Socket.Conn)
 	var listener *tape.Listener
 	if recorder := s.recorder.Load(); recorder != nil && *recorder != nil {
 		listener = (*recorder).Login(ctx, startup.Parameters, s.makeWay)

@@ -47,7 +47,7 @@ func (d *database) Schema() *planner.Schema { return d.schema.Load() }
 func (d *database) Counters() *session.Counters { return d.counters }
 
 func (d *database) applyOrder(e *epoch) {
-	d.schema.Store(planner.NewSchema(d.Catalog, e.Order, e.edition, &d.history))
+	d.schema.Store(planner.NewSchema(d.Catalog, e.OrderOf(d.Name), e.edition, &d.history))
 }
 
 func (s *Server) acquire(name string) *database {

@@ -162,7 +162,7 @@ func newServer(cfg *config.Config, state *store.State, logTo io.Writer, around f
 }
 
 func (s *Server) listen(cfg *config.Config) (err error) {
-	s.listener, err = net.Listen("tcp", cfg.Listen)
+	s.listener, err = listenForClients(cfg)
 	if err != nil {
 		return fmt.Errorf("%w; choose another address with --listen", err)
 	}

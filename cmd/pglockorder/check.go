@@ -47,6 +47,9 @@ func (c *checkCommand) Run(ctx context.Context, commandLine *kong.Context) error
 	if err != nil {
 		return err
 	}
+	if cfg.ListensInFolder() {
+		return &config.Error{Where: "--listen", Problem: "check needs HOST:PORT, which it puts in the suite's variables"}
+	}
 	cfg.State = ""
 	cfg.Peers = nil
 	if cfg.TLS.IsRequiredOfAll() {

@@ -1,8 +1,7 @@
 # Two replicas behind a Service. Set the image to your own build of the Dockerfile, and make the secret first:
 #   kubectl create secret generic pglockorder --from-literal=admin-token="$(openssl rand -hex 32)" \
 #     --from-literal=upstream='postgres://watcher:PASSWORD@HOST:5432/DATABASE?sslmode=require'
-# The server's leg has TLS, so clients need it too. Give the proxy the database's certificate, or else
-# another, with which clients need channel_binding=disable (see docs/access.md):
+# The server's leg has TLS, so clients need it too. Give the proxy a certificate (see docs/access.md):
 #   kubectl create secret tls pglockorder-tls --cert=server.crt --key=server.key
 apiVersion: v1
 kind: ConfigMap
@@ -14,6 +13,7 @@ data:
     admin: :9433
     admin_token_file: /run/secrets/pglockorder/admin-token
     tls: {cert: /run/secrets/pglockorder-tls/tls.crt, key: /run/secrets/pglockorder-tls/tls.key}
+    login: password
     state: /var/lib/pglockorder/audit.json
     peers: [pglockorder-peers:9433]
     mode: shadow

@@ -106,6 +106,12 @@ func (r *Reporter) Violation(v *event.Violation) {
 	}
 }
 
+// UnexplainedDeadlock counts a deadlock whose error does not say who was in it.
+func (r *Reporter) UnexplainedDeadlock() {
+	r.deadlocks.WithLabelValues(string(event.Postgres)).Inc()
+	r.History.Deadlock()
+}
+
 // Deadlock counts and logs a deadlock.
 func (r *Reporter) Deadlock(d *event.Deadlock) {
 	r.deadlocks.WithLabelValues(string(d.Source)).Inc()

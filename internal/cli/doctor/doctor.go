@@ -66,7 +66,7 @@ func (e *examination) examine(ctx context.Context, cfg *config.Config) error {
 	if err := e.server(ctx, conn); err != nil {
 		return err
 	}
-	return e.tables(ctx, conn, cfg.Order)
+	return e.tables(ctx, conn, cfg.OrderOf(pool.DefaultDatabase(cfg.Upstream)))
 }
 
 // settings runs the checks that need no connection to the server.

@@ -1,4 +1,4 @@
-// Package osuser finds out which OS user is at the other end of a TCP connection.
+// Package osuser finds out which OS user is at the other end of a connection.
 //
 // PostgreSQL sees the proxy's address and OS user, not the client's. So a login that the server allows on those grounds
 // alone (trust, peer or ident) may be passed on only to a local client that could have logged in that way itself.
@@ -32,6 +32,9 @@ type Identifier struct{ systemTells bool }
 // NewIdentifier tests whether the OS reports who owns a socket, by looking up the listener's own. It is tested only once, so
 // that a client cannot get itself classed as UnknownUser by making a later lookup fail.
 func NewIdentifier(listener net.Listener) Identifier {
+	if listener.Addr().Network() == "unix" {
+		return Identifier{}
+	}
 	own := addressOf(listener.Addr())
 	nobody := netip.IPv6Unspecified()
 	if own.Addr().Is4() {
@@ -43,6 +46,10 @@ func NewIdentifier(listener net.Listener) Identifier {
 
 // Identify says who has opened a connection that the listener has accepted.
 func (i Identifier) Identify(conn net.Conn) Caller {
+	if conn.LocalAddr().Network() == "unix" {
+		// Unlike on loopback, a user who is not known is never trusted: the socket may be mounted from another network.
+		return callerOf(peerOf(conn))
+	}
 	client := addressOf(conn.RemoteAddr())
 	proxy := addressOf(conn.LocalAddr())
 	if !client.Addr().IsLoopback() && client.Addr() != proxy.Addr() {
@@ -51,7 +58,10 @@ func (i Identifier) Identify(conn net.Conn) Caller {
 	if !i.systemTells {
 		return UnknownUser
 	}
-	uid, err := ownerOf(client, proxy)
+	return callerOf(ownerOf(client, proxy))
+}
+
+func callerOf(uid int, err error) Caller {
 	if err == nil && (uid == root || uid == os.Geteuid()) {
 		return OwnUser
 	}

@@ -4,7 +4,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
+	"net"
 	"net/netip"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -82,4 +84,21 @@ func askKernel(q question) (a answer, err error) {
 	}
 	_, err = binary.Decode(reply, binary.NativeEndian, &a)
 	return a, err
+}
+
+// peerOf returns the user who has connected to a Unix socket.
+func peerOf(conn net.Conn) (uid int, err error) {
+	socket, isSocket := conn.(syscall.Conn)
+	if !isSocket {
+		return 0, errNoOwner
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var peer *unix.Ucred
+	if controlErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }); controlErr != nil || err != nil {
+		return 0, errors.Join(controlErr, err)
+	}
+	return int(peer.Uid), nil
 }

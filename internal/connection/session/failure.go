@@ -21,6 +21,9 @@ func (s *Session) failed(body []byte, whole bool) fate {
 		}
 		failure = s.explain(failure, why)
 	}
+	if message.CodeOf(failure) == message.Deadlock && failure.Get(wire.Detail) == "" && why == nil {
+		s.shared.Reporter.UnexplainedDeadlock() // an extension such as Citus has found it
+	}
 	if s.dialogue == nil && message.CodeOf(failure) == message.QueryCancelled {
 		s.cancel.pending = false // the cancel request hit this statement, not the held message
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -61,6 +62,9 @@ func (s *HTTPServer) live(ctx context.Context) *page.Live {
 			host = "PROXY-HOST"
 		}
 		live.DSN = "postgres://USER@" + net.JoinHostPort(host, port) + "/" + cmp.Or(s.proxy.Config().Upstream.Database, "DATABASE")
+		if cfg := s.proxy.Config(); cfg.ListensInFolder() {
+			live.DSN = fmt.Sprintf("postgres:///%s?user=USER&host=%s&port=%d", cmp.Or(cfg.Upstream.Database, "DATABASE"), cfg.Listen, cfg.Upstream.Port)
+		}
 	}
 	return live
 }
