@@ -142,7 +142,7 @@ func (s *sources) addLogs(state *store.State, logs []string) error {
 			return err
 		})
 		if errors.Is(err, serverlog.ErrNoMessages) {
-			unreadable = append(unreadable, fmt.Errorf("%w, and it is not a pglockorder state file either", err))
+			unreadable = append(unreadable, fmt.Errorf("%w; if it is meant as a state file, it is damaged", err))
 		} else if err != nil {
 			return err
 		}
