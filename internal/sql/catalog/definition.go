@@ -142,6 +142,9 @@ type ForeignKey struct {
 	Columns, ParentColumns []string
 	OnDelete, OnUpdate     ReferentialAction
 	Deferrable, Deferred   bool
+	// OnlyOnPartitions is set if the parent has no trigger of its own for it, as a partitioned one has not before PostgreSQL 15.
+	// DDL then locks fewer tables.
+	OnlyOnPartitions bool
 }
 
 // Events is a set of bits of pg_trigger.tgtype.

@@ -56,15 +56,16 @@ var fragments = template.FuncMap{
 	// The pg_depend rows of one object, limited to its dependencies in one system catalog.
 	"dependencies": fragment(`pg_depend WHERE classid = '%s'::regclass AND objid = %s AND refclassid = '%s'::regclass`),
 
-	// A foreign key is enforced if its INSERT trigger is enabled, or if it has child constraints: a partitioned table's
-	// triggers are on its partitions. conenforced is new in PostgreSQL 18.
+	// A foreign key is enforced unless its INSERT trigger is disabled. One of a partitioned table counts anyway, since its
+	// partitions have their own triggers, and before PostgreSQL 15 it has none. conenforced is new in PostgreSQL 18.
 	"inForce": fragment(`%[1]s.contype = 'f' AND %[1]s.conparentid = 0 AND to_jsonb(%[1]s) ->> 'conenforced' IS DISTINCT FROM 'false'
-		AND (EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = %[1]s.oid AND tgenabled IN ('O', 'A') AND tgtype & 4 <> 0 OFFSET 0)
+		AND (NOT EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = %[1]s.oid AND tgenabled NOT IN ('O', 'A') AND tgtype & 4 <> 0 OFFSET 0)
 			OR EXISTS (SELECT FROM pg_constraint WHERE conparentid = %[1]s.oid OFFSET 0))`),
 
 	"foreignKey": func(f string) string {
 		return fmt.Sprintf(`json_build_object('Name', %[1]s.conname, 'Child', %[1]s.conrelid::int8, 'Parent', %[2]s,
 			'OnDelete', %[1]s.confdeltype, 'OnUpdate', %[1]s.confupdtype, 'Deferrable', %[1]s.condeferrable, 'Deferred', %[1]s.condeferred,
+			'OnlyOnPartitions', NOT EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = %[1]s.oid AND tgrelid = %[1]s.confrelid OFFSET 0),
 			'Columns', %[3]s, 'ParentColumns', %[4]s)`,
 			f, parentSQL(f), columnsSQL(f+".conrelid", f+".conkey"), columnsSQL(f+".confrelid", f+".confkey"))
 	},

@@ -120,7 +120,8 @@ func (p *planner) lockNeighbours(t *table, cmd *pg.AlterTableCmd) {
 func (p *planner) addPartition(t *table) {
 	p.lockImplied(p.defaultPartition(t), lock.AccessExclusive)
 	p.lockParents(t.root, anyForeignKey, lock.ShareRowExclusive)
-	p.lockChildren(t.root, anyForeignKey, lock.ShareRowExclusive)
+	p.lockChildren(t.root, func(fk *catalog.ForeignKey) bool { return !fk.OnlyOnPartitions }, lock.ShareRowExclusive)
+	p.lockChildren(t.root, func(fk *catalog.ForeignKey) bool { return fk.OnlyOnPartitions }, lock.AccessShare)
 }
 
 func (p *planner) defaultPartition(t *table) *table {
@@ -136,7 +137,9 @@ func anyForeignKey(*catalog.ForeignKey) bool { return true }
 func (p *planner) lockParents(t *table, wanted func(*catalog.ForeignKey) bool, mode lock.Mode) (added []*target) {
 	for i := range t.ForeignKeys {
 		if fk := &t.ForeignKeys[i]; wanted(fk) {
-			added = append(added, p.lockImplied(p.table(fk.Parent), mode))
+			parent := p.lockImplied(p.table(fk.Parent), mode)
+			parent.Doubtful = parent.Doubtful || fk.OnlyOnPartitions && mode == lock.AccessExclusive
+			added = append(added, parent)
 		}
 	}
 	return added
