@@ -111,13 +111,12 @@ func (r *Recording) copyOriginal(ctx context.Context, name string, makeWay func(
 		return fmt.Errorf("the limit is %d databases, of %d GiB in all", maxOriginals, maxOriginalBytes>>30)
 	}
 	defer makeWay([]string{name})()
+	const glance, patience = 100 * time.Millisecond, 2 * time.Second
 	source := name
-	err = r.awaitEmpty(ctx, source)
-	if template, isKnown := r.tape.TemplateOf(name); err != nil && isKnown {
+	if template, isKnown := r.tape.TemplateOf(name); isKnown && r.awaitEmpty(ctx, name, glance) != nil {
 		source = template // the suite has just made the database from that
-		err = r.awaitEmpty(ctx, source)
 	}
-	if err != nil {
+	if err := r.awaitEmpty(ctx, source, patience); err != nil {
 		return err
 	}
 	copied, err := r.workshop.Copy(ctx, source)
@@ -130,8 +129,8 @@ func (r *Recording) copyOriginal(ctx context.Context, name string, makeWay func(
 
 // awaitEmpty gives sessions that are leaving a database a moment to go. CREATE DATABASE would wait five seconds for them, and
 // keep all logins out meanwhile.
-func (r *Recording) awaitEmpty(ctx context.Context, name string) error {
-	const patience, pause = 250 * time.Millisecond, 10 * time.Millisecond
+func (r *Recording) awaitEmpty(ctx context.Context, name string, patience time.Duration) error {
+	const pause = 10 * time.Millisecond
 	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		others, err := r.workshop.Ask(ctx, "SELECT FROM pg_stat_activity WHERE datname = $1 AND usesysid IS NOT NULL", name)
 		if err == nil && len(others) > 0 {

@@ -39,6 +39,8 @@ type stage struct {
 	flags  config.Flags
 	open   []*pgx.Conn
 	scenes int
+	// isChecking makes statements wait for the catalog, as under check, so that none goes unanalysed on a busy machine.
+	isChecking bool
 }
 
 type mishap struct{ error }
@@ -120,7 +122,10 @@ func (s *stage) show(err error, code string) {
 
 func (s *stage) setMode(mode config.ProxyMode) {
 	s.flags.Mode = string(mode)
-	must(s.proxy.Reload(func() (*config.Config, error) { return config.Load(s.flags) }))
+	cfg, err := config.Load(s.flags)
+	must(err)
+	cfg.Checking = s.isChecking
+	must(s.proxy.Reload(func() (*config.Config, error) { return cfg, nil }))
 }
 
 func (s *stage) connect(address, application string) *pgx.Conn {

@@ -113,6 +113,7 @@ func (s *stage) migrated() {
 
 func (s *stage) predicted() {
 	s.title("A deadlock that has not happened yet")
+	s.isChecking = true
 	s.setMode(config.Shadow)
 	s.say("Three jobs each update two tables, one job at a time, as a test suite would. Nothing waits or fails.")
 	s.say("The audit predicts a deadlock, makes it happen on a copy of the database, and tries its fix, as `check --prove` does:\n")
