@@ -115,15 +115,14 @@ func (a *Auditor) Wrapper() {
 func (a *Auditor) noteDeadlock(d *event.Deadlock) {
 	o := store.Observation{Kind: store.Deadlock, Severity: store.Error, Remedy: d.Remedy}
 	move := func(l event.ShownLock) store.Move {
-		l.Key = nil
-		text := store.Shorten(l.Redacted)
-		if text != "" {
-			o.Statements = store.Union(o.Statements, []string{text}, 2*len(d.Cycle))
+		m := store.MoveOf(l)
+		if m.Statement != "" {
+			o.Statements = store.Union(o.Statements, []string{m.Statement}, 2*len(d.Cycle))
 		}
 		if l.Table != "" {
 			o.Tables = store.Union(o.Tables, []string{l.Table}, 2*len(d.Cycle))
 		}
-		return store.NewMove(l.Table, l.Subject(), text)
+		return m
 	}
 	for _, p := range d.Cycle {
 		if p.Holds.Number == p.Wants.Number && p.Holds.Subject() == p.Wants.Subject() && p.Certain && len(d.Cycle) > 2 {
